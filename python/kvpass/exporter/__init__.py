@@ -1,0 +1,1 @@
+"""Export options, the pipeline from checkpoint to artifact, and verification."""

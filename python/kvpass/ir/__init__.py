@@ -1,0 +1,1 @@
+"""Our own operations, and tools for reading and building torch IR."""

@@ -1,0 +1,1 @@
+"""Target-neutral rewrites of the IR."""

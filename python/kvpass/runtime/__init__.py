@@ -1,0 +1,1 @@
+"""Runs artifacts. Needs neither torch nor the compiler."""

@@ -1,0 +1,1 @@
+"""Lowers what the passes leave, and compiles it with IREE."""

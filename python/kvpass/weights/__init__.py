@@ -1,0 +1,1 @@
+"""Evaluates what the IR does to its parameters, and stores the results."""
