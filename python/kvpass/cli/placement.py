@@ -1,0 +1,30 @@
+"""The PLACEMENT flags, which `plan`, `export` and `generate` share."""
+
+import argparse
+from dataclasses import fields
+from typing import Any
+
+from kvpass.planning.placement import KV_DTYPES, SPLITS, Placement
+
+
+def add_placement_arguments(parser: argparse.ArgumentParser) -> None:
+    # Values are checked by Placement, so that the flags and the Python keywords are refused alike.
+    group = parser.add_argument_group("placement")
+    group.add_argument(
+        "--devices", type=int, metavar="D", help="devices to spread the model over (default: 1)"
+    )
+    group.add_argument(
+        "--split", metavar="|".join(SPLITS), help="how devices share the cache (default: heads)"
+    )
+    group.add_argument("--kv-repeat", type=int, metavar="R", help="store each KV head R times (default: 1)")
+    group.add_argument(
+        "--context", type=int, metavar="N", help="tokens per sequence (default: the model's, up to 4096)"
+    )
+    group.add_argument("--max-sequences", type=int, metavar="S", help="sequences held at once (default: 1)")
+    group.add_argument("--kv-dtype", metavar="|".join(KV_DTYPES), help="the cache's type (default: f16)")
+
+
+def placement_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The placement flags that the user gave, as Python keywords."""
+    given = {field.name: getattr(arguments, field.name) for field in fields(Placement)}
+    return {name: value for name, value in given.items() if value is not None}

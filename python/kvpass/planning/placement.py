@@ -1,0 +1,43 @@
+"""What the user asks of a plan: the PLACEMENT flags, checked."""
+
+from dataclasses import dataclass
+
+from kvpass.errors import KVPassError
+from kvpass.planning.cache import KV_DTYPE_BYTES
+from kvpass.planning.heads import SPLITS
+from kvpass.planning.limits import MAX_CONTEXT, MAX_DEVICES, MAX_HEADS, MAX_SEQUENCES
+
+__all__ = ["KV_DTYPES", "SPLITS", "Placement"]
+
+KV_DTYPES = tuple(KV_DTYPE_BYTES)
+
+
+@dataclass(frozen=True)
+class Placement:
+    devices: int = 1
+    split: str = "heads"
+    kv_repeat: int = 1
+    context: int | None = None  # None leaves it to the model
+    max_sequences: int = 1
+    kv_dtype: str = "f16"
+
+    def __post_init__(self) -> None:
+        _check_count("--devices", self.devices, MAX_DEVICES)
+        _check_choice("--split", self.split, SPLITS)
+        _check_count("--kv-repeat", self.kv_repeat, MAX_HEADS)
+        if self.context is not None:
+            _check_count("--context", self.context, MAX_CONTEXT)
+        _check_count("--max-sequences", self.max_sequences, MAX_SEQUENCES)
+        if self.kv_dtype == "int8":
+            raise KVPassError(f"--kv-dtype int8 is not supported yet; use one of {', '.join(KV_DTYPES)}")
+        _check_choice("--kv-dtype", self.kv_dtype, KV_DTYPES)
+
+
+def _check_count(flag: str, value: object, limit: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not 1 <= value <= limit:
+        raise KVPassError(f"{flag} must be a whole number from 1 to {limit}, not {value!r}")
+
+
+def _check_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise KVPassError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
