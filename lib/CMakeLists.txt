@@ -1,0 +1,38 @@
+# One relocatable object per instruction set. An export links one of them into its module.
+option(KVPASS_TESTING "Treat warnings as errors, and build the shared libraries that the tests load" OFF)
+
+set(CMAKE_C_STANDARD 11)
+set(sources attention.c embedding.c linear.c tile.c)
+
+# IREE's executables have no libc, so nothing may turn into a call to memcpy or sqrtf.
+add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast
+                    -fno-asynchronous-unwind-tables -Wall -Wextra -Wshadow -Wvla -Wframe-larger-than=98304)
+if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+  add_compile_options(-fno-tree-loop-distribute-patterns)
+endif()
+if(KVPASS_TESTING)
+  add_compile_options(-Werror)
+endif()
+
+function(add_kernels isa)
+  add_executable(${isa} ${sources})
+  set_target_properties(${isa} PROPERTIES SUFFIX .o C_VISIBILITY_PRESET hidden)
+  target_compile_options(${isa} PRIVATE ${ARGN})
+  target_link_options(${isa} PRIVATE -r -nostdlib)
+  install(PROGRAMS $<TARGET_FILE:${isa}> DESTINATION kvpass_kernels)
+  if(KVPASS_TESTING)
+    add_library(${isa}_shared SHARED ${sources})
+    set_target_properties(${isa}_shared PROPERTIES OUTPUT_NAME ${isa})
+    target_compile_options(${isa}_shared PRIVATE ${ARGN})
+    target_link_options(${isa}_shared PRIVATE -nostdlib -Wl,--no-undefined)
+  endif()
+endfunction()
+
+# IREE links ELF objects only. Elsewhere the package has no kernels, and exports use generated code.
+if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
+  add_kernels(portable)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    add_kernels(avx2 -DKVPASS_AVX2 -mavx2 -mfma -mf16c)
+    add_kernels(avx512 -DKVPASS_AVX512 -mavx2 -mfma -mf16c -mavx512f)
+  endif()
+endif()

@@ -1,0 +1,224 @@
+// Attention over an in-place cache. A tile's rows are query heads, of one token or several, that share a
+// KV head, so that head is read once for all of them. The softmax runs online, a span of keys at a time.
+#include <float.h>
+
+#include "functions.h"
+#include "tile.h"
+
+#define SPAN 128
+
+struct heads {
+  const float *qkv, *norm_weights, *cos, *sin;
+  const int64_t *slots, *indices;
+  char *cache;
+  int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
+  enum element cache_type;
+  int64_t slot_count, capacity, token_part, token_parts;
+  float epsilon;
+};
+
+#define HEADS                                                                                           \
+  {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
+   DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
+   value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, epsilon}
+
+INLINE const float *row_of(const struct heads *op, int64_t token) {
+  return op->qkv + token * (op->query_heads * op->key_width + op->kv_heads * (op->key_width + op->value_width));
+}
+
+INLINE char *keys_of(const struct heads *op, int64_t slot, int64_t kv_head) {
+  int64_t head_elements = op->capacity * (op->key_width + op->value_width);
+  return op->cache + (slot * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
+}
+
+INLINE char *values_of(const struct heads *op, int64_t slot, int64_t kv_head) {
+  return keys_of(op, slot, kv_head) + op->capacity * op->key_width * size_of(op->cache_type);
+}
+
+INLINE int is_in_cache(const struct heads *op, int64_t token) {
+  return (uint64_t)op->slots[token] < (uint64_t)op->slot_count &&
+         (uint64_t)op->indices[token] < (uint64_t)(op->capacity * op->token_parts);
+}
+
+// How many of the tokens before `index` this cache holds.
+INLINE int64_t held_before(const struct heads *op, int64_t index) {
+  return ceil_div(max(index - op->token_part, 0), op->token_parts);
+}
+
+// Normalises, rotates and scales head `head` of a token; the key heads follow the query heads.
+static void prepare_head(const struct heads *op, int64_t token, int64_t head, float scale, float *to) {
+  int64_t width = op->key_width, half = op->rotary_width / 2, at = 0;
+  const float *from = row_of(op, token) + head * width;
+  if (op->norm_weights) {
+    const float *weights = op->norm_weights + (head < op->query_heads ? 0 : width);
+    scale *= inverse_deviation(from, width, 0, op->epsilon);
+    for (int64_t element = 0; element < width; element++) to[element] = from[element] * weights[element];
+    from = to;
+  }
+  const float *cos = op->cos + token * op->rotary_width, *sin = op->sin + token * op->rotary_width;
+  for (; at + LANES <= half; at += LANES) {
+    vec low = load(from + at) * scale, high = load(from + half + at) * scale;
+    store(to + at, low * load(cos + at) - high * load(sin + at));
+    store(to + half + at, high * load(cos + half + at) + low * load(sin + half + at));
+  }
+  for (; at < half; at++) {
+    float low = from[at] * scale, high = from[half + at] * scale;
+    to[at] = low * cos[at] - high * sin[at];
+    to[half + at] = high * cos[half + at] + low * sin[half + at];
+  }
+  for (at = op->rotary_width; at < width; at++) to[at] = from[at] * scale;
+}
+
+void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS) {
+  const struct heads op = HEADS;
+  int64_t items = kv_heads * tokens, end = items * (workgroup + 1) / workgroups;
+  for (int64_t item = items * workgroup / workgroups; item < end; item++) {
+    int64_t kv_head = item / tokens, token = item % tokens;
+    if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
+    int64_t row = op.indices[token] / token_parts, block = row - row % PANEL;
+    int64_t block_tokens = min(PANEL, capacity - block);
+    float key[MAX_HEAD_WIDTH];
+    prepare_head(&op, token, query_heads + kv_head, 1, key);
+    char *keys = keys_of(&op, op.slots[token], kv_head), *values = values_of(&op, op.slots[token], kv_head);
+    for (int64_t at = 0; at < key_width; at++) {
+      store_element(cache_type, keys, block * key_width + at * block_tokens + row % PANEL, key[at]);
+    }
+    const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
+    for (int64_t at = 0; at < value_width; at++) {
+      store_element(cache_type, values, row * value_width + at, value[at]);
+    }
+  }
+}
+
+// multiply_tile for a panel that may have fewer than PANEL columns; the other sums are left undefined.
+// Whole rows are read where they end before `limit`, and are otherwise padded in a copy.
+static void multiply_clipped(int64_t rows, const float *staged, enum element type, const char *panel,
+                             int64_t stride, int64_t depth, const char *limit, float *sums,
+                             int accumulate) {
+  int64_t row_bytes = PANEL * size_of(type);
+  if (panel + (depth - 1) * stride + row_bytes <= limit) {
+    multiply_tile(rows, staged, type, panel, stride, depth, sums, STAGED_STRIDE, accumulate);
+    return;
+  }
+  for (int64_t at = 0; at < depth; at++, panel += stride) {
+    float padded[PANEL] ALIGNED;
+    for (int64_t byte = 0; byte < row_bytes; byte++) {
+      ((char *)padded)[byte] = byte < limit - panel ? panel[byte] : 0;
+    }
+    multiply_tile(rows, staged + at, type, (char *)padded, 0, 1, sums, STAGED_STRIDE, accumulate || at);
+  }
+}
+
+struct softmax {
+  int64_t first, end;  // the cache rows that this query sees
+  float peak, total;
+};
+
+// Turns one query's scores for the cache rows from `start` into weights, and rescales its output so far.
+INLINE void weigh(struct softmax *softmax, float *scores, int64_t start, int64_t count, float soft_cap,
+                  float *output, int64_t output_width) {
+  int64_t first = min(max(softmax->first - start, 0), count), end = min(max(softmax->end - start, first), count);
+  int64_t padded = round_up(count, LANES);
+  for (int64_t at = 0; soft_cap != 0 && at < padded; at += LANES) {
+    store(scores + at, soft_cap * tanh_of(load(scores + at) / soft_cap));
+  }
+  for (int64_t at = 0; at < first; at++) scores[at] = -__builtin_inff();
+  for (int64_t at = end; at < padded; at++) scores[at] = -__builtin_inff();
+  vec peaks = splat(softmax->peak), totals = {0};
+  for (int64_t at = 0; at < padded; at += LANES) peaks = maximum(peaks, load(scores + at));
+  float peak = max_lanes(peaks);
+  for (int64_t at = 0; at < padded; at += LANES) {
+    vec weights = exp_of_negative(load(scores + at) - peak);
+    store(scores + at, weights);
+    totals += weights;
+  }
+  if (peak != softmax->peak) {
+    vec decay = exp_of_negative(splat(softmax->peak - peak));
+    for (int64_t at = 0; at < output_width; at += LANES) store(output + at, load(output + at) * decay);
+    softmax->total *= decay[0];
+    softmax->peak = peak;
+  }
+  softmax->total += sum_lanes(totals);
+}
+
+struct attention {
+  struct heads heads;
+  float *out, *lse;
+  int64_t window;
+  float scale, soft_cap;
+};
+
+// The queries of one KV head, numbered token by token.
+struct group {
+  int64_t kv_head, first_head, heads;
+};
+
+// Queries [first_query, first_query + rows) of a group, all of one slot.
+static void attend_tile(const struct attention *attention, struct group group, int64_t first_query,
+                        int64_t rows) {
+  const struct heads *op = &attention->heads;
+  float queries[TILE_ROWS][STAGED_STRIDE] ALIGNED, scores[TILE_ROWS][STAGED_STRIDE] ALIGNED;
+  float outputs[TILE_ROWS][STAGED_STRIDE] ALIGNED;
+  struct softmax softmaxes[TILE_ROWS];
+  int64_t first = op->capacity, end = 0, size = size_of(op->cache_type);
+  for (int64_t row = 0; row < rows; row++) {
+    int64_t token = (first_query + row) / group.heads, index = op->indices[token];
+    prepare_head(op, token, group.first_head + (first_query + row) % group.heads, attention->scale, queries[row]);
+    for (int64_t at = 0; at < round_up(op->value_width, PANEL); at += LANES) store(outputs[row] + at, splat(0));
+    softmaxes[row] = (struct softmax){.peak = -FLT_MAX};
+    if (!is_in_cache(op, token)) continue;
+    softmaxes[row].first = attention->window ? held_before(op, index + 1 - attention->window) : 0;
+    softmaxes[row].end = held_before(op, index + 1);
+    first = min(first, softmaxes[row].first);
+    end = max(end, softmaxes[row].end);
+  }
+
+  int64_t slot = end ? op->slots[first_query / group.heads] : 0;
+  const char *keys = keys_of(op, slot, group.kv_head), *values = values_of(op, slot, group.kv_head);
+  const char *limit = keys_of(op, slot, group.kv_head + 1);
+  for (int64_t start = first - first % PANEL; start < end; start += SPAN) {
+    int64_t count = min(SPAN, end - start);
+    for (int64_t block = start; block < start + count; block += PANEL) {
+      multiply_clipped(rows, queries[0], op->cache_type, keys + block * op->key_width * size,
+                       min(PANEL, op->capacity - block) * size, op->key_width, limit,
+                       scores[0] + block - start, 0);
+    }
+    for (int64_t row = 0; row < rows; row++) {
+      weigh(&softmaxes[row], scores[row], start, count, attention->soft_cap, outputs[row], op->value_width);
+    }
+    for (int64_t column = 0; column < op->value_width; column += PANEL) {
+      multiply_clipped(rows, scores[0], op->cache_type, values + (start * op->value_width + column) * size,
+                       op->value_width * size, count, limit, outputs[0] + column, 1);
+    }
+  }
+
+  for (int64_t row = 0; row < rows; row++) {
+    int64_t query = first_query + row;
+    int64_t head = query / group.heads * op->query_heads + group.first_head + query % group.heads;
+    float total = softmaxes[row].total, factor = total == 0 ? 0 : 1 / total;
+    float *out = attention->out + head * op->value_width;
+    int64_t at = 0;
+    for (; at + LANES <= op->value_width; at += LANES) store(out + at, load(outputs[row] + at) * factor);
+    for (; at < op->value_width; at++) out[at] = outputs[row][at] * factor;
+    if (attention->lse) attention->lse[head] = total == 0 ? -FLT_MAX : softmaxes[row].peak + log_of(total);
+  }
+}
+
+void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(out), BUFFER(lse), WORK, HEAD_CONSTANTS,
+                   int64_t window, int64_t has_lse, float scale, float soft_cap) {
+  const struct attention op = {HEADS, DATA(float, out), has_lse ? DATA(float, lse) : 0, window, scale, soft_cap};
+  const int64_t *head_map = DATA(int64_t, head_map), *slots = op.heads.slots;
+  int64_t item = 0;
+  for (int64_t head = 0; head < query_heads;) {
+    struct group group = {.kv_head = head_map[head], .first_head = head};
+    while (head < query_heads && head_map[head] == group.kv_head) head++, group.heads++;
+    int64_t queries = tokens * group.heads;
+    for (int64_t first = 0, end; first < queries; first = end) {
+      int64_t token = first / group.heads + 1;
+      while (token < tokens && token * group.heads < first + TILE_ROWS && slots[token] == slots[token - 1]) token++;
+      end = min(first + TILE_ROWS, token * group.heads);
+      // Dealt out in turn, because later tokens see more keys.
+      if (item++ % workgroups == workgroup) attend_tile(&op, group, first, end - first);
+    }
+  }
+}

@@ -1,0 +1,82 @@
+// Elementary functions, activations and norm statistics, to about f32's precision and without libm.
+#ifndef KVPASS_FUNCTIONS_H
+#define KVPASS_FUNCTIONS_H
+
+#include "simd.h"
+
+#define LN_2 0.69314718f
+
+// e^x for x <= 0; exactly 0 where that would be subnormal.
+INLINE vec exp_of_negative(vec x) {
+  const float smallest = -87.0f, rounder = 0x1.8p23f;
+  uvec underflows = (uvec)(x < smallest);
+  x = maximum(splat(smallest), x);
+  vec shifted = x * (1 / LN_2) + rounder, exponent = shifted - rounder;
+  // ln 2 in two parts, the first short enough to multiply exactly.
+  vec r = x - exponent * 0.693359375f + exponent * 2.12194440e-4f;
+  vec series = splat(1.0f / 5040);
+  static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  UNROLL for (int term = 0; term < 7; term++) series = series * r + terms[term];
+  return (vec)((uvec)(series * (vec)(((uvec)shifted + 127) << 23)) & ~underflows);
+}
+
+// ln x for x >= 1, by the series of 2 atanh((m - 1) / (m + 1)) on the mantissa m.
+INLINE float log_of(float x) {
+  float mantissa = float_of((bits_of(x) & 0x7fffff) | 0x3f800000);
+  float z = (mantissa - 1) / (mantissa + 1), series = 0;
+  for (int power = 15; power > 0; power -= 2) series = series * z * z + 2.0f / power;
+  return ((int)(bits_of(x) >> 23) - 127) * LN_2 + z * series;
+}
+
+INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
+
+INLINE vec sigmoid(vec x) {
+  vec small = exp_of_negative(-absolute(x));
+  return choose((uvec)(x < 0), small, splat(1)) / (1 + small);
+}
+
+INLINE vec tanh_of(vec x) {
+  // Near 0 the closed form cancels, and a soft cap would multiply that error.
+  vec s = x * x;
+  vec series = x * (1 + s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835)))));
+  return choose((uvec)(s < 0.0625f), series, 2 * sigmoid(2 * x) - 1);
+}
+
+// Abramowitz and Stegun's formula 7.1.26 for erfc: absolute error below 1.5e-7.
+INLINE vec normal_cdf(vec x) {
+  vec t = 1 / (1 + 0.3275911f * 0.70710678f * absolute(x));
+  vec tail = 0.5f * exp_of_negative(-0.5f * x * x) * t *
+             (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  return choose((uvec)(x < 0), tail, 1 - tail);
+}
+
+INLINE vec activate(enum activation activation, vec x) {
+  switch (activation) {
+    case SILU: return x * sigmoid(x);
+    case GELU: return x * normal_cdf(x);
+    case GELU_TANH: return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case RELU: return maximum(splat(0), x);
+    default: return x;
+  }
+}
+
+INLINE float mean_of(const float *row, int64_t count) {
+  vec sums = {0};
+  int64_t at = 0;
+  for (; at + LANES <= count; at += LANES) sums += load(row + at);
+  float sum = sum_lanes(sums);
+  for (; at < count; at++) sum += row[at];
+  return sum / count;
+}
+
+// 1 / sqrt(mean((row - centre)^2) + epsilon)
+INLINE float inverse_deviation(const float *row, int64_t count, float centre, float epsilon) {
+  vec sums = {0};
+  int64_t at = 0;
+  for (; at + LANES <= count; at += LANES) sums += (load(row + at) - centre) * (load(row + at) - centre);
+  float sum = sum_lanes(sums);
+  for (; at < count; at++) sum += (row[at] - centre) * (row[at] - centre);
+  return 1 / __builtin_sqrtf(sum / count + epsilon);
+}
+
+#endif

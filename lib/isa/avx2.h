@@ -1,0 +1,17 @@
+// AVX2 with FMA and F16C: 16 registers of 8 floats.
+#include <immintrin.h>
+
+#define LANES 8
+#define TILE_ROWS 6
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec load_f16(const uint16_t *from) { return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from)); }
+
+INLINE vec load_bf16(const uint16_t *from) {
+  return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)), 16);
+}
+
+INLINE uint16_t round_to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }

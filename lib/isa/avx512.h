@@ -1,0 +1,17 @@
+// AVX-512: 32 registers of 16 floats.
+#include <immintrin.h>
+
+#define LANES 16
+#define TILE_ROWS 12
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec load_f16(const uint16_t *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)); }
+
+INLINE vec load_bf16(const uint16_t *from) {
+  return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)), 16);
+}
+
+INLINE uint16_t round_to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
+
+INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }

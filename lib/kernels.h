@@ -1,0 +1,64 @@
+// The kernels that an IREE module calls.
+//
+// Each takes its buffers, then the token count, its workgroup, and its constants. The workgroups of one
+// call may run in any order or at once, and any number of them gives the same result.
+// python/kvpass/targets/cpu/kernel_abi.py mirrors these declarations.
+#ifndef KVPASS_KERNELS_H
+#define KVPASS_KERNELS_H
+
+#include <stdint.h>
+
+// IREE passes a buffer as its allocation and a byte offset.
+#define BUFFER(name) char *name##_base, int64_t name##_offset
+#define DATA(type, name) ((type *)(name##_base + name##_offset))
+#define WORK int64_t tokens, int64_t workgroup, int64_t workgroups
+
+// Weights are cut into panels of this many output columns, [panel][depth][PANEL], and keys into blocks
+// of this many tokens.
+#define PANEL 32
+#define MAX_HEAD_WIDTH 576
+
+// BF16_PAIRS stores a panel's row as columns 0, 16, 1, 17, ...: one load then widens into two vectors
+// with a shift and a mask.
+enum element { F32, F16, BF16, BF16_PAIRS };
+enum norm { NO_NORM, RMS_NORM, LAYER_NORM };
+enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+
+// out[tokens][width] = activation(norm(in[tokens][depth]) x weight + bias) + residual
+//
+// `norm_weights` is the scale, followed for LAYER_NORM by the shift. `bias` is padded to whole panels.
+// When `gated`, a panel holds 16 gate columns and their 16 up columns, and gives activation(gate) * up.
+void kvpass_linear(BUFFER(in), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
+                   BUFFER(out), WORK, int64_t depth, int64_t width, int64_t weight_type, int64_t norm,
+                   int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
+                   float epsilon);
+
+// out[token] = row ids[token] - first_id of a table packed like a weight, or zeros if it has no such row.
+void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t depth, int64_t first_id,
+                      int64_t rows, int64_t weight_type);
+
+// What the two attention kernels share.
+//
+// A row of `qkv` holds a token's query heads, key heads and value heads. Queries and keys are
+// RMS-normalised if `has_norm`, by the two halves of `norm_weights`, and their first `rotary_width`
+// elements are rotated by `cos` and `sin`, both [tokens][rotary_width].
+//
+// The cache is [slot][kv head]{keys [block][key_width][block's tokens], values [capacity][value_width]};
+// only the last block may be short. It holds the tokens whose index % token_parts is token_part.
+#define HEAD_BUFFERS \
+  BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache)
+#define HEAD_CONSTANTS                                                                             \
+  int64_t query_heads, int64_t kv_heads, int64_t key_width, int64_t value_width, int64_t has_norm, \
+      int64_t rotary_width, int64_t cache_type, int64_t slot_count, int64_t capacity,              \
+      int64_t token_part, int64_t token_parts, float epsilon
+
+// Stores the new keys and values. A token whose slot or index is outside the cache is left out.
+void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS);
+
+// out[tokens][query_heads][value_width]: each token attends to the cached tokens of its slot up to its
+// own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none. With `has_lse`,
+// lse[tokens][query_heads] is the scores' log-sum-exp. A token that sees nothing gets zeros and -FLT_MAX.
+void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(out), BUFFER(lse), WORK, HEAD_CONSTANTS,
+                   int64_t window, int64_t has_lse, float scale, float soft_cap);
+
+#endif

@@ -1,0 +1,122 @@
+// Projections. Work is cut into items of a few panels by a tile of tokens; consecutive items share their
+// panels, which then stay in the L2 cache.
+#include "functions.h"
+#include "tile.h"
+
+#define MAX_GROUP_PANELS 24
+#define MIN_GROUP_PANELS 6
+#define GROUP_BYTES (384 * 1024)
+
+struct linear {
+  const float *in, *norm_weights, *bias, *residual;
+  const char *weight;
+  float *out;
+  int64_t depth, width;
+  enum element weight_type;
+  enum norm norm;
+  enum activation activation;
+  int gated;
+  float epsilon;
+};
+
+// Copies elements [start, start + count) of one input row, normalised.
+INLINE void stage_row(const struct linear *op, const float *row, float centre, float factor, int64_t start,
+                      int64_t count, float *to) {
+  const float *from = row + start;
+  int64_t at = 0;
+  if (op->norm == NO_NORM) {
+    for (; at + LANES <= count; at += LANES) store(to + at, load(from + at));
+    for (; at < count; at++) to[at] = from[at];
+    return;
+  }
+  const float *scale = op->norm_weights + start, *shift = op->norm == LAYER_NORM ? scale + op->depth : 0;
+  for (; at + LANES <= count; at += LANES) {
+    vec scaled = (load(from + at) - centre) * factor * load(scale + at);
+    store(to + at, shift ? scaled + load(shift + at) : scaled);
+  }
+  for (; at < count; at++) to[at] = (from[at] - centre) * factor * scale[at] + (shift ? shift[at] : 0);
+}
+
+// Turns the sums of one token and one panel into outputs.
+INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, const float *sums) {
+  int64_t columns = op->gated ? PANEL / 2 : PANEL;
+  const float *bias = op->bias ? op->bias + panel * PANEL : 0;
+  for (int64_t at = 0; at < columns; at += LANES) {
+    vec value = activate(op->activation, bias ? load(sums + at) + load(bias + at) : load(sums + at));
+    int64_t up = at + PANEL / 2;
+    if (op->gated) value *= bias ? load(sums + up) + load(bias + up) : load(sums + up);
+    int64_t column = panel * columns + at, to = token * op->width + column;
+    if (column + LANES <= op->width) {
+      store(op->out + to, op->residual ? value + load(op->residual + to) : value);
+    } else {
+      for (int64_t lane = 0; column + lane < op->width; lane++) {
+        op->out[to + lane] = value[lane] + (op->residual ? op->residual[to + lane] : 0);
+      }
+    }
+  }
+}
+
+static void run_item(const struct linear *op, int64_t first_token, int64_t rows, int64_t first_panel,
+                     int64_t panels) {
+  float staged[TILE_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_GROUP_PANELS][TILE_ROWS][PANEL] ALIGNED;
+  float centres[TILE_ROWS], factors[TILE_ROWS];
+  const float *in = op->in + first_token * op->depth;
+  for (int64_t row = 0; row < rows; row++) {
+    const float *from = in + row * op->depth;
+    centres[row] = op->norm == LAYER_NORM ? mean_of(from, op->depth) : 0;
+    factors[row] = op->norm == NO_NORM ? 1 : inverse_deviation(from, op->depth, centres[row], op->epsilon);
+  }
+  // A single row may use the whole staging area, and then reads the weights as one unbroken stream.
+  int64_t longest = rows == 1 ? TILE_ROWS * STAGED_DEPTH : STAGED_DEPTH;
+  int64_t step = round_up(ceil_div(op->depth, ceil_div(op->depth, longest)), LANES);
+  int64_t stride = PANEL * size_of(op->weight_type);
+  for (int64_t start = 0; start < op->depth; start += step) {
+    int64_t count = min(step, op->depth - start);
+    for (int64_t row = 0; row < rows; row++) {
+      stage_row(op, in + row * op->depth, centres[row], factors[row], start, count,
+                staged + row * STAGED_STRIDE);
+    }
+    for (int64_t panel = 0; panel < panels; panel++) {
+      const char *weight = op->weight + ((first_panel + panel) * op->depth + start) * stride;
+      multiply_tile(rows, staged, op->weight_type, weight, stride, count, sums[panel][0], PANEL, start > 0);
+      for (int64_t row = 0; start + count == op->depth && row < rows; row++) {
+        finish_panel(op, first_token + row, first_panel + panel, sums[panel][row]);
+      }
+    }
+  }
+}
+
+void kvpass_linear(BUFFER(in), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
+                   BUFFER(out), WORK, int64_t depth, int64_t width, int64_t weight_type, int64_t norm,
+                   int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
+                   float epsilon) {
+  const struct linear op = {
+      .in = DATA(float, in),
+      .norm_weights = DATA(float, norm_weights),
+      .bias = has_bias ? DATA(float, bias) : 0,
+      .residual = has_residual ? DATA(float, residual) : 0,
+      .weight = DATA(char, weight),
+      .out = DATA(float, out),
+      .depth = depth,
+      .width = width,
+      .weight_type = weight_type,
+      .norm = norm,
+      .activation = activation,
+      .gated = gated,
+      .epsilon = epsilon,
+  };
+  int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), tiles = ceil_div(tokens, TILE_ROWS);
+  int64_t fitting = tiles == 1 ? panels : GROUP_BYTES / (depth * PANEL * size_of(weight_type));
+  int64_t groups = ceil_div(panels, min(max(fitting, MIN_GROUP_PANELS), MAX_GROUP_PANELS));
+  // With few tokens, the panels alone must keep every workgroup equally busy.
+  if (tiles < 4 * workgroups) groups = round_up(groups, workgroups);
+  int64_t items = groups * tiles, end = items * (workgroup + 1) / workgroups;
+  for (int64_t item = items * workgroup / workgroups; item < end; item++) {
+    int64_t group = item / tiles, tile = item % tiles;
+    int64_t first_panel = panels * group / groups, last_panel = panels * (group + 1) / groups;
+    int64_t first_token = tokens * tile / tiles, last_token = tokens * (tile + 1) / tiles;
+    if (first_panel < last_panel) {
+      run_item(&op, first_token, last_token - first_token, first_panel, last_panel - first_panel);
+    }
+  }
+}

@@ -1,0 +1,89 @@
+// Vectors of the instruction set being built, and loads and stores of every element type.
+//
+// A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, 16-bit conversions,
+// and `maximum`, which gives its second argument if either is NaN.
+#ifndef KVPASS_SIMD_H
+#define KVPASS_SIMD_H
+
+#include "kernels.h"
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+#define ALIGNED __attribute__((aligned(64)))
+
+typedef union {
+  float value;
+  uint32_t bits;
+} float_bits;
+
+INLINE uint32_t bits_of(float value) { return (float_bits){.value = value}.bits; }
+INLINE float float_of(uint32_t bits) { return (float_bits){.bits = bits}.value; }
+
+#if defined(KVPASS_AVX512)
+#include "isa/avx512.h"
+#elif defined(KVPASS_AVX2)
+#include "isa/avx2.h"
+#else
+#include "isa/portable.h"
+#endif
+
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+INLINE int64_t size_of(enum element type) { return type == F32 ? 4 : 2; }
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
+INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
+INLINE vec choose(uvec mask, vec yes, vec no) { return (vec)(((uvec)yes & mask) | ((uvec)no & ~mask)); }
+
+INLINE float sum_lanes(vec value) {
+  UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+    UNROLL for (int lane = 0; lane < half; lane++) value[lane] += value[lane + half];
+  }
+  return value[0];
+}
+
+INLINE float max_lanes(vec value) {
+  UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
+    UNROLL for (int lane = 0; lane < half; lane++) {
+      value[lane] = value[lane] > value[lane + half] ? value[lane] : value[lane + half];
+    }
+  }
+  return value[0];
+}
+
+// The vectors at `column` and `column` + 16 of one row of a panel.
+INLINE void load_pair(enum element type, const char *row, int column, vec *low, vec *high) {
+  const uint16_t *halves = (const uint16_t *)row + column;
+  if (type == F32) {
+    *low = load(row + 4 * column);
+    *high = load(row + 4 * (column + PANEL / 2));
+  } else if (type == BF16_PAIRS) {
+    uvec pairs = (uvec)load(row + 4 * column);
+    *low = (vec)(pairs << 16);
+    *high = (vec)(pairs & 0xffff0000);
+  } else {
+    *low = type == F16 ? load_f16(halves) : load_bf16(halves);
+    *high = type == F16 ? load_f16(halves + PANEL / 2) : load_bf16(halves + PANEL / 2);
+  }
+}
+
+INLINE uint16_t round_to_bf16(float value) {
+  uint32_t bits = bits_of(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE void store_element(enum element type, char *to, int64_t index, float value) {
+  if (type == F32) {
+    ((float *)to)[index] = value;
+  } else {
+    ((uint16_t *)to)[index] = type == F16 ? round_to_f16(value) : round_to_bf16(value);
+  }
+}
+
+#endif

@@ -1,0 +1,17 @@
+// The one matrix product under both projections and attention.
+#ifndef KVPASS_TILE_H
+#define KVPASS_TILE_H
+
+#include "simd.h"
+
+// Left operands are staged at a fixed stride: all rows are then addressed from one register, and do not
+// compete for the same cache sets as rows of 2048 or 4096 floats would.
+#define STAGED_DEPTH MAX_HEAD_WIDTH
+#define STAGED_STRIDE (STAGED_DEPTH + 16)
+
+// sums[row][0..PANEL) = (or +=) staged[row][0..depth) x panel[0..depth)[0..PANEL), for 1 to TILE_ROWS rows.
+// `panel_stride` is in bytes, `sums_stride` in floats.
+void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
+                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate);
+
+#endif
