@@ -1,0 +1,24 @@
+"""Show the heads, cache and weights that each device would hold, from a model's config alone."""
+
+import argparse
+import json
+
+from kvpass.cli.placement import add_placement_arguments, placement_keywords
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a model folder or a config file")
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument(
+        "--memory", metavar="SIZE", help="check against each device's memory, such as 24GiB; exit 1 if over"
+    )
+    add_placement_arguments(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from kvpass.planning.plan import plan
+    from kvpass.planning.report import format_report
+
+    result = plan(arguments.model, memory=arguments.memory, **placement_keywords(arguments))
+    print(json.dumps(result.as_dict(), indent=2) if arguments.json else format_report(result.as_dict()))
+    return 1 if result.fit is not None and result.fit.fits is False else 0

@@ -1,0 +1,103 @@
+"""What the installed transformers knows of a model type. It is slow to import, so that waits for a call."""
+
+import copy
+import dataclasses
+import inspect
+import re
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+def config_class(model_type: object) -> Any:
+    """The config class that ships with transformers, or None. A checkpoint's own code is never loaded."""
+    if not isinstance(model_type, str):
+        return None
+    from transformers import CONFIG_MAPPING
+
+    return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401 (its get is not lazy)
+
+
+def declared_types(known: Any) -> dict[str, str]:
+    """Each key that the class declares, aliases included, with its annotation as text."""
+    if not dataclasses.is_dataclass(known):
+        return {}
+    types = {field.name: str(field.type) for field in dataclasses.fields(known)}
+    aliases = getattr(known, "attribute_map", {})
+    return types | {alias: types[key] for alias, key in aliases.items() if key in types}
+
+
+def build_config(known: Any, values: Mapping[str, Any]) -> Any:
+    values = copy.deepcopy(dict(values))  # config classes change their arguments
+    values.pop("num_labels", None)  # only classifiers need it, and the class builds a table of that length
+    with quietly():
+        return known(**values)
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Hides transformers' advice on token ids, RoPE and kernels, none of which bears on a plan."""
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+def generates_text(known: Any) -> bool:
+    """Whether a model that generates text is built on this config, alone or as its text part."""
+    from transformers.models.auto import modeling_auto as auto
+
+    generating = {
+        *auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+        *auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+    }
+    whole, is_text_part, _ = known.model_type.partition("_text")
+    return known.model_type in generating or (bool(is_text_part) and whole in generating)
+
+
+def fills_masks(known: Any) -> bool:
+    from transformers.models.auto import modeling_auto as auto
+
+    return known.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+
+def has_model_class(name: str) -> bool:
+    import transformers
+
+    return name in dir(transformers)
+
+
+def applies_window(known: Any) -> bool:
+    """Several classes carry a sliding window that their model's mask never applies."""
+    return "create_sliding_window_causal_mask" in _model_code(known)
+
+
+def attention_reads(known: Any, key: str) -> bool:
+    """A config object keeps every key it is given, so only the model's code tells which take effect."""
+    return re.search(rf'config(\.{key}\b|, "{key}")', _attention_code(known)) is not None
+
+
+@cache
+def _model_code(known: Any) -> str:
+    """The text of transformers' model code for this config class."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    paths = sorted(Path(inspect.getfile(known)).parent.glob("modeling_*.py"))
+    if not paths and known in MODEL_FOR_CAUSAL_LM_MAPPING:  # the type borrows another's model
+        paths = [Path(inspect.getfile(MODEL_FOR_CAUSAL_LM_MAPPING[known]))]
+    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
+
+
+@cache
+def _attention_code(known: Any) -> str:
+    classes = re.split(r"^(?=class |def )", _model_code(known), flags=re.MULTILINE)
+    return "".join(code for code in classes if re.match(r"class \w*Attention", code))

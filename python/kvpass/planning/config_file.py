@@ -1,0 +1,139 @@
+"""Finds a model's config (a file, a folder or a hub id) and reads it however it was saved."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from kvpass.errors import KVPassError
+from kvpass.planning.config_classes import config_class, declared_types
+from kvpass.planning.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
+
+_FILE_NAMES = ("config.json", "params.json")  # the second is Meta's and Mistral's native format
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+# For keys that no config class gives a type: these are real numbers even when they happen to be whole.
+_REAL_VALUED = re.compile(r"theta|(?<!share_)factor|scale|beta")
+
+
+def read_config(model: str | os.PathLike[str]) -> dict[str, Any]:
+    """The config's JSON, with numbers in the types that transformers' config classes insist on."""
+    if not isinstance(model, str | os.PathLike):
+        raise KVPassError(f"the model must be a hub id or a path, not {model!r}")
+    try:
+        path = _locate(model)
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except (OSError, ValueError) as error:
+        raise KVPassError(f"cannot read {model}: {getattr(error, 'strerror', None) or error}") from error
+    config = _normalise_object(_parse(data, path), None, depth=1)
+    if config.get("model_type") == "mistral" and config.get("layer_types"):
+        config["model_type"] = "ministral"  # as AutoConfig does: Mistral's own code has one window for all
+    return config
+
+
+def _locate(model: str | os.PathLike[str]) -> Path:
+    if model == "":
+        raise KVPassError("the model's name is empty; give a hub id, a folder or a config file")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    if path.is_dir():
+        for name in _FILE_NAMES:
+            if (path / name).is_file():
+                return path / name
+        if (path / "adapter_config.json").exists():
+            raise KVPassError(f"{model} holds an adapter, not a model; give its base model")
+        raise KVPassError(f"{model} holds no config.json")
+    if path.exists():
+        return path
+    if isinstance(model, str) and _HUB_ID.fullmatch(model) and path.suffix != ".json":
+        return _download(model)
+    raise KVPassError(f"{model} is not a file, a folder or a hub id")
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
+    for name in _FILE_NAMES:
+        try:
+            return Path(hf_hub_download(hub_id, name))
+        except errors.RemoteEntryNotFoundError:
+            continue
+        except errors.GatedRepoError as error:
+            raise KVPassError(f"{hub_id} is gated: accept its terms on the hub, and set HF_TOKEN") from error
+        except errors.RepositoryNotFoundError as error:
+            raise KVPassError(
+                f"{hub_id} is neither a local path nor a model on the hub (a private one needs HF_TOKEN)"
+            ) from error
+        except Exception as error:  # the client lets its HTTP library's errors through
+            reason = str(error).partition("\n")[0]
+            raise KVPassError(
+                f"{hub_id} is no local path, and the hub did not deliver it: {reason}"
+            ) from error
+    raise KVPassError(f"found no config.json for {hub_id}, neither locally nor on the hub")
+
+
+def _parse(data: bytes, path: Path) -> dict[str, Any]:
+    if path.suffix in (".gguf", ".safetensors", ".bin", ".pt", ".pth"):
+        raise KVPassError(f"{path} holds weights; give the model's folder or its config.json")
+    if len(data) > MAX_CONFIG_BYTES:
+        raise KVPassError(f"{path} is too large for a config (over {MAX_CONFIG_BYTES >> 20} MiB)")
+    if not data.strip():
+        raise KVPassError(f"{path} is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise KVPassError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+    try:
+        config = json.loads(data, object_pairs_hook=_json_object)  # detects a BOM, UTF-16 and UTF-32
+    except UnicodeDecodeError as error:
+        raise KVPassError(f"{path} is not UTF-8 or UTF-16 text (at byte {error.start})") from error
+    except RecursionError as error:
+        raise _too_deep() from error
+    except ValueError as error:
+        raise KVPassError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(config, dict):
+        raise KVPassError(f"{path} must hold a JSON object, not a {type(config).__name__}")
+    return config
+
+
+def _json_object(pairs: list[tuple[str, Any]]) -> Any:
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values and values[key] != value:
+            raise KVPassError(f"the config gives {key} twice, as {values[key]!r:.40} and as {value!r:.40}")
+        values[key] = value
+    if len(values) == 1 and values.get("__float__") in ("Infinity", "-Infinity", "NaN"):
+        return float(values["__float__"])  # how transformers saves these
+    return values
+
+
+def _too_deep() -> KVPassError:
+    return KVPassError(f"the config is nested more than {MAX_CONFIG_DEPTH} levels deep")
+
+
+def _normalise_object(values: dict[str, Any], expected_class: Any, depth: int) -> dict[str, Any]:
+    known = config_class(values.get("model_type")) or expected_class
+    types = declared_types(known) if known else {}
+    nested_classes = getattr(known, "sub_configs", {})
+    return {
+        key: _normalise(value, types.get(key) or _guess_type(key), nested_classes.get(key), depth)
+        for key, value in values.items()
+    }
+
+
+def _guess_type(key: str) -> str:
+    return "int | float" if _REAL_VALUED.search(key) else "int"
+
+
+def _normalise(value: Any, declared: str, nested_class: Any, depth: int) -> Any:
+    """JSON has one kind of number, so editors and scripts turn 32 into 32.0 and 1.0 into 1."""
+    if depth > MAX_CONFIG_DEPTH:
+        raise _too_deep()
+    if isinstance(value, dict):
+        return _normalise_object(value, nested_class, depth + 1)
+    if isinstance(value, list):
+        return [_normalise(item, declared, None, depth + 1) for item in value]
+    if type(value) in (int, float) and abs(value) < 2**53 and value == int(value):
+        if "float" not in declared:
+            return int(value)
+        if "int" not in declared:
+            return float(value)
+    return value

@@ -1,0 +1,56 @@
+"""Holds a plan against the memory of one device."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from kvpass.planning.cache import KV_DTYPE_BYTES
+from kvpass.planning.footprint import cache_per_device, weights_per_device
+from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.limits import MAX_CONTEXT
+from kvpass.planning.placement import Placement
+from kvpass.planning.weights import Weights
+
+
+@dataclass(frozen=True)
+class Fit:
+    """Where the weights are unknown, everything here counts the cache alone."""
+
+    memory_bytes: int
+    needed_bytes: int  # on the fullest device
+    fits: bool | None  # None: the cache does, and the weights are unknown
+    longest_context: int  # on the plan's devices; 0 if not even one token fits
+    fewest_devices: int | None  # at the plan's context; None if no number would do
+
+
+def check_fit(
+    layers: Sequence[CachedLayer], weights: Weights, placement: Placement, context: int, memory: int
+) -> Fit:
+    def fullest(candidate: Placement, tokens: int) -> int:
+        caches = cache_per_device(layers, candidate, tokens)
+        return max(map(sum, zip(caches, weights_per_device(weights, layers, candidate), strict=True)))
+
+    # More devices can mean a fuller one (under --split tokens, by rounding), so each count is tried in turn.
+    counts = range(1, min(layer.query_heads for layer in layers) + 1)
+    candidates = (replace(placement, devices=devices) for devices in counts)
+    hopeful = (c for c in candidates if _least_possible(layers, weights, c, context) <= memory + 1)
+    needed = fullest(placement, context)
+    return Fit(
+        memory_bytes=memory,
+        needed_bytes=needed,
+        fits=False if needed > memory else (weights.known or None),
+        longest_context=bisect_right(range(1, MAX_CONTEXT + 1), memory, key=lambda n: fullest(placement, n)),
+        fewest_devices=next((c.devices for c in hopeful if fullest(c, context) <= memory), None),
+    )
+
+
+def _least_possible(
+    layers: Sequence[CachedLayer], weights: Weights, placement: Placement, context: int
+) -> float:
+    """What the average device holds at least. It rules most counts out without placing any heads."""
+    copies = placement.devices if placement.split == "heads" else 1
+    elements = sum(
+        max(layer.kv_heads * placement.kv_repeat, copies) * layer.head_elements for layer in layers
+    )
+    cache = elements * context * placement.max_sequences * KV_DTYPE_BYTES[placement.kv_dtype]
+    return weights.whole + (weights.total - weights.whole + cache) / placement.devices

@@ -1,0 +1,164 @@
+"""The plan: which heads, and how many bytes, each device holds."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from kvpass.planning.cache import KV_DTYPE_BYTES, cache_capacity
+from kvpass.planning.config_file import read_config
+from kvpass.planning.fit import Fit, check_fit
+from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
+from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.placement import Placement
+from kvpass.planning.sizes import parse_size
+from kvpass.planning.topology import Topology, read_topology
+from kvpass.planning.weights import Weights, estimate_weights
+
+DEFAULT_CONTEXT = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: Placement
+    context: int
+    cache_bytes: tuple[int, ...]  # per device
+    _topology: Topology = field(repr=False)
+    _config: Mapping[str, Any] = field(repr=False, compare=False)
+    _memory: int | None = field(default=None, repr=False)
+
+    @property
+    def kind(self) -> str:
+        """The model's own kind of attention, before --kv-repeat: mha, gqa, mqa or mla."""
+        return self._topology.kind
+
+    @property
+    def cached_layers(self) -> tuple[CachedLayer, ...]:
+        return self._topology.cached_layers
+
+    @property
+    def uncached_layer_kinds(self) -> frozenset[str]:
+        """Among recurrent, cross-attention, cache-sharing, attention-free and sparse-index."""
+        return frozenset(self._topology.uncached)
+
+    @property
+    def model_context(self) -> int | None:
+        return self._topology.context
+
+    @cached_property
+    def fit(self) -> Fit | None:
+        """The verdict on `memory`, if one was given."""
+        if self._memory is None:
+            return None
+        return check_fit(self.cached_layers, self._weights, self.placement, self.context, self._memory)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return estimate_weights(self._topology, self._config)
+
+    def as_dict(self, *, weights: bool = True) -> dict[str, Any]:
+        """What `kvpass plan --json` prints. `weights=False` leaves out what needs a model built."""
+        topology, placement, first = self._topology, self.placement, self.cached_layers[0]
+        tokens = self.context * placement.max_sequences
+        one_copy = topology.kv_elements_per_token * tokens * KV_DTYPE_BYTES[placement.kv_dtype]
+        result: dict[str, Any] = {
+            "model_type": topology.model_type,
+            "kind": topology.kind,
+            "layers": topology.layers,
+            "cached_layers": len(self.cached_layers),
+            "uncached_layers": dict(topology.uncached),
+            "layer_shapes": self._layer_shapes(),
+            "query_heads": first.query_heads,
+            "kv_heads": first.kv_heads,
+            "effective_kv_heads": first.kv_heads * placement.kv_repeat,
+            "kv_elements_per_token": topology.kv_elements_per_token,
+            "model_context": self.model_context,
+            "context": self.context,
+            "max_sequences": placement.max_sequences,
+            "kv_dtype": placement.kv_dtype,
+            "split": placement.split,
+            "kv_repeat": placement.kv_repeat,
+            "replication": round(sum(self.cache_bytes) / one_copy, 4),
+            "devices": self._devices(),
+            "sources": dict(topology.sources),
+            "assumptions": list(topology.assumptions),
+            "warnings": self._warnings(),
+        }
+        if weights:
+            result["weights"] = self._weights.basis
+            sizes = weights_per_device(self._weights, self.cached_layers, placement)
+            for device, size in zip(result["devices"], sizes, strict=True):
+                device["weight_bytes"] = size if self._weights.known else None
+                device["total_bytes"] = size + device["cache_bytes"] if self._weights.known else None
+            if self.fit is not None:
+                result["memory"] = asdict(self.fit)
+        return result
+
+    def _layer_shapes(self) -> list[dict[str, Any]]:
+        indices: dict[CachedLayer, list[int]] = {}
+        for layer in self.cached_layers:
+            indices.setdefault(layer, []).append(layer.index)
+        return [
+            {"layers": layers} | {name: value for name, value in asdict(shape).items() if name != "index"}
+            for shape, layers in indices.items()
+        ]
+
+    def _devices(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "query_heads": list(shard.query_heads),
+                "kv_heads": list(shard.kv_heads),
+                "token_part": shard.token_part,
+                "token_parts": shard.token_parts,
+                "capacity": cache_capacity(self.context, shard),
+                "cache_bytes": size,
+            }
+            for shard, size in zip(
+                place_layer(self.cached_layers[0], self.placement), self.cache_bytes, strict=True
+            )
+        ]
+
+    def _warnings(self) -> list[str]:
+        warnings = []
+        if self.model_context is not None and self.context > self.model_context:
+            warnings.append(f"a context of {self.context} is beyond the model's own {self.model_context}")
+        for kind, what in _NOT_COUNTED.items():
+            if kind in self._topology.uncached:
+                warnings.append(f"{what} not counted")
+        return warnings
+
+
+_NOT_COUNTED = {
+    "recurrent": "the recurrent layers' state, which does not grow with the context, is",
+    "cross-attention": "the cross-attention cache, which grows with images or other input, is",
+    "sparse-index": "the keys that the sparse attention's index keeps for each token are",
+}
+
+
+def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
+    config = read_config(model)
+    topology = read_topology(config)
+    context = placement.context or min(topology.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    cache_bytes = cache_per_device(topology.cached_layers, placement, context)
+    return Plan(placement, context, cache_bytes, topology, config)
+
+
+def plan(
+    model: str | os.PathLike[str],
+    *,
+    devices: int = 1,
+    split: str = "heads",
+    kv_repeat: int = 1,
+    context: int | None = None,
+    max_sequences: int = 1,
+    kv_dtype: str = "f16",
+    memory: str | int | None = None,
+) -> Plan:
+    """Plans `model` (a hub id, a folder or a config file) from its config alone.
+
+    `memory` is what each device has, as bytes or as text such as "24GiB".
+    """
+    placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
+    memory_bytes = None if memory is None else parse_size(memory)
+    return replace(make_plan(model, placement), _memory=memory_bytes)

@@ -1,0 +1,113 @@
+"""A plan as text. It is made from the plan's dictionary alone, so that it cannot differ from --json."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from kvpass.planning.sizes import format_size
+
+
+def format_report(plan: Mapping[str, Any]) -> str:
+    sections = [_model(plan), _devices(plan), _sources(plan)]
+    if "memory" in plan:
+        sections.append(_memory(plan))
+    sections.append(
+        [f"Note: {text}." for text in plan["assumptions"]]
+        + [f"Warning: {text}." for text in plan["warnings"]]
+    )
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _model(plan: Mapping[str, Any]) -> list[str]:
+    lines = [
+        f"{plan['model_type'] or 'model'}: {plan['kind'].upper()}, {_counted(plan['layers'], 'layer')}, "
+        f"{plan['kv_elements_per_token']:,} cached elements per token"
+    ]
+    for shape in plan["layer_shapes"]:
+        key, value = shape["key_width"], shape["value_width"]
+        cached = f"{_counted(shape['kv_heads'], 'KV head')}, K {key} and V {value} wide"
+        lines.append(
+            f"  {_counted(len(shape['layers']), 'cached layer')}: "
+            f"{_counted(shape['query_heads'], 'query head')}, "
+            + (f"one latent of {key} + {value}" if shape["latent"] else cached)
+            + (f", window {shape['window']} (given the whole context)" if shape["window"] else "")
+        )
+    return lines + [
+        f"  {_counted(count, f'{kind} layer')}" for kind, count in plan["uncached_layers"].items()
+    ]
+
+
+def _devices(plan: Mapping[str, Any]) -> list[str]:
+    rows = [["device", "query heads", "KV heads", "tokens", "cache", "weights", "total"]]
+    for number, device in enumerate(plan["devices"]):
+        part, parts = device["token_part"], device["token_parts"]
+        estimates = (device["weight_bytes"], device["total_bytes"])
+        rows.append(
+            [
+                str(number),
+                _run(device["query_heads"]),
+                _run(device["kv_heads"]),
+                "all" if parts == 1 else f"{part} mod {parts}",
+                format_size(device["cache_bytes"]),
+                *("unknown" if size is None else f"~{format_size(size)}" for size in estimates),
+            ]
+        )
+    repeat = f", each KV head repeated {plan['kv_repeat']} times" if plan["kv_repeat"] > 1 else ""
+    head_counts = {(shape["query_heads"], shape["kv_heads"]) for shape in plan["layer_shapes"]}
+    total = sum(device["cache_bytes"] for device in plan["devices"])
+    return [
+        f"{_counted(len(plan['devices']), 'device')}, split by {plan['split']}{repeat}; "
+        f"{plan['kv_dtype']} cache for {_counted(plan['max_sequences'], 'sequence')} "
+        f"of {_counted(plan['context'], 'token')}",
+        *_table(rows, text_columns=4),
+        *(["Heads are the first cached layer's; bytes cover all layers."] if len(head_counts) > 1 else []),
+        f"Cache in all: {format_size(total)}, replication factor {plan['replication']:.2f}",
+        f"Weights: {plan['weights']}",
+    ]
+
+
+def _sources(plan: Mapping[str, Any]) -> list[str]:
+    rows = [["number", "value", "read from"]]
+    for fact, source in plan["sources"].items():
+        values = [shape[fact] for shape in plan["layer_shapes"] if shape.get(fact) is not None]
+        if fact in ("layers", "model_context"):
+            values = [plan[fact]]
+        label = fact.replace("_", " ").replace("kv", "KV")
+        rows.append([label, ", ".join(map(str, dict.fromkeys(values))), source])
+    return _table(rows, text_columns=3)
+
+
+def _memory(plan: Mapping[str, Any]) -> list[str]:
+    fit = plan["memory"]
+    verdict = {True: "Fits", False: "Does not fit", None: "The cache alone fits"}[fit["fits"]]
+    longest = _counted(fit["longest_context"], "token") if fit["longest_context"] else "none"
+    if plan["model_context"] is not None and fit["longest_context"] > plan["model_context"]:
+        longest += f" (the model's own limit is {plan['model_context']})"
+    fewest = fit["fewest_devices"] or "no number would do"
+    if fit["fewest_devices"] is None and fit["longest_context"]:
+        fewest += "; try a shorter --context" + (" or --split tokens" if plan["split"] == "heads" else "")
+    cache_only = plan["devices"][0]["weight_bytes"] is None
+    return [
+        f"{verdict} in {format_size(fit['memory_bytes'])}: "
+        f"the fullest device holds {format_size(fit['needed_bytes'])}",
+        f"  longest context that fits: {longest}",
+        f"  fewest devices for {_counted(plan['context'], 'token')}: {fewest}",
+        "  Not counted: "
+        + ("the weights, which are unknown, and " if cache_only else "")
+        + "working memory.",
+    ]
+
+
+def _table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+    """The first columns are set to the left; the rest are numbers, set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    aligns = ["<" if column < text_columns else ">" for column in range(len(widths))]
+    lines = (zip(row, aligns, widths, strict=True) for row in rows)
+    return ["".join(f"  {cell:{align}{width}}" for cell, align, width in line).rstrip() for line in lines]
+
+
+def _run(heads: Sequence[int]) -> str:
+    return str(heads[0]) if len(heads) == 1 else f"{heads[0]}-{heads[-1]} ({len(heads)})"
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,157 @@
+"""Estimates the weights from a model built without storage, grouped by how the exporter divides them."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from kvpass.planning.config_classes import quietly
+from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.topology import Topology
+
+_MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
+_MLP = re.compile(r"mlp|ffn|feed_forward|expert|moe|\.fc[12]\.")
+_ROUTER = re.compile(r"router|\.gate\.")
+_KV_PROJECTION = re.compile(r"\.(k_proj|v_proj|kv_proj|key|value)\.")
+_QKV_PROJECTION = re.compile(r"qkv|query_key_value|c_attn", re.IGNORECASE)
+_QUERY_PROJECTION = re.compile(r"\.(q_proj|query)\.")
+_SHARED_BY_HEADS = re.compile(r"_a_proj|norm|index")  # MLA's down-projections serve every head
+
+
+@dataclass
+class Weights:
+    """Bytes by the rule that spreads them over devices."""
+
+    basis: str
+    known: bool = True
+    whole: float = 0  # on every device: norms, position tables, routers, recurrent mixers
+    by_query_heads: float = 0
+    by_kv_heads: float = 0
+    by_rows: dict[int, float] = field(default_factory=Counter)  # type: ignore[arg-type]  # MLPs, vocabulary
+
+    @property
+    def total(self) -> float:
+        return self.whole + self.by_query_heads + self.by_kv_heads + sum(self.by_rows.values())
+
+
+def estimate_weights(topology: Topology, values: Mapping[str, Any]) -> Weights:
+    if topology.config is None:
+        return Weights("unknown: transformers cannot build this model from its config", known=False)
+    quantisation = values.get("quantization_config")
+    bits = _quantised_bits(quantisation) if quantisation else None
+    if quantisation and bits is None:
+        return Weights("unknown: quantization_config does not say how many bits a weight takes", known=False)
+    try:
+        model = _build_without_storage(topology.config)
+        text = topology.config.get_text_config(decoder=True)
+        parameters = _text_parameters(model, nested=text is not topology.config)
+        vocabulary = {
+            id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings()) if m
+        }
+    except Exception as error:  # model code raises whatever its arithmetic does
+        return Weights(f"unknown: the model cannot be built from its config ({error!r:.120})", known=False)
+
+    dtype = topology.config.dtype or text.dtype
+    element_bytes = getattr(dtype, "itemsize", 4)
+    attention = tuple(f"{name}." for name, m in model.named_modules() if _is_attention(m))
+    weights = Weights(
+        f"estimate: {sum(p.numel() for p in parameters.values()):,} parameters"
+        + (" of the text model" if text is not topology.config else "")
+        + (f" in {str(dtype).removeprefix('torch.')}" if dtype else " in float32, as no dtype is given")
+        + (f", projections in {bits:g} bits" if bits else "")
+    )
+    hidden = getattr(text, "hidden_size", None)
+    for name, parameter in parameters.items():
+        size, shape = parameter.numel() * element_bytes, tuple(parameter.shape)
+        if id(parameter) in vocabulary:
+            weights.by_rows[shape[0]] += size
+            continue
+        in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
+        in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name
+        if bits and len(shape) > 1 and (in_attention or in_mlp):
+            size = parameter.numel() * bits / 8
+        if in_attention:
+            _add_attention(weights, name, size, len(shape), topology.cached_layers[0])
+        elif in_mlp and shape and shape != (hidden,):
+            weights.by_rows[next((n for n in reversed(shape) if n != hidden), shape[-1])] += size
+        else:
+            weights.whole += size
+    return weights
+
+
+def _add_attention(weights: Weights, name: str, size: float, rank: int, layer: CachedLayer) -> None:
+    if _KV_PROJECTION.search(name):
+        weights.by_kv_heads += size
+    elif _QKV_PROJECTION.search(name):
+        kv_columns = layer.kv_heads * layer.head_elements
+        kv_size = size * kv_columns / (kv_columns + layer.query_heads * layer.key_width)
+        weights.by_kv_heads += kv_size
+        weights.by_query_heads += size - kv_size
+    elif rank > 1 or _QUERY_PROJECTION.search(name):
+        weights.by_query_heads += size
+    else:
+        weights.whole += size  # the output projection's bias
+
+
+def _is_attention(module: Any) -> bool:
+    name = type(module).__name__
+    return bool(re.search(r"(Attention|MLA)$", name)) and not re.search("Linear|Lightning|Delta", name)
+
+
+def _quantised_bits(quantisation: Any) -> float | None:
+    if not isinstance(quantisation, dict):
+        return None
+    bits = quantisation.get("bits")
+    if quantisation.get("load_in_4bit"):
+        bits = 4
+    elif quantisation.get("load_in_8bit") or "fp8" in str(quantisation.get("quant_method")):
+        bits = 8
+    if not isinstance(bits, int | float) or not 1 <= bits <= 32:
+        return None
+    group = quantisation.get("group_size")
+    # Each group has a 16-bit scale and a zero point.
+    return bits + (16 + bits) / group if isinstance(group, int) and group > 0 else bits
+
+
+def _build_without_storage(config: Any) -> Any:
+    import torch
+    import transformers
+
+    built = count()
+
+    def stop_when_too_large(*_: Any) -> None:
+        if next(built) > _MAX_MODULES:
+            raise OverflowError(f"more than {_MAX_MODULES} modules")
+
+    # The mappings hold only transformers' own classes, so a checkpoint's auto_map has no effect.
+    candidates = (
+        (candidate, mapping[type(candidate)])
+        for candidate in (config, config.get_text_config(decoder=True))
+        for mapping in (
+            transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
+            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        )
+        if type(candidate) in mapping
+    )
+    buildable, model_class = next(candidates, (None, None))
+    if model_class is None:
+        raise LookupError(f"no model class takes a {type(config).__name__}")
+    hook = torch.nn.modules.module.register_module_module_registration_hook(stop_when_too_large)
+    with hook, quietly(), torch.device("meta"):
+        # Eager, because a config may name a kernel that transformers would fetch and load.
+        return model_class._from_config(
+            copy.deepcopy(buildable), attn_implementation="eager", experts_implementation="eager"
+        )
+
+
+def _text_parameters(model: Any, *, nested: bool) -> dict[str, Any]:
+    """Tied weights appear once. Vision and audio towers are left out, as kvpass compiles the text model."""
+    parameters = dict(model.named_parameters())
+    if not nested:
+        return parameters
+    parts = (model.get_decoder(), model.get_output_embeddings())
+    of_text = {id(parameter) for part in parts if part is not None for parameter in part.parameters()}
+    return {name: parameter for name, parameter in parameters.items() if id(parameter) in of_text}
