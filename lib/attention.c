@@ -69,7 +69,7 @@ static void prepare_head(const struct heads *op, int64_t token, int64_t head, fl
   for (at = op->rotary_width; at < width; at++) to[at] = from[at] * scale;
 }
 
-void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS) {
+void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   const struct heads op = HEADS;
   int64_t items = kv_heads * tokens, end = items * (workgroup + 1) / workgroups;
   for (int64_t item = items * workgroup / workgroups; item < end; item++) {
@@ -205,7 +205,7 @@ static void attend_tile(const struct attention *attention, struct group group, i
 }
 
 void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(out), BUFFER(lse), WORK, HEAD_CONSTANTS,
-                   int64_t window, int64_t has_lse, float scale, float soft_cap) {
+                   int64_t window, int64_t has_lse, float epsilon, float scale, float soft_cap) {
   const struct attention op = {HEADS, DATA(float, out), has_lse ? DATA(float, lse) : 0, window, scale, soft_cap};
   const int64_t *head_map = DATA(int64_t, head_map), *slots = op.heads.slots;
   int64_t item = 0;

@@ -24,11 +24,11 @@ enum element { F32, F16, BF16, BF16_PAIRS };
 enum norm { NO_NORM, RMS_NORM, LAYER_NORM };
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
-// out[tokens][width] = activation(norm(in[tokens][depth]) x weight + bias) + residual
+// out[tokens][width] = activation(norm(input[tokens][depth]) x weight + bias) + residual
 //
 // `norm_weights` is the scale, followed for LAYER_NORM by the shift. `bias` is padded to whole panels.
 // When `gated`, a panel holds 16 gate columns and their 16 up columns, and gives activation(gate) * up.
-void kvpass_linear(BUFFER(in), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
+void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
                    BUFFER(out), WORK, int64_t depth, int64_t width, int64_t weight_type, int64_t norm,
                    int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
                    float epsilon);
@@ -50,15 +50,15 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
 #define HEAD_CONSTANTS                                                                             \
   int64_t query_heads, int64_t kv_heads, int64_t key_width, int64_t value_width, int64_t has_norm, \
       int64_t rotary_width, int64_t cache_type, int64_t slot_count, int64_t capacity,              \
-      int64_t token_part, int64_t token_parts, float epsilon
+      int64_t token_part, int64_t token_parts
 
 // Stores the new keys and values. A token whose slot or index is outside the cache is left out.
-void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS);
+void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon);
 
 // out[tokens][query_heads][value_width]: each token attends to the cached tokens of its slot up to its
 // own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none. With `has_lse`,
 // lse[tokens][query_heads] is the scores' log-sum-exp. A token that sees nothing gets zeros and -FLT_MAX.
 void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(out), BUFFER(lse), WORK, HEAD_CONSTANTS,
-                   int64_t window, int64_t has_lse, float scale, float soft_cap);
+                   int64_t window, int64_t has_lse, float epsilon, float scale, float soft_cap);
 
 #endif

@@ -86,12 +86,12 @@ static void run_item(const struct linear *op, int64_t first_token, int64_t rows,
   }
 }
 
-void kvpass_linear(BUFFER(in), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
+void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
                    BUFFER(out), WORK, int64_t depth, int64_t width, int64_t weight_type, int64_t norm,
                    int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
                    float epsilon) {
   const struct linear op = {
-      .in = DATA(float, in),
+      .in = DATA(float, input),
       .norm_weights = DATA(float, norm_weights),
       .bias = has_bias ? DATA(float, bias) : 0,
       .residual = has_residual ? DATA(float, residual) : 0,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kvpass.errors import KVPassError
 
 if TYPE_CHECKING:
-    from kvpass.exporter.pipeline import export_model
+    from kvpass.exporter.export_model import export_model
     from kvpass.planning.plan import plan
     from kvpass.runtime.model import load
 
@@ -17,7 +17,7 @@ __all__ = ["KVPassError", "export_model", "load", "plan"]
 
 # Imported on first use, so that running an artifact never pays for torch or the compiler.
 _HOMES = {
-    "export_model": "kvpass.exporter.pipeline",
+    "export_model": "kvpass.exporter.export_model",
     "load": "kvpass.runtime.model",
     "plan": "kvpass.planning.plan",
 }

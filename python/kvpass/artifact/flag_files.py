@@ -1,0 +1,26 @@
+"""prefill.flags and decode.flags: calls that stock IREE tools can make from inside the artifact's folder."""
+
+from pathlib import Path
+
+from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Interface
+
+_PROMPT_LENGTH = 64
+
+
+def _call(interface: Interface, indices: range) -> str:
+    tokens = [index % interface.vocab_size for index in indices]
+    lists = [tokens, [0] * len(indices), indices, indices, [len(indices) - 1]]
+    flags = [
+        *["--device=local-task"] * interface.devices,
+        f"--module={MODULE_FILE}",
+        f"--parameters={PARAMETER_SCOPE}={WEIGHTS_FILE}",
+        "--function=forward",
+        *(f"--input={len(values)}xi64={','.join(map(str, values))}" for values in lists),
+    ]
+    return "\n".join(flags) + "\n"
+
+
+def write_flag_files(folder: Path, interface: Interface) -> None:
+    length = min(_PROMPT_LENGTH, interface.context - 1)
+    (folder / "prefill.flags").write_text(_call(interface, range(max(length, 1))))
+    (folder / "decode.flags").write_text(_call(interface, range(length, length + 1)))

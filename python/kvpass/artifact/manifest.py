@@ -1,0 +1,127 @@
+"""manifest.json, and the names of the files beside it."""
+
+import json
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from kvpass.errors import KVPassError
+
+FORMAT = "kvpass-artifact"
+FORMAT_VERSION = 1
+
+MANIFEST_FILE = "manifest.json"
+MODULE_FILE = "model.vmfb"
+WEIGHTS_FILE = "model.irpa"
+TOKENIZER_FILE = "tokenizer.json"
+CHAT_TEMPLATE_FILE = "chat_template.jinja"
+IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
+
+PARAMETER_SCOPE = "model"
+ENTRY_POINTS = {
+    "forward": "(tokens, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
+    "embed": "(tokens: ?xi64) -> ?xExf32",
+    "forward_embeddings": "(embeddings: ?xExf32, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
+    "cache_bytes": "() -> one integer per device",
+    "run_initialize": "(ids: 1x?xi64) -> 1x1xi64",
+    "run_forward": "(id: 1x1xi64) -> 1x1xi64",
+    "get_seq_step": "() -> integer",
+}
+
+
+@dataclass(frozen=True)
+class Interface:
+    """The sizes that a caller of the module must know."""
+
+    vocab_size: int
+    logit_count: int
+    embedding_width: int
+    context: int
+    max_sequences: int
+    devices: int
+
+
+@dataclass(frozen=True)
+class Source:
+    model: str  # a hub id or a folder
+    identity: str
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    arch: str
+    machine: str
+    cpu_features: list[str]
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    end_tokens: list[int]
+    special_tokens: dict[str, str]  # what a chat template may name
+
+
+@dataclass(frozen=True)
+class Manifest:
+    hash: str
+    source: Source
+    options: dict[str, Any]
+    original_kv_heads: int
+    effective_kv_heads: int
+    plan: dict[str, Any]
+    interface: Interface
+    entry_points: dict[str, str]
+    target: Target
+    text: TextSettings
+    tool_versions: dict[str, str]
+    files: dict[str, int]  # name: size
+
+    def write(self, folder: Path) -> None:
+        values = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / MANIFEST_FILE).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def _typed(expected: Any, value: Any, where: str) -> Any:
+    if is_dataclass(expected) and isinstance(value, dict):
+        parts = {each.name: _typed(each.type, value.get(each.name), each.name) for each in fields(expected)}
+        return expected(**parts)  # type: ignore[operator]
+    if expected is not Any and type(value) is not (get_origin(expected) or expected):
+        raise ValueError(f"{where} is missing or of the wrong type")
+    for item in (value.values() if isinstance(value, dict) else value) if get_args(expected) else ():
+        _typed(get_args(expected)[-1], item, where)
+    return value
+
+
+def _read_json(folder: Path) -> Any:
+    return json.loads((folder / MANIFEST_FILE).read_bytes())
+
+
+def is_artifact(folder: Path) -> bool:
+    """Of any format version."""
+    try:
+        values = _read_json(folder)
+    except (OSError, ValueError, RecursionError):
+        return False
+    return isinstance(values, dict) and values.get("format") == FORMAT
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        values = _read_json(folder)
+        if not isinstance(values, dict) or values.get("format") != FORMAT:
+            raise KVPassError(f"{folder} is not a kvpass artifact")
+        if (version := _typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
+            raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
+        manifest: Manifest = _typed(Manifest, values, "the manifest")
+    except (FileNotFoundError, NotADirectoryError) as error:
+        raise KVPassError(f"{folder} is not a kvpass artifact: it has no {MANIFEST_FILE}") from error
+    except (OSError, ValueError, RecursionError) as error:
+        raise KVPassError(f"{folder / MANIFEST_FILE} is damaged ({error}); export the model again") from error
+    return manifest
+
+
+def check_files(folder: Path, manifest: Manifest, names: list[str]) -> None:
+    for name in names:
+        path = folder / name
+        if not path.is_file() or path.stat().st_size != manifest.files.get(name):
+            raise KVPassError(f"{path} is missing or has the wrong size; export the model again")

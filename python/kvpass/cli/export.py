@@ -1,0 +1,46 @@
+"""Compile a model into an artifact, and print its folder."""
+
+import argparse
+from typing import Any
+
+from kvpass.cli.placement import add_placement_arguments, placement_keywords
+from kvpass.exporter.export_model import export_model
+from kvpass.exporter.options import STAGES, TARGETS, WEIGHT_TYPES
+
+
+def add_export_options(parser: argparse.ArgumentParser) -> None:
+    add_placement_arguments(parser)
+    group = parser.add_argument_group("compilation")
+    group.add_argument("--target", metavar="|".join(TARGETS), help="the kind of device (default: cpu)")
+    group.add_argument(
+        "--arch", metavar="NAME", help="avx512, avx2 or portable (default: the best for this host)"
+    )
+    group.add_argument(
+        "--weights", metavar="|".join(WEIGHT_TYPES), help="the weights' type (default: checkpoint)"
+    )
+    group.add_argument(
+        "--no-kernels", action="store_true", default=None, help="use IREE's generated code alone"
+    )
+
+
+def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The export options that the user gave."""
+    given = {name: getattr(arguments, name) for name in ("target", "arch", "weights", "no_kernels")}
+    return placement_keywords(arguments) | {name: value for name, value in given.items() if value is not None}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", help="the artifact's folder (default: in the user's cache)"
+    )
+    parser.add_argument(
+        "--compile-to", default="vmfb", metavar="|".join(STAGES), help="stop early, and write the IR"
+    )
+    add_export_options(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    keywords = export_keywords(arguments)
+    print(export_model(arguments.model, arguments.output, compile_to=arguments.compile_to, **keywords))
+    return 0

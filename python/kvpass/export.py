@@ -1,0 +1,8 @@
+"""`python -m kvpass.export ...`: the same command as `kvpass export ...`."""
+
+import sys
+
+from kvpass.cli.main import main
+
+if __name__ == "__main__":
+    sys.exit(main(["export", *sys.argv[1:]]))

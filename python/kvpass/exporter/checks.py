@@ -1,0 +1,58 @@
+"""Holds the config's reading against the traced IR. Neither is trusted alone."""
+
+from typing import Any
+
+from iree.compiler import ir
+
+from kvpass.artifact.manifest import Interface
+from kvpass.errors import KVPassError
+from kvpass.ir.attention import Attention, attention_ops, decoder_function
+from kvpass.ir.builder import device_of
+from kvpass.ir.graph import terminator
+from kvpass.ir.tensors import shape_of
+from kvpass.planning.plan import Plan
+
+_COMPARED = {
+    "query_heads": "query heads",
+    "kv_heads": "KV heads",
+    "key_width": "as its key width",
+    "value_width": "as its value width",
+}
+
+
+def check_exportable(plan: Plan) -> None:
+    if kinds := sorted(plan.uncached_layer_kinds - {"attention-free"}):
+        raise KVPassError(f"the model has {' and '.join(kinds)} layers, which cannot be exported")
+    if plan.kind == "mla":
+        raise KVPassError("the model has latent attention (MLA), which can be planned but not exported")
+
+
+def check_against_plan(module: ir.Operation, plan: Plan) -> None:
+    traced = [Attention.read(op) for op in attention_ops(module)]
+    if len(traced) != len(plan.cached_layers):
+        raise KVPassError(
+            f"the config reads as {len(plan.cached_layers)} attention layers, but the trace has {len(traced)}"
+        )
+    for attention, layer in zip(traced, plan.cached_layers, strict=True):
+        for field, what in _COMPARED.items():
+            if getattr(attention, field) != getattr(layer, field):
+                raise KVPassError(
+                    f"by the config, layer {layer.index} has {getattr(layer, field)} {what}, "
+                    f"but the trace has {getattr(attention, field)}"
+                )
+
+
+def check_cache_bytes(module: ir.Operation, plan: Plan) -> None:
+    sizes = [0] * plan.placement.devices
+    for op in attention_ops(module):
+        sizes[device_of(op) or 0] += Attention.read(op).cache_bytes
+    if tuple(sizes) != plan.cache_bytes:
+        raise KVPassError(f"the plan gives caches of {list(plan.cache_bytes)} bytes, but the IR has {sizes}")
+
+
+def interface_of(module: ir.Operation, model: Any, plan: Plan) -> Interface:
+    vocab_size, width = model.get_input_embeddings().weight.shape
+    logit_count = shape_of(terminator(decoder_function(module)).operands[0])[-1]
+    return Interface(
+        vocab_size, logit_count, width, plan.context, plan.placement.max_sequences, plan.placement.devices
+    )

@@ -1,0 +1,58 @@
+"""`kvpass.export_model`: finds an earlier export by its hash, or has the pipeline make one."""
+
+import logging
+import os
+from pathlib import Path
+
+from kvpass.artifact.folder import check_replaceable, default_folder, holds_export
+from kvpass.artifact.manifest import Source
+from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
+from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.planning.placement import Placement
+from kvpass.targets.cpu.architectures import find_architecture
+
+log = logging.getLogger(__name__)
+
+
+def export_model(
+    model: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    devices: int = 1,
+    split: str = "heads",
+    kv_repeat: int = 1,
+    context: int | None = None,
+    max_sequences: int = 1,
+    kv_dtype: str = "f16",
+    target: str = "cpu",
+    arch: str | None = None,
+    weights: str = "checkpoint",
+    no_kernels: bool = False,
+    compile_to: str = "vmfb",
+) -> Path:
+    """Compiles `model`, a hub id or a folder, and returns the artifact's folder.
+
+    Without `output`, that is a folder in the user's cache. The keywords are `kvpass export`'s flags.
+    """
+    check_choice("--compile-to", compile_to, STAGES)
+    placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
+    architecture = find_architecture(arch)
+    kernels = not no_kernels and architecture.kernel_object is not None
+    if not no_kernels and not kernels:
+        log.warning("this installation has no %s kernels, so the model will be slow", architecture.name)
+    options = ExportOptions(placement, target, architecture, weights, kernels)
+
+    checkpoint = find_checkpoint(model)
+    source = Source(checkpoint.name, checkpoint.identity())
+    digest = export_hash(source.identity, options)
+    folder = default_folder(checkpoint.name, digest) if output is None else Path(output).expanduser()
+    check_replaceable(folder)
+    if compile_to == "vmfb" and holds_export(folder, digest):
+        log.info("reusing %s", folder)
+        return folder
+
+    # Importing torch and the compiler takes seconds, which a reused export does not pay.
+    from kvpass.exporter.pipeline import run_pipeline
+
+    run_pipeline(checkpoint, source, options, digest, folder, compile_to)
+    return folder

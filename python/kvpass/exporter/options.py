@@ -1,0 +1,64 @@
+"""Everything that an export can be asked for, and the hash that tells one export from another."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import kvpass
+from kvpass.errors import KVPassError
+from kvpass.planning.placement import Placement
+from kvpass.targets.cpu.architectures import Architecture
+
+TARGETS = ("cpu",)
+WEIGHT_TYPES = ("checkpoint", "f32", "f16", "bf16")
+STAGES = ("torch", "passes", "vmfb")
+
+_TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler", "iree-base-runtime")
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    placement: Placement
+    target: str
+    architecture: Architecture
+    weights: str
+    kernels: bool
+
+    def __post_init__(self) -> None:
+        check_choice("--target", self.target, TARGETS)
+        check_choice("--weights", self.weights, WEIGHT_TYPES)
+
+    def as_dict(self) -> dict[str, Any]:
+        chosen = {"target": self.target, "arch": self.architecture.name, "weights": self.weights}
+        return {**asdict(self.placement), **chosen, "no_kernels": not self.kernels}
+
+
+def check_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
+    if value not in choices:
+        raise KVPassError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
+
+
+def tool_versions() -> dict[str, str]:
+    return {tool: metadata.version(tool) for tool in _TOOLS}
+
+
+@cache
+def _own_code(kernel_object: Path | None) -> str:
+    """A checkout's version number does not change with its code."""
+    package = Path(kvpass.__file__).parent
+    paths = [*sorted(package.rglob("*.py")), *sorted(package.rglob("*.j2")), *filter(None, [kernel_object])]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def export_hash(checkpoint_identity: str, options: ExportOptions) -> str:
+    covered = [
+        checkpoint_identity,
+        options.as_dict(),
+        tool_versions(),
+        _own_code(options.architecture.kernel_object),
+    ]
+    return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,99 @@
+"""The way from a checkpoint to an artifact."""
+
+from pathlib import Path
+
+from kvpass.artifact.flag_files import write_flag_files
+from kvpass.artifact.folder import staging, write_whole
+from kvpass.artifact.manifest import (
+    ENTRY_POINTS,
+    IR_FILES,
+    MODULE_FILE,
+    WEIGHTS_FILE,
+    Manifest,
+    Source,
+    Target,
+)
+from kvpass.exporter.checks import check_against_plan, check_cache_bytes, check_exportable, interface_of
+from kvpass.exporter.options import ExportOptions, tool_versions
+from kvpass.exporter.progress import stage
+from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.hf_model import StoredWeights, load_config, load_model
+from kvpass.frontend.importer import import_program
+from kvpass.frontend.text import save_text_files
+from kvpass.frontend.trace import trace
+from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
+from kvpass.passes.inject_causal_mask import InjectCausalMask
+from kvpass.passes.inject_kv_cache import InjectKVCache
+from kvpass.passes.inject_rows import InjectRows
+from kvpass.passes.lower_attention import LowerAttention
+from kvpass.passes.raise_attention import RaiseAttention
+from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
+from kvpass.passes.shard import Shard
+from kvpass.planning.plan import Plan, make_plan
+from kvpass.targets.compile import compile_module
+from kvpass.targets.cpu.offload import OffloadToKernels
+from kvpass.targets.entry_points import add_entry_points
+from kvpass.weights.fold import FoldWeights
+
+
+def _rewrites(plan: Plan) -> list[Pass]:
+    placement = plan.placement
+    return [
+        InjectCausalMask(plan.context),
+        InjectRows(),
+        ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
+        Shard(placement.devices, placement.split),
+        InjectKVCache(plan.context, placement.max_sequences, placement.kv_dtype),
+    ]
+
+
+def run_pipeline(
+    checkpoint: Checkpoint, source: Source, options: ExportOptions, digest: str, folder: Path, last_stage: str
+) -> None:
+    plan = make_plan(checkpoint.folder, options.placement)
+    check_exportable(plan)
+    model = load_model(checkpoint)
+    weights = StoredWeights(model, options.weights)
+    with mlir_context():
+        with stage("tracing"):
+            owner = import_program(trace(load_config(checkpoint), plan.context), weights)
+            module = owner.operation
+        if last_stage != "torch":
+            with stage("rewriting"):
+                run_passes(module, [RaiseAttention()])
+                check_against_plan(module, plan)
+                run_passes(module, _rewrites(plan))
+                check_cache_bytes(module, plan)
+        if last_stage != "vmfb":
+            write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
+            return
+
+        interface = interface_of(module, model, plan)
+        with staging(folder) as new:
+            text = save_text_files(checkpoint, model, new)
+            with stage("lowering"):
+                offload = [OffloadToKernels(options.architecture)] if options.kernels else []
+                run_passes(
+                    module, [*offload, FoldWeights(weights.read, new / WEIGHTS_FILE), LowerAttention()]
+                )
+                add_entry_points(module, interface)
+            with stage("compiling"):
+                compile_module(module, options.architecture, new / MODULE_FILE)
+            write_flag_files(new, interface)
+            architecture, planned = options.architecture, plan.as_dict(weights=False)
+            Manifest(
+                hash=digest,
+                source=source,
+                options=options.as_dict(),
+                original_kv_heads=planned["kv_heads"],
+                effective_kv_heads=planned["effective_kv_heads"],
+                plan=planned,
+                interface=interface,
+                entry_points=ENTRY_POINTS,
+                target=Target(
+                    options.target, architecture.name, architecture.machine, list(architecture.features)
+                ),
+                text=text,
+                tool_versions=tool_versions(),
+                files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},
+            ).write(new)

@@ -1,0 +1,28 @@
+"""Shows that a long step is still running."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 10
+
+
+@contextmanager
+def stage(name: str) -> Iterator[None]:
+    start, finished = time.monotonic(), threading.Event()
+
+    def report() -> None:
+        while not finished.wait(_SECONDS_BETWEEN_REPORTS):
+            log.info("%s: %.0f s so far", name, time.monotonic() - start)
+
+    log.info("%s ...", name)
+    threading.Thread(target=report, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+    log.info("%s: done in %.1f s", name, time.monotonic() - start)

@@ -1,0 +1,81 @@
+"""Finds a model's files, and tells one checkpoint from another. Needs no torch."""
+
+import hashlib
+import logging
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kvpass.errors import KVPassError
+
+log = logging.getLogger(__name__)
+
+_TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")  # in order of preference
+_FOREIGN_WEIGHTS = "consolidated*"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # what finds it again: a hub id or an absolute path
+    folder: Path
+    weight_files: tuple[Path, ...]
+
+    def identity(self) -> str:
+        """A digest of the weights, the config and the tokenizer."""
+        texts = [path for pattern in _TEXT_FILES for path in self.folder.glob(pattern) if path.is_file()]
+        digests = [(path.name, _digest(path)) for path in sorted([*self.weight_files, *texts])]
+        return hashlib.sha256(repr(digests).encode()).hexdigest()
+
+
+def _digest(path: Path) -> str:
+    target = path.resolve()
+    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
+        return target.name  # the hub's cache names large files by their SHA-256
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise KVPassError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _weight_files(folder: Path) -> tuple[Path, ...]:
+    for pattern in _WEIGHT_FILES:
+        if found := [path for path in folder.glob(pattern) if not path.match(_FOREIGN_WEIGHTS)]:
+            return tuple(sorted(found))
+    return ()
+
+
+def _download(hub_id: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    for pattern in _WEIGHT_FILES:
+        try:
+            wanted = [*_TEXT_FILES, pattern]
+            folder = Path(
+                snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns=["*/*", _FOREIGN_WEIGHTS])
+            )
+        except Exception as error:  # the client lets its HTTP library's errors through
+            reason = str(error).partition("\n")[0]
+            raise KVPassError(f"{hub_id} is no folder, and the hub did not deliver it: {reason}") from error
+        if _weight_files(folder):
+            break
+    return folder
+
+
+def find_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise KVPassError(f"the model must be a hub id or a folder, not {model!r}")
+    path = Path(model).expanduser()
+    if path.is_dir():
+        name, folder = str(path.resolve()), path.resolve()
+    elif isinstance(model, str) and not path.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+        name, folder = model, _download(model)
+    else:
+        raise KVPassError(f"{model} is neither a folder nor a hub id")
+    if not (folder / "config.json").is_file():
+        raise KVPassError(f"{model} holds no config.json")
+    if not (weight_files := _weight_files(folder)):
+        raise KVPassError(f"{model} holds no weights: no *.safetensors and no pytorch_model*.bin")
+    return Checkpoint(name, folder, weight_files)

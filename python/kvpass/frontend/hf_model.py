@@ -1,0 +1,124 @@
+"""Loads a checkpoint through transformers, which knows how its keys are renamed, fused and tied."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import reduce
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+
+from kvpass.errors import KVPassError
+from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.planning.config_file import read_config
+
+_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Runs transformers quietly, and makes a refusal of whatever it raises."""
+    hf_logging = transformers.utils.logging
+    verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
+    hf_logging.set_verbosity_error()
+    hf_logging.disable_progress_bar()
+    try:
+        yield
+    except KVPassError:
+        raise
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise KVPassError(f"{what}: {reason}") from error
+    finally:
+        hf_logging.set_verbosity(verbosity)
+        if had_bars:
+            hf_logging.enable_progress_bar()
+
+
+def load_config(checkpoint: Checkpoint) -> Any:
+    values = read_config(checkpoint.folder)
+    model_type = values.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise KVPassError(
+            f"transformers has no model of type {model_type!r}, and a model's own code is not run"
+        )
+    if values.get("quantization_config"):
+        raise KVPassError("quantised checkpoints are not supported; export the original model")
+    with refusing("transformers rejects the config"):
+        config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise KVPassError(f"transformers has no causal language model of type {model_type!r}")
+    return config
+
+
+def _file_dtype(checkpoint: Checkpoint) -> torch.dtype:
+    """The type that loses nothing. What the config says need not be what the files hold."""
+    dtypes = set()
+    for path in checkpoint.weight_files:
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                dtypes |= {_DTYPES.get(file.get_slice(key).get_dtype().lower()) for key in file.keys()}  # noqa: SIM118
+        else:
+            dtypes |= {tensor.dtype for tensor in torch.load(path, "meta", weights_only=True).values()}
+    floats = [dtype for dtype in dtypes if dtype in _NAMES]
+    return reduce(torch.promote_types, floats) if floats else torch.float32
+
+
+def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
+    """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
+    config = load_config(checkpoint)
+    with refusing(f"cannot load the weights of {checkpoint.name}"):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            dtype=dtype or _file_dtype(checkpoint),
+            attn_implementation="eager",
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise KVPassError(
+            f"the checkpoint lacks {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else "")
+        )
+    if mismatched := sorted(report["mismatched_keys"]):
+        key, saved, expected = mismatched[0]
+        raise KVPassError(
+            f"{key} is {list(saved)} in the checkpoint, but the config makes it {list(expected)}"
+        )
+    return model.eval()
+
+
+class StoredWeights:
+    """A loaded model's tensors by key, in the type that `--weights` asks for."""
+
+    def __init__(self, model: Any, matrix_dtype: str) -> None:
+        self._tensors = model.state_dict()
+        self._matrix_dtype = _DTYPES.get(matrix_dtype)
+        first_keys: dict[tuple[Any, ...], str] = {}
+        self._canonical = {
+            key: first_keys.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
+            for key, tensor in self._tensors.items()
+        }
+
+    def canonical_key(self, key: str) -> str | None:
+        """The same for tied weights; None for a tensor that is not saved."""
+        return self._canonical.get(key)
+
+    def _dtype(self, key: str) -> torch.dtype:
+        tensor = self._tensors[key]
+        is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
+        return self._matrix_dtype if is_matrix and self._matrix_dtype else tensor.dtype
+
+    def dtype_name(self, key: str) -> str | None:
+        return _NAMES.get(self._dtype(key))
+
+    def read(self, key: str) -> torch.Tensor:
+        tensor = self._tensors[key].to(self._dtype(key))
+        if tensor.dtype != self._tensors[key].dtype and not tensor.isfinite().all():
+            raise KVPassError(
+                f"{key} has values too large for {self.dtype_name(key)}; use --weights checkpoint"
+            )
+        return tensor

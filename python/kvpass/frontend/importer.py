@@ -1,0 +1,86 @@
+"""Imports a trace with torch-mlir, as the two functions `embedder` and `decoder`."""
+
+import io
+from typing import Any
+
+import numpy as np
+import torch
+import torch_mlir.ir
+from iree.compiler import ir
+from torch_mlir.dialects import torch as torch_dialect
+from torch_mlir.extras.fx_importer import FxImporter, FxImporterHooks
+
+from kvpass.frontend.hf_model import StoredWeights, refusing
+from kvpass.frontend.trace import ARGUMENT_ROLES, KEY_PREFIX
+from kvpass.ir.builder import Builder, to_attribute
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import block_of, erase_dead_ops, functions, name_of, terminator, users
+from kvpass.ir.parameters import PARAMETER
+from kvpass.ir.signature import DECODER, EMBEDDER, update_signature
+
+
+class _Hooks(FxImporterHooks):
+    """Saved tensors become named parameters; those that the model computes become readable literals."""
+
+    def __init__(self, weights: StoredWeights) -> None:
+        self._weights = weights
+
+    def resolve_input(self, gni: Any, value: Any, info: Any) -> Any:
+        key = self._weights.canonical_key(info.input_spec.target.removeprefix(KEY_PREFIX))
+        if key is None:
+            return self.resolve_literal(gni, value, info)
+        names = {"name": PARAMETER, "key": key, "stored": self._weights.dtype_name(key)}
+        attributes = {name: torch_mlir.ir.StringAttr.get(text) for name, text in names.items() if text}
+        return torch_mlir.ir.Operation.create("torch.operator", [info.ir_type], attributes=attributes).result
+
+    def resolve_literal(self, gni: Any, literal: Any, info: Any) -> Any:
+        if not isinstance(literal, torch.Tensor) or literal.dtype == torch.bfloat16 or literal.is_complex():
+            return None
+        data = torch_mlir.ir.DenseElementsAttr.get(
+            np.array(literal.detach().numpy(), order="C"), signless=False
+        )
+        result = gni._cc.tensor_to_vtensor_type(literal)
+        return torch_mlir.ir.Operation.create(
+            "torch.vtensor.literal", [result], attributes={"value": data}
+        ).result
+
+
+def _import(program: Any, weights: StoredWeights) -> bytes:
+    context = torch_mlir.ir.Context()
+    torch_dialect.register_dialect(context)
+    importer = FxImporter(context=context, hooks=_Hooks(weights))
+    with refusing("torch-mlir cannot import the model"):
+        importer.import_program(program)
+        importer.module.operation.verify()
+    bytecode = io.BytesIO()
+    importer.module.operation.write_bytecode(bytecode)
+    return bytecode.getvalue()
+
+
+def _keep_only(function: ir.Operation, name: str, result: int, kept_roles: tuple[str, ...]) -> None:
+    """Cuts the traced function down to one of its results and some of its arguments."""
+    end, block = terminator(function), block_of(function)
+    Builder(end).create("func.return", [], [end.operands[result]])
+    end.erase()
+    erase_dead_ops(function)
+    kept = block.arguments[ARGUMENT_ROLES.index(kept_roles[0])]
+    for position, role in reversed(list(enumerate(ARGUMENT_ROLES))):
+        if role in kept_roles:
+            continue
+        for user in users(block.arguments[position]):
+            if name_of(user) != "aten.size.int":
+                raise RefusalError(user, f"{name_of(user)} uses the {role} outside the embedding lookup")
+            user.operands[0] = kept  # all arguments are [1, tokens, ...]
+        block.erase_argument(position)
+    function.attributes["sym_name"] = to_attribute(name)
+    update_signature(function, list(kept_roles))
+
+
+def import_program(program: Any, weights: StoredWeights) -> ir.Module:
+    """The module, in the current IREE context."""
+    module = ir.Module.parse(_import(program, weights))
+    (decoder,) = functions(module.operation)
+    embedder = decoder.clone(ir.InsertionPoint(decoder)).operation
+    _keep_only(embedder, EMBEDDER, 1, ("tokens",))
+    _keep_only(decoder, DECODER, 0, ("embeddings", "positions"))
+    return module

@@ -1,0 +1,44 @@
+"""Saves what the runtime needs to turn text into tokens without transformers."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from kvpass.artifact.manifest import TextSettings
+from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.hf_model import refusing
+
+log = logging.getLogger(__name__)
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
+
+
+def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """What transformers' `generate` stops at, or failing that the tokenizer's end token."""
+    ids = model.generation_config.eos_token_id
+    if ids is None and tokenizer is not None:
+        ids = tokenizer.eos_token_id
+    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+
+
+def save_text_files(checkpoint: Checkpoint, model: Any, folder: Path) -> TextSettings:
+    if not any((checkpoint.folder / name).is_file() for name in _VOCABULARY_FILES):
+        log.info("tokenizer: none found; the artifact runs on token ids")
+        return TextSettings(_end_tokens(model, None), {})
+    with refusing("cannot load the tokenizer"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, config=model.config, trust_remote_code=False
+        )
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            log.info(
+                "tokenizer: %s has no tokenizer.json form; the artifact runs on token ids",
+                type(tokenizer).__name__,
+            )
+            return TextSettings(_end_tokens(model, tokenizer), {})
+        tokenizer.save_pretrained(folder)
+    special_tokens = {
+        name: str(text) for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
+    }
+    return TextSettings(_end_tokens(model, tokenizer), special_tokens)

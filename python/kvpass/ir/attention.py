@@ -1,0 +1,163 @@
+"""`kvpass.attention`: attention on unexpanded keys and values."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from iree.compiler import ir
+
+from kvpass.ir.builder import Builder, from_attribute
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import functions, ops_in, replace_op
+from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, is_tensor, shape_of, type_of
+
+ATTENTION = "kvpass.attention"
+_OPTIONAL_OPERANDS = ("mask", "indices", "slots")
+_ATTRIBUTES = (
+    "head_map",
+    "scale",
+    "original_kv_heads",
+    "kv_repeat",
+    "soft_cap",
+    "causal",
+    "window",
+    "token_part",
+    "token_parts",
+)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """What a cache holds. Its heads and widths are the op's, and its layout is the target's."""
+
+    name: str
+    slots: int
+    capacity: int
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Attention:
+    query: ir.Value  # [1, query heads, tokens, key width]
+    key: ir.Value  # [1, KV heads, tokens, key width]
+    value: ir.Value  # [1, KV heads, tokens, value width]
+    head_map: tuple[int, ...]  # each query head's KV head; never decreases
+    scale: float
+    original_kv_heads: int  # the layer's count before any copying or sharding
+    kv_repeat: int = 1
+    soft_cap: float | None = None
+    causal: bool = False
+    window: int | None = None  # a token sees this many tokens, itself included
+    token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
+    token_parts: int = 1
+    mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
+    indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
+    slots: ir.Value | None = None  # [tokens]: each token's sequence
+    cache: Cache | None = None
+    returns_lse: bool = False  # a second result: the scores' log-sum-exp, [1, query heads, tokens, 1]
+
+    @property
+    def query_heads(self) -> int:
+        return shape_of(self.query)[1]
+
+    @property
+    def kv_heads(self) -> int:
+        return shape_of(self.key)[1]
+
+    @property
+    def key_width(self) -> int:
+        return shape_of(self.key)[3]
+
+    @property
+    def value_width(self) -> int:
+        return shape_of(self.value)[3]
+
+    @property
+    def cache_bytes(self) -> int:
+        if self.cache is None:
+            return 0
+        per_token = self.kv_heads * (self.key_width + self.value_width) * DTYPE_BYTES[self.cache.dtype]
+        return self.cache.slots * self.cache.capacity * per_token
+
+    @property
+    def result_types(self) -> list[TensorType]:
+        output = type_of(self.query).with_size(3, self.value_width)
+        return [output, output.with_size(3, 1)] if self.returns_lse else [output]
+
+    def fault(self) -> str | None:
+        """Why the op is malformed, if it is."""
+        heads = (self.query, self.key, self.value)
+        if not all(is_tensor(each) and type_of(each).rank == 4 for each in heads):
+            return "query, key and value must have rank 4"
+        if any(shape_of(each)[0] != 1 or type_of(each).dynamic_axes != [2] for each in heads):
+            return "query, key and value must be [1, heads, ?, width], with only the token count dynamic"
+        if any(type_of(each).dtype != "f32" for each in heads):
+            return "query, key and value must be f32"
+        if (
+            shape_of(self.value)[:3] != (1, self.kv_heads, DYNAMIC)
+            or shape_of(self.query)[3] != self.key_width
+        ):
+            return "the shapes of query, key and value disagree"
+        in_order = list(self.head_map) == sorted(self.head_map)
+        if (
+            not in_order
+            or len(self.head_map) != self.query_heads
+            or {*self.head_map} != {*range(self.kv_heads)}
+        ):
+            return "consecutive query heads must share consecutive KV heads, and use all of them"
+        if self.cache and (self.indices is None or self.slots is None or self.mask is not None):
+            return "a cache needs indices and slots, and no mask"
+        return None
+
+    def build(self, builder: Builder) -> ir.Operation:
+        optional = {
+            name: getattr(self, name) for name in _OPTIONAL_OPERANDS if getattr(self, name) is not None
+        }
+        # Defaults stay out of the IR.
+        attributes = {
+            name: getattr(self, name)
+            for name in _ATTRIBUTES
+            if getattr(self, name) != getattr(Attention, name, None)
+        }
+        return builder.custom(
+            ATTENTION,
+            self.result_types,
+            [self.query, self.key, self.value, *optional.values()],
+            optional_operands=list(optional) or None,
+            cache=asdict(self.cache) if self.cache else None,
+            **attributes,
+        )
+
+    def replace(self, op: ir.Operation) -> None:
+        replace_op(op, *self.build(Builder(op)).results)
+
+    @staticmethod
+    def read(op: ir.Operation) -> "Attention":
+        def get(name: str) -> Any:
+            return from_attribute(op.attributes[name]) if name in op.attributes else None
+
+        try:
+            names = ["query", "key", "value", *(get("optional_operands") or ())]
+            fields = dict(zip(names, op.operands, strict=True))
+            fields |= {name: get(name) for name in _ATTRIBUTES if name in op.attributes}
+            cache = Cache(**get("cache")) if get("cache") else None
+            attention = Attention(**fields, cache=cache, returns_lse=len(op.results) == 2)
+            fault = attention.fault()
+        except (TypeError, ValueError, AttributeError) as error:
+            fault = str(error)
+        if fault:
+            raise RefusalError(op, f"malformed {ATTENTION}: {fault}")
+        return attention
+
+
+def attention_ops(module: ir.Operation) -> list[ir.Operation]:
+    return [op for function in functions(module) for op in ops_in(function, ATTENTION)]
+
+
+def decoder_function(module: ir.Operation) -> ir.Operation:
+    """The one function with attention in it."""
+    found = [function for function in functions(module) if ops_in(function, ATTENTION)]
+    if not found:
+        raise RefusalError(module, f"found no {ATTENTION}; run raise-attention first")
+    if len(found) > 1:
+        raise RefusalError(found[1], "more than one function has attention; keep only the decoder")
+    return found[0]

@@ -1,0 +1,28 @@
+"""Refusals that point at an operation and the source line it came from."""
+
+import re
+from pathlib import PurePath
+
+from iree.compiler import ir
+
+from kvpass.errors import KVPassError
+
+
+def source_line(location: ir.Location) -> tuple[str, int] | None:
+    """The innermost frame that is not inside torch itself."""
+    frames = [(path, int(line)) for path, line in re.findall(r'"([^"]+)":(\d+):\d+', str(location))]
+    return next((frame for frame in frames if "torch" not in PurePath(frame[0]).parts[-4:-1]), None)
+
+
+def describe(location: ir.Location) -> str:
+    frame = source_line(location)
+    return "an unknown line" if frame is None else f"{PurePath(frame[0]).name}:{frame[1]}"
+
+
+class RefusalError(KVPassError):
+    """The model would be wrong if the pass went on."""
+
+    def __init__(self, op: ir.Operation, reason: str) -> None:
+        super().__init__(f"{reason} (at {describe(op.location)})")
+        self.reason = reason
+        self.source = source_line(op.location)

@@ -1,0 +1,75 @@
+"""Runs pieces of torch IR in PyTorch, whose schemas the dialect's ops follow operand for operand."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from iree.compiler import ir
+
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import LIST, UNKNOWN, ancestors, literal, name_of
+from kvpass.ir.layout import dense_array
+from kvpass.ir.parameters import COPYING_OPS, PARAMETER, key_of
+from kvpass.ir.tensors import is_tensor, type_of
+
+TORCH_DTYPES = {
+    "si32": torch.int32,
+    "si64": torch.int64,
+    "f16": torch.float16,
+    "f32": torch.float32,
+    "f64": torch.float64,
+    "i1": torch.bool,
+    "bf16": torch.bfloat16,
+}
+
+
+def evaluate(
+    value: ir.Value,
+    known: Mapping[ir.Value, Any] | None = None,
+    read_parameter: Callable[[str], torch.Tensor] | None = None,
+) -> Any:
+    """Computes a value from constants, parameters and the values that are `known`."""
+    values = dict(known or {})
+    for op in list(ancestors([value], stop=lambda op: op.results[0] in values)):
+        if op.results[0] in values:
+            continue
+        if name_of(op) == PARAMETER and read_parameter is not None:
+            values[op.result] = read_parameter(key_of(op))
+            continue
+        if any(operand not in values for operand in op.operands):
+            raise RefusalError(op, f"{name_of(op)} depends on the function's inputs")
+        arguments = [values[operand] for operand in op.operands]
+        # 16-bit weights stay 16-bit while they are only copied.
+        if name_of(op) not in COPYING_OPS and name_of(op) != "aten.to.dtype":
+            arguments = [_as_typed(*pair) for pair in zip(op.operands, arguments, strict=True)]
+        result = _run(op, arguments)
+        values.update(zip(op.results, result if len(op.results) > 1 else [result], strict=True))
+    return values[value]
+
+
+def _as_typed(value: ir.Value, data: Any) -> Any:
+    dtype = TORCH_DTYPES.get(type_of(value).dtype) if is_tensor(value) else None
+    return data if dtype is None else data.to(dtype)
+
+
+def _run(op: ir.Operation, arguments: list[Any]) -> Any:
+    name = name_of(op)
+    if name == LIST:
+        return arguments
+    if name == "constant.device":
+        return torch.device("cpu")
+    if name.startswith("constant.") and literal(op.result) is not UNKNOWN:
+        return literal(op.result)
+    if name == "vtensor.literal" and (array := dense_array(op.result)) is not None:
+        return torch.from_numpy(array)
+    if name == "aten.view":
+        return arguments[0].reshape(arguments[1])  # the dialect's view does not care for strides
+    namespace, _, rest = name.partition(".")
+    base, _, overload = rest.partition(".")
+    try:
+        function = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
+        schema = list(zip(function._schema.arguments, arguments, strict=True))
+        keywords = {formal.name: actual for formal, actual in schema if formal.kwarg_only}
+        return function(*(actual for formal, actual in schema if not formal.kwarg_only), **keywords)
+    except (AttributeError, ValueError, RuntimeError, IndexError) as error:
+        raise RefusalError(op, f"cannot evaluate {name}: {str(error).splitlines()[0]}") from error

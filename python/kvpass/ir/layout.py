@@ -1,0 +1,95 @@
+"""Follows elements through ops that only move them, by running those ops on an array of indices.
+
+Any chain of views, transposes and slices is handled alike, so a fused QKV layout needs no pattern of its own.
+The token axis counts as one element; only ops that leave it whole are followed.
+"""
+
+from collections.abc import Iterator
+from math import prod
+
+import numpy as np
+from iree.compiler import ir
+
+from kvpass.ir.graph import UNKNOWN, literal, name_of, produced_by, producer
+from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
+
+VIEWS = ("aten.view", "aten.unsqueeze", "aten.squeeze.dim")
+MOVES = (*VIEWS, "aten.permute", "aten.expand", "aten.slice.Tensor", "aten.select.int", "aten.index_select")
+
+
+def per_token(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(1 if size == DYNAMIC else size for size in shape)
+
+
+def numbered(value: ir.Value) -> np.ndarray:
+    """The elements of one token, numbered in memory order."""
+    shape = per_token(shape_of(value))
+    return np.arange(prod(shape)).reshape(shape)
+
+
+def keeps_tokens_apart(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
+    """Whether a view has the same elements on each side of the token axis before and after."""
+
+    def sides(shape: tuple[int, ...]) -> tuple[int, int] | None:
+        if shape.count(DYNAMIC) != 1:
+            return None
+        return prod(shape[: shape.index(DYNAMIC)]), prod(shape[shape.index(DYNAMIC) + 1 :])
+
+    return DYNAMIC not in before or (sides(before) is not None and sides(before) == sides(after))
+
+
+def dense_array(value: ir.Value) -> np.ndarray | None:
+    op = produced_by(value, "vtensor.literal")
+    if op is None or not isinstance(op.attributes["value"], ir.DenseElementsAttr):
+        return None
+    return np.array(op.attributes["value"]).reshape(shape_of(value))
+
+
+def move(op: ir.Operation, array: np.ndarray) -> np.ndarray | None:
+    """What the op makes of an array shaped like one token of its operand; None if it is not a plain move."""
+    name = name_of(op)
+    if name not in MOVES or not is_tensor(op.operands[0]) or not is_tensor(op.result):
+        return None
+    before, after = shape_of(op.operands[0]), shape_of(op.result)
+    if before.count(DYNAMIC) != after.count(DYNAMIC):
+        return None
+    if name in VIEWS:
+        return array.reshape(per_token(after)) if keeps_tokens_apart(before, after) else None
+    if name == "aten.expand":
+        return np.broadcast_to(array, per_token(after))
+    arguments = [literal(operand) for operand in op.operands[1:]]
+    if name == "aten.permute":
+        return array.transpose(arguments[0])
+    axis = arguments[0]
+    if axis is UNKNOWN or before[axis] == DYNAMIC:
+        return None
+    if name == "aten.index_select":
+        indices = dense_array(op.operands[2])
+        return None if indices is None else array.take(indices, axis)
+    if UNKNOWN in arguments:
+        return None
+    if name == "aten.select.int":
+        return np.asarray(array.take(arguments[1], axis))
+    return array.take(range(before[axis])[slice(*arguments[1:])], axis)
+
+
+def origins(value: ir.Value) -> Iterator[tuple[ir.Value, np.ndarray]]:
+    """The value and each one it is moved from, nearest first, with the number there of each of its elements."""
+    elements = numbered(value)
+    while True:
+        yield value, elements
+        op = producer(value)
+        if op is None or name_of(op) not in MOVES or (moved := move(op, numbered(op.operands[0]))) is None:
+            return
+        value, elements = op.operands[0], moved.ravel()[elements]
+
+
+def origin(value: ir.Value) -> tuple[ir.Value, np.ndarray]:
+    *_, last = origins(value)
+    return last
+
+
+def is_row_per_token(value: ir.Value) -> bool:
+    """[1, ?, features] or the like, as a projection takes and gives."""
+    tensor = type_of(value)
+    return tensor.shape[-1:] != (DYNAMIC,) and [size for size in tensor.shape[:-1] if size != 1] == [DYNAMIC]

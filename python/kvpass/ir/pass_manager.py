@@ -1,0 +1,53 @@
+"""Runs passes written in Python under MLIR's PassManager, which verifies the IR after each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, Protocol
+
+from iree.compiler import ir, passmanager
+
+from kvpass.ir.graph import erase_dead_ops, functions
+
+
+class Pass(Protocol):
+    """A frozen dataclass whose fields are its options."""
+
+    name: ClassVar[str]
+
+    def run(self, module: ir.Operation) -> None: ...
+
+
+@contextmanager
+def mlir_context() -> Iterator[None]:
+    with ir.Context() as context, ir.Location.unknown():
+        context.enable_multithreading(False)
+        context.load_all_available_dialects()
+        yield
+
+
+def run_passes(module: ir.Operation, passes: Sequence[Pass], *, print_after_all: bool = False) -> None:
+    failures: list[BaseException] = []
+
+    def adapt(each: Pass) -> Callable[[ir.Operation, Any], None]:
+        def run(op: ir.Operation, state: Any) -> None:
+            try:
+                each.run(op.operation)
+                for function in functions(op.operation):
+                    erase_dead_ops(function)
+            except BaseException as error:  # it cannot unwind through MLIR's C++ frames
+                failures.append(error)
+                state.signal_pass_failure()
+
+        return run
+
+    manager = passmanager.PassManager("builtin.module")
+    if print_after_all:
+        manager.enable_ir_printing()
+    for each in passes:
+        manager.add(adapt(each), name=type(each).__name__, argument=each.name)
+    try:
+        manager.run(module)
+    except ir.MLIRError:
+        if failures:
+            raise failures[0] from None
+        raise

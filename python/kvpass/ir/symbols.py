@@ -1,0 +1,80 @@
+"""Module-level declarations: globals, and functions written as templates."""
+
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from iree.compiler import ir
+
+from kvpass.ir.builder import Builder, to_attribute
+from kvpass.ir.devices import affinity, device_name
+from kvpass.ir.graph import block_of, ops_in
+
+CACHE_DEVICE = "kvpass.cache_device"
+
+
+@cache
+def _template(package: str, name: str) -> jinja2.Template:
+    source = files(package).joinpath("templates", name).read_text(encoding="utf-8")
+    # Jinja's own `{%` and `{#` are MLIR too.
+    delimiters = ("{{%", "%}}", "{{", "}}", "{{#", "#}}")
+    return jinja2.Template(
+        source, *delimiters, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+
+
+def render(package: str, name: str, /, **values: Any) -> str:
+    return str(_template(package, name).render(**values))
+
+
+def symbol_name(op: ir.Operation) -> str | None:
+    return str(op.attributes["sym_name"].value) if "sym_name" in op.attributes else None
+
+
+def append_symbols(module: ir.Operation, text: str) -> None:
+    """Moves what `text` defines into the module. What it only declares, the module must already have."""
+    parsed = ir.Module.parse(text)
+    present = {symbol_name(op) for op in ops_in(module)} - {None}
+    for op in ops_in(parsed.operation):
+        if symbol_name(op) not in present:
+            block_of(module).append(op.detach_from_parent())
+
+
+def declare_global(
+    module: ir.Operation,
+    name: str,
+    initial_value: ir.Attribute,
+    tensor: ir.Type,
+    device: int | None,
+    **attributes: Any,
+) -> ir.Operation:
+    named = {
+        "sym_name": name,
+        "sym_visibility": "private",
+        "type": ir.TypeAttr.get(tensor),
+        "initial_value": initial_value,
+        "stream.affinity": affinity(device),
+        **attributes,
+    }
+    converted = {key: to_attribute(value) for key, value in named.items() if value is not None}
+    point = ir.InsertionPoint.at_block_begin(block_of(module))
+    return ir.Operation.create("util.global", attributes=converted, loc=module.location, ip=point).operation
+
+
+def load_global(builder: Builder, declaration: ir.Operation) -> ir.Value:
+    attributes = {"global": ir.FlatSymbolRefAttr.get(symbol_name(declaration))}
+    return builder.create("util.global.load", [declaration.attributes["type"].value], [], attributes).result
+
+
+def store_global(builder: Builder, declaration: ir.Operation, value: ir.Value) -> None:
+    attributes = {"global": ir.FlatSymbolRefAttr.get(symbol_name(declaration))}
+    builder.create("util.global.store", [], [value], attributes)
+
+
+def declare_cache(module: ir.Operation, name: str, tensor: ir.Type, device: int | None) -> ir.Operation:
+    """A mutable global: the one form of state that IREE updates without a copy."""
+    zeros = ir.DenseElementsAttr.get_splat(tensor, ir.FloatAttr.get(tensor.element_type, 0.0))
+    name = name if device is None else f"{name}.{device_name(device)}"
+    marks = {"is_mutable": ir.UnitAttr.get(), CACHE_DEVICE: device or 0}
+    return declare_global(module, name, zeros, tensor, device, **marks)

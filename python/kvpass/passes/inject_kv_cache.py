@@ -1,0 +1,81 @@
+"""Gives each attention op a cache of the KV heads that it has.
+
+    kvpass.attention(%q, %k, %v, %indices)
+    =>  kvpass.attention(%q, %k, %v, %indices, %slots) {cache = {name, slots, capacity, dtype}}
+
+The op then stores each token's key and value at its index in its slot, and attends to that slot up to there.
+"""
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from iree.compiler import ir
+
+from kvpass.ir.attention import ATTENTION, Attention, Cache, decoder_function
+from kvpass.ir.builder import device_of
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.evaluate import evaluate
+from kvpass.ir.graph import ops_in
+from kvpass.ir.signature import ensure_argument, find_argument
+from kvpass.ir.tensors import shape_of
+from kvpass.passes.token_locality import check_token_locality
+from kvpass.planning.cache import cache_capacity
+from kvpass.planning.heads import HeadShard
+from kvpass.planning.placement import Placement
+
+log = logging.getLogger(__name__)
+
+
+def _check_position_tables(function: ir.Operation, context: int) -> None:
+    """Learned positions end with their table, and generated code would read on past it."""
+    positions = find_argument(function, "positions")
+    for op in ops_in(function, "aten.embedding") if positions is not None else ():
+        try:
+            last_row = int(evaluate(op.operands[1], {positions: torch.tensor([[context - 1]])}).max())
+        except RefusalError:
+            continue  # it looks up something other than positions
+        if (excess := last_row + 1 - shape_of(op.operands[0])[0]) > 0:
+            limit = context - excess
+            raise RefusalError(
+                op, f"the model has learned only {limit} positions; use --context {limit} or less"
+            )
+
+
+@dataclass(frozen=True)
+class InjectKVCache:
+    name: ClassVar[str] = "inject-kv-cache"
+    context: int = 4096
+    max_sequences: int = 1
+    kv_dtype: str = "f16"
+
+    def __post_init__(self) -> None:
+        Placement(context=self.context, max_sequences=self.max_sequences, kv_dtype=self.kv_dtype)
+
+    def run(self, module: ir.Operation) -> None:
+        function = decoder_function(module)
+        ops = ops_in(function, ATTENTION)
+        for op in ops:
+            if Attention.read(op).indices is None:
+                raise RefusalError(op, "attention is not known to be causal; run inject-causal-mask first")
+        check_token_locality(function)
+        _check_position_tables(function, self.context)
+        slots = ensure_argument(function, "slots")
+        layers: Counter[int] = Counter()
+        sizes: Counter[int] = Counter()
+        for op in ops:
+            attention, device = Attention.read(op), device_of(op) or 0
+            if attention.cache is None:
+                heads = (range(attention.query_heads), range(attention.kv_heads))
+                capacity = cache_capacity(
+                    self.context, HeadShard(*heads, attention.token_part, attention.token_parts)
+                )
+                cache = Cache(f"cache.{layers[device]}", self.max_sequences, capacity, self.kv_dtype)
+                attention = replace(attention, cache=cache, slots=slots)
+                attention.replace(op)
+            layers[device] += 1
+            sizes[device] += attention.cache_bytes
+        per_device = " + ".join(f"{size:,}" for _, size in sorted(sizes.items()))
+        log.info("%s: %d caches, %s bytes", self.name, len(ops), per_device)

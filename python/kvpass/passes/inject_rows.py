@@ -1,0 +1,61 @@
+"""Adds a list of the tokens whose results are wanted, and computes nothing more for the others.
+
+%a = <the last attention>            %a = <the last attention>
+return head(mlp(%a))           =>    return head(mlp(index_select %a, %rows))
+"""
+
+import logging
+from dataclasses import dataclass
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from kvpass.ir.attention import ATTENTION, decoder_function
+from kvpass.ir.builder import Builder
+from kvpass.ir.devices import device_count
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import ancestors, erase_dead_ops, name_of, ops_in, producer
+from kvpass.ir.layout import MOVES
+from kvpass.ir.signature import ensure_argument, find_argument
+from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
+from kvpass.passes.token_locality import check_token_locality
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class InjectRows:
+    name: ClassVar[str] = "inject-rows"
+
+    def run(self, module: ir.Operation) -> None:
+        function = decoder_function(module)
+        if find_argument(function, "rows") is not None:
+            return
+        if device_count(module) > 1:
+            raise RefusalError(function, "the module is already sharded; run inject-rows before `shard`")
+        check_token_locality(function)
+        rows = ensure_argument(function, "rows")
+        for_all_tokens = set(ancestors(op.results[0] for op in ops_in(function, ATTENTION)))
+        selected: dict[ir.Value, ir.Value] = {}
+        for op in ops_in(function):
+            if op in for_all_tokens:
+                continue
+            if name_of(op) in MOVES and producer(op.operands[0]) in for_all_tokens:
+                for_all_tokens.add(op)  # selecting after it keeps the rows contiguous
+                continue
+            for position, operand in enumerate(op.operands):
+                source = producer(operand)
+                if source is not None and source not in for_all_tokens:
+                    continue
+                if carries_tokens(operand):
+                    if operand not in selected:
+                        axis = shape_of(operand).index(DYNAMIC)
+                        selected[operand] = Builder(op).aten(
+                            "index_select", type_of(operand), operand, axis, rows
+                        )
+                    op.operands[position] = selected[operand]
+                elif source is not None and name_of(source) == "aten.size.int":
+                    count = [rows, Builder(op).value(0)]
+                    op.operands[position] = Builder(op).create(source.name, [operand.type], count).result
+        erase_dead_ops(function)
+        log.info("%s: %d values are cut down to the wanted rows", self.name, len(selected))

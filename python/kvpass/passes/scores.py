@@ -1,0 +1,153 @@
+"""Recognises attention written out as matmul, softmax and matmul."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+from iree.compiler import ir
+
+from kvpass.ir.attention import Attention
+from kvpass.ir.builder import Builder
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.evaluate import evaluate
+from kvpass.ir.graph import UNKNOWN, ancestors, literal, name_of, produced_by, producer
+from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
+
+_MATMULS = ("aten.matmul", "aten.bmm")
+_RESHAPES = ("aten.view", "aten.reshape", "aten._unsafe_view", "aten.unsqueeze", "aten.squeeze.dim")
+
+# A score this low leaves a weight that f32 cannot tell from 0.
+HIDDEN = -1e4
+
+
+class NoMatchError(Exception):
+    """A softmax between matmuls that is not attention as we know it."""
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """`value` * `factor` is added to the scores; or, with `visible_if`, `value` picks scores or `factor`."""
+
+    value: ir.Value
+    factor: float
+    visible_if: bool | None = None
+
+
+@dataclass(frozen=True)
+class _Scores:
+    """What has been peeled off the softmax's input so far."""
+
+    factor: float = 1.0
+    soft_cap: float | None = None
+    masks: tuple[_Mask, ...] = ()
+
+    def masked(self, op: ir.Operation, mask: _Mask) -> "_Scores":
+        if self.soft_cap is not None:
+            raise NoMatchError(f"{name_of(op)} masks the scores before their soft cap")
+        return replace(self, masks=(*self.masks, mask))
+
+
+def _without_batch(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[1:] if len(shape) == 4 and shape[0] == 1 else shape
+
+
+def _skip_batch_reshapes(value: ir.Value) -> ir.Value:
+    """[1, heads, ...] and [heads, ...] are the same thing."""
+    while op := produced_by(value, *_RESHAPES, "aten.expand"):
+        if _without_batch(shape_of(op.operands[0])) != _without_batch(shape_of(value)):
+            break
+        value = op.operands[0]
+    return value
+
+
+def _scalar(value: ir.Value) -> float | None:
+    """A number given as a scalar or as a tensor of one element."""
+    if not is_tensor(value):
+        return None if literal(value) in (UNKNOWN, None) else float(literal(value))
+    if any(size != 1 for size in shape_of(value)):
+        return None
+    try:
+        return float(evaluate(value))
+    except RefusalError:
+        return None
+
+
+def _holds_scores(value: ir.Value) -> bool:
+    """Whether a value is made from a tokens-by-tokens matmul, as no mask is."""
+
+    def is_not_square(op: ir.Operation) -> bool:
+        return not is_tensor(op.results[0]) or shape_of(op.results[0])[-2:] != (DYNAMIC, DYNAMIC)
+
+    ops = ancestors([value], stop=is_not_square)
+    return any(name_of(op) in (*_MATMULS, "aten.baddbmm") and not is_not_square(op) for op in ops)
+
+
+def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
+    """Accounts for one op between the first matmul and the softmax, and gives its operand of scores."""
+    name, operands = name_of(op), list(op.operands)
+    if name in ("aten.mul.Tensor", "aten.add.Tensor") and not _holds_scores(operands[0]):
+        is_symmetric = name == "aten.mul.Tensor" or literal(operands[2]) == 1
+        operands[:2] = operands[1::-1] if is_symmetric else operands[:2]
+    if name.startswith(("aten.mul.", "aten.div.")) and len(operands) == 2 and (by := _scalar(operands[1])):
+        return operands[0], replace(scores, factor=scores.factor * (by if "mul" in name else 1 / by))
+    if name == "aten.tanh" and scores.soft_cap is None and scores.factor > 0:
+        return operands[0], replace(scores, soft_cap=scores.factor)
+    if name == "aten.add.Tensor" and (alpha := _scalar(operands[2])) and not _holds_scores(operands[1]):
+        return operands[0], scores.masked(op, _Mask(operands[1], scores.factor * alpha))
+    if name.startswith("aten.masked_fill.") and (fill := _scalar(operands[2])) is not None:
+        return operands[0], scores.masked(op, _Mask(operands[1], scores.factor * fill, visible_if=False))
+    if name.startswith("aten.where.") and len(operands) == 3:
+        visible_if = _holds_scores(operands[1])
+        kept, fill = operands[1 if visible_if else 2], _scalar(operands[2 if visible_if else 1])
+        if fill is not None:
+            return kept, scores.masked(op, _Mask(operands[0], scores.factor * fill, visible_if))
+    raise NoMatchError(f"its scores pass through {name}")
+
+
+def _additive(builder: Builder, mask: _Mask) -> ir.Value:
+    if mask.visible_if is None:
+        value = builder.convert(mask.value, "f32")
+        return value if mask.factor == 1 else builder.pointwise("mul.Scalar", value, mask.factor)
+    fills = (0.0, float("-inf")) if mask.visible_if else (float("-inf"), 0.0)
+    return builder.pointwise("where.Scalar", mask.value, *fills, dtype="f32")
+
+
+def _with_batch(builder: Builder, value: ir.Value) -> ir.Value:
+    value = _skip_batch_reshapes(value)
+    return builder.view(value, (1, *shape_of(value))) if type_of(value).rank == 3 else value
+
+
+def _transposed(builder: Builder, value: ir.Value) -> ir.Value:
+    value = _skip_batch_reshapes(value)
+    rank = type_of(value).rank
+    return builder.permute(value, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
+    """The attention that ends in this matmul; None if no tokens-by-tokens softmax feeds it."""
+    softmax = produced_by(_skip_batch_reshapes(matmul.operands[0]), "aten.softmax.int", "aten._softmax")
+    if softmax is None or shape_of(softmax.result)[-2:] != (DYNAMIC, DYNAMIC):
+        return None
+    if literal(softmax.operands[1]) not in (-1, type_of(softmax.result).rank - 1):
+        raise NoMatchError("it is not along the keys")
+    value, scores = _skip_batch_reshapes(softmax.operands[0]), _Scores()
+    while (product := produced_by(value, *_MATMULS)) is None:
+        op = producer(value)
+        if op is None:
+            raise NoMatchError("its scores are an argument")
+        value, scores = _peel(op, scores)
+        value = _skip_batch_reshapes(value)
+    if any(mask.visible_if is not None and mask.factor > HIDDEN for mask in scores.masks):
+        raise NoMatchError("masked scores get a value that still has weight")
+
+    builder = Builder(matmul)
+    masks = [_additive(builder, mask) for mask in scores.masks]
+    return Attention(
+        _with_batch(builder, product.operands[0]),
+        _with_batch(builder, _transposed(builder, product.operands[1])),
+        _with_batch(builder, matmul.operands[1]),
+        head_map=(),
+        scale=scores.factor,
+        original_kv_heads=0,
+        soft_cap=scores.soft_cap,
+        mask=reduce(builder.add, masks) if masks else None,
+    )

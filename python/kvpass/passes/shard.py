@@ -1,0 +1,221 @@
+"""Divides a module among devices.
+
+    %o = linear (attention %q, %k, %v), %w       %p0 = linear (attention <heads 0..4>), <columns of %w>   on 0
+                                           =>    %p1 = linear (attention <heads 5..8>), <columns of %w>   on 1
+                                                 %o0, %o1 = kvpass.all_reduce(%p0, %p1)
+
+Attention is split by heads or tokens, an MLP by its inner width, and the embedding and the output head by
+vocabulary. Everything else is computed on each device that needs it.
+"""
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from kvpass.errors import KVPassError
+from kvpass.ir.attention import ATTENTION, Attention, decoder_function
+from kvpass.ir.axes import POINTWISE
+from kvpass.ir.builder import Builder, device_of, to_attribute
+from kvpass.ir.devices import ALL_REDUCE, DEVICE_COUNT, build_all_reduce, build_lookup, device_count
+from kvpass.ir.diagnostics import RefusalError, describe
+from kvpass.ir.graph import (
+    ancestors,
+    erase_dead_ops,
+    functions,
+    name_of,
+    ops_in,
+    producer,
+    replace_op,
+    terminator,
+)
+from kvpass.ir.layout import MOVES, origin
+from kvpass.ir.parameters import is_constant
+from kvpass.ir.signature import find_argument
+from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of
+from kvpass.passes.placing import place_ops
+from kvpass.passes.selection import Selector
+from kvpass.planning.heads import HeadShard, place_heads, split_evenly
+from kvpass.planning.placement import Placement
+
+log = logging.getLogger(__name__)
+
+# Some devices, and the indices that they have between them.
+Share = tuple[Sequence[int], range]
+
+
+def _merge_by_lse(builder: Builder, parts: list[ir.Operation]) -> ir.Value:
+    """Weighs each device's output by its share of the softmax. An empty share has weight 0."""
+    peak = reduce(lambda a, b: builder.pointwise("maximum", a, b), (part.results[1] for part in parts))
+    weights = [
+        builder.pointwise("exp", builder.pointwise("sub.Tensor", p.results[1], peak, 1)) for p in parts
+    ]
+    outputs = [builder.pointwise("mul.Tensor", p.results[0], w) for p, w in zip(parts, weights, strict=True)]
+    return builder.pointwise("div.Tensor", reduce(builder.add, outputs), reduce(builder.add, weights))
+
+
+def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Operation]:
+    """The ops whose results reach a value through nothing but pointwise ops and moves."""
+
+    def is_source(op: ir.Operation) -> bool:
+        name = name_of(op)
+        return op in boundaries or name == ALL_REDUCE or (name not in POINTWISE and name not in MOVES)
+
+    return [
+        op for op in ancestors([value], stop=is_source) if is_source(op) and carries_tokens(op.results[0])
+    ]
+
+
+def _is_whole_projection(op: ir.Operation) -> bool:
+    return name_of(op) == "aten.linear" and device_of(op) is None and is_constant(op.operands[1])
+
+
+class _Sharder:
+    def __init__(self, devices: int) -> None:
+        self.devices = devices
+        self.head_shares: dict[ir.Operation, list[Share]] = {}  # by the op that joins a block's heads
+        self.obstacles: set[str] = set()
+        self.counts: Counter[str] = Counter()
+
+    def even_shares(self, count: int) -> list[Share]:
+        return [([device], run) for device, run in enumerate(split_evenly(count, self.devices)) if run]
+
+    def select(self, before: ir.Operation, share: Share, value: ir.Value, axis: int) -> ir.Value:
+        selector = Selector(before, share[0])
+        selected = selector.select(value, axis, share[1])
+        self.obstacles |= selector.obstacles
+        return selected
+
+    def split_attention(self, op: ir.Operation, shards: Sequence[HeadShard]) -> None:
+        attention, outputs, shares = Attention.read(op), [], []
+        for heads, group in groupby(range(self.devices), key=lambda device: shards[device].query_heads):
+            devices = list(group)
+            needed = [attention.head_map[head] for head in heads]
+            kv_heads = range(needed[0], needed[-1] + 1)
+            own = replace(
+                attention,
+                query=self.select(op, (devices, heads), attention.query, 1),
+                key=self.select(op, (devices, kv_heads), attention.key, 1),
+                value=self.select(op, (devices, kv_heads), attention.value, 1),
+                head_map=tuple(head - needed[0] for head in needed),
+                token_parts=len(devices),
+                returns_lse=len(devices) > 1,
+            )
+            parts = [replace(own, token_part=shards[d].token_part).build(Builder(op, d)) for d in devices]
+            outputs.append(parts[0].result if len(parts) == 1 else _merge_by_lse(Builder(op), parts))
+            shares.append((devices, heads))
+        joined = Builder(op).cat(outputs, 1)
+        self.head_shares[producer(joined)] = shares
+        replace_op(op, joined)
+        self.counts["attention blocks"] += 1
+
+    def input_shares(self, linear: ir.Operation) -> list[Share]:
+        """How a projection's input is divided among the devices already, or can be; empty if neither."""
+        width = shape_of(linear.operands[0])[-1]
+        sources = _feeding_ops(linear.operands[0], set(self.head_shares))
+        joined = [op for op in sources if op in self.head_shares]
+        if joined and width % (heads := shape_of(joined[0].result)[1]) == 0:
+            step = width // heads
+            return [(on, range(run.start * step, run.stop * step)) for on, run in self.head_shares[joined[0]]]
+        if sources and all(map(_is_whole_projection, sources)):
+            self.counts["MLPs"] += 1
+            return self.even_shares(width)
+        return []
+
+    def split_inputs(self, linear: ir.Operation, shares: list[Share]) -> None:
+        source, weight, bias = linear.operands
+        plain, partials = Builder(linear), []
+        for devices, columns in shares:
+            # A group of several devices has joined its heads' outputs; there is no projection left to divide.
+            held = self.select(linear, (devices[:1], columns), source, -1)
+            for device, run in zip(devices, split_evenly(len(columns), len(devices)), strict=True):
+                if run:
+                    own_weight = plain.take(weight, 1, columns[run.start : run.stop])
+                    own_bias = bias if is_tensor(bias) and not partials else None
+                    partials.append(
+                        Builder(linear, device).linear(plain.take(held, -1, run), own_weight, own_bias)
+                    )
+        replace_op(linear, build_all_reduce(plain, partials, self.devices))
+
+    def split_output_head(self, function: ir.Operation) -> None:
+        end = terminator(function)
+        for position, logits in enumerate(end.operands):
+            sources = _feeding_ops(logits, set(self.head_shares)) if is_tensor(logits) else []
+            if len(sources) == 1 and _is_whole_projection(sources[0]):
+                pieces = [
+                    self.select(end, share, logits, -1) for share in self.even_shares(shape_of(logits)[-1])
+                ]
+                end.operands[position] = Builder(end).cat(pieces, -1)
+                self.counts["output heads"] += 1
+
+    def split_embedding(self, op: ir.Operation) -> None:
+        table, ids = op.operands[:2]
+        partials = [
+            build_lookup(Builder(op, device), Builder(op).take(table, 0, rows), ids, rows.start)
+            for (device,), rows in self.even_shares(shape_of(table)[0])
+        ]
+        replace_op(op, build_all_reduce(Builder(op), partials, self.devices))
+        self.counts["embeddings"] += 1
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: ClassVar[str] = "shard"
+    devices: int = 1
+    split: str = "heads"
+
+    def __post_init__(self) -> None:
+        Placement(devices=self.devices, split=self.split)
+
+    def run(self, module: ir.Operation) -> None:
+        decoder = decoder_function(module)
+        if device_count(module) == self.devices:
+            return
+        if device_count(module) > 1:
+            raise RefusalError(module, f"the module is already sharded for {device_count(module)} devices")
+        placements = [(op, self._place(op)) for op in ops_in(decoder, ATTENTION)]
+        sharder = _Sharder(self.devices)
+        for op, shards in placements:
+            sharder.split_attention(op, shards)
+        sharder.split_output_head(decoder)
+        erase_dead_ops(decoder)
+        for op in filter(_is_whole_projection, ops_in(decoder, "aten.linear")):
+            if shares := sharder.input_shares(op):
+                sharder.split_inputs(op, shares)
+        for function in functions(module):
+            for op in ops_in(function, "aten.embedding"):
+                if origin(op.operands[1])[0] == find_argument(function, "tokens"):
+                    sharder.split_embedding(op)
+            erase_dead_ops(function)
+        self._report(decoder, sharder)
+        for function in functions(module):
+            place_ops(function)
+        module.attributes[DEVICE_COUNT] = to_attribute(self.devices)
+
+    def _place(self, op: ir.Operation) -> Sequence[HeadShard]:
+        attention = Attention.read(op)
+        if attention.cache is not None:
+            raise RefusalError(op, "attention already has a cache; run `shard` before inject-kv-cache")
+        if attention.indices is None:
+            raise RefusalError(op, "attention is not known to be causal; run inject-causal-mask first")
+        kv_heads = attention.original_kv_heads * attention.kv_repeat
+        try:
+            return place_heads(attention.query_heads, kv_heads, self.devices, self.split)
+        except KVPassError as error:
+            raise RefusalError(op, str(error)) from error
+
+    def _report(self, decoder: ir.Operation, sharder: _Sharder) -> None:
+        done = ", ".join(f"{count} {what}" for what, count in sharder.counts.items())
+        log.info(
+            "%s: %s divided among %d devices, attention by %s", self.name, done, self.devices, self.split
+        )
+        for obstacle in sorted(sharder.obstacles):
+            log.info("%s: %s needs its whole input, so it is split only afterwards", self.name, obstacle)
+        whole = Counter(describe(op.location) for op in ops_in(decoder) if _is_whole_projection(op))
+        for line, count in sorted(whole.items()):
+            log.info("%s: %d projections at %s stay whole on every device", self.name, count, line)

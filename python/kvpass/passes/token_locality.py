@@ -1,0 +1,51 @@
+"""Checks that tokens meet only in attention. Anywhere else, a cached call would see too few of them."""
+
+from iree.compiler import ir
+
+from kvpass.ir.axes import operand_axes
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import LIST, literal, name_of, ops_in, tensor_operands, users
+from kvpass.ir.signature import find_argument
+from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
+
+# These take the token count as part of a shape, and give every token the same values.
+_FILLS = ("aten.ones", "aten.zeros", "aten.full", "aten.new_ones", "aten.new_zeros", "aten.new_full")
+
+
+def _is_only_a_shape(size: ir.Value) -> bool:
+    lists = users(size)
+    consumers = [user for each in lists if name_of(each) == LIST for user in users(each.result)]
+    in_lists = all(name_of(each) == LIST for each in lists)
+    return in_lists and all(name_of(each) in (*_FILLS, "aten.expand") for each in consumers)
+
+
+def _is_token_local(op: ir.Operation, rows: ir.Value | None) -> bool:
+    name, operands = name_of(op), tensor_operands(op)
+    if name in (LIST, "func.return", *_FILLS) or not any(map(carries_tokens, [*operands, *op.results])):
+        return True
+    if name == "aten.size.int":
+        return shape_of(op.operands[0])[literal(op.operands[1])] != DYNAMIC or _is_only_a_shape(op.result)
+    if name == "aten.index_select" and op.operands[2] == rows:
+        return True
+    if not op.results or not all(
+        carries_tokens(each) and len(type_of(each).dynamic_axes) == 1 for each in op.results
+    ):
+        return False
+    axes = operand_axes(op, shape_of(op.results[0]).index(DYNAMIC))
+    return axes is not None and all(
+        type_of(operand).dynamic_axes == ([] if axis is None else [axis])
+        for operand, axis in zip(operands, axes, strict=True)
+    )
+
+
+def check_token_locality(function: ir.Operation) -> None:
+    rows = find_argument(function, "rows")
+    faults = [op for op in ops_in(function) if not _is_token_local(op, rows)]
+    if faults:
+        # The op that uses the token count says more than the one that reads it.
+        op = next((each for each in faults if name_of(each) != "aten.size.int"), faults[0])
+        raise RefusalError(
+            op,
+            f"{name_of(op)} may mix tokens, or depend on their number, outside attention, "
+            "so a KV cache alone cannot stand in for the past",
+        )

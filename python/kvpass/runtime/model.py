@@ -1,0 +1,171 @@
+"""`kvpass.load`, and the model that it gives."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from kvpass.artifact.manifest import read_manifest
+from kvpass.errors import KVPassError
+from kvpass.runtime.engine import Engine
+from kvpass.runtime.generation import Token, generate_tokens
+from kvpass.runtime.sampling import Sampler
+from kvpass.runtime.sequence import Sequence, whole_number
+from kvpass.runtime.tokenizer import Tokenizer
+
+# Bounds the activations' memory, whatever the prompt's length.
+CHUNK_TOKENS = 512
+
+
+class Model:
+    """A loaded artifact. Calls from several threads take turns."""
+
+    def __init__(self, folder: Path, threads: int | None) -> None:
+        self._folder = folder
+        self._manifest = read_manifest(folder)
+        self._interface = self._manifest.interface
+        self._engine = Engine(folder, self._manifest, threads)
+        self._close_engine = weakref.finalize(self, self._engine.close)
+        self._lock = threading.RLock()
+        # Weak, so that a sequence which nobody can use any more frees its slot.
+        self._slots: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a sequence can hold."""
+        return self._interface.context
+
+    @property
+    def cache_bytes(self) -> list[int]:
+        """Per device, from the compiled module's own cache tensors."""
+        with self._using():
+            return self._engine.cache_bytes()
+
+    def new_sequence(self) -> Sequence:
+        with self._using():
+            count = self._interface.max_sequences
+            slot = next((slot for slot in range(count) if slot not in self._slots), None)
+            if slot is None:
+                raise KVPassError(
+                    f"all {count} sequence slots are in use; close one, or export with a higher --max-sequences"
+                )
+            sequence = self._slots[slot] = Sequence(self, slot)
+            return sequence
+
+    def step(self, sequences: Iterable[Sequence], next_ids: Iterable[int]) -> np.ndarray:
+        """Appends one token to each sequence, in one call. Gives [len(sequences), vocab] logits."""
+        listed, ids = list(sequences), self._token_ids(next_ids)
+        if len(listed) != len(ids) or len({id(each) for each in listed}) != len(listed):
+            raise KVPassError("step needs one token for each sequence, and no sequence twice")
+        return self._append(listed, [[token] for token in ids], all_logits=True)
+
+    def generate(
+        self,
+        prompt: str | Iterable[int],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        raw: bool = False,
+    ) -> Iterator[Token]:
+        """Yields tokens until an end token, which is not yielded, or `max_tokens`.
+
+        Text goes through the model's chat template, if it has one, unless `raw`. Token ids go in as they are.
+        """
+        sampler = Sampler(temperature, top_k, top_p, seed)
+        max_tokens = whole_number(max_tokens, "--max-tokens", 0)
+        ids = self._token_ids(self._tokenizer.encode(prompt, raw=raw) if isinstance(prompt, str) else prompt)
+        with self._using():
+            self._check_room(0, len(ids))
+        return generate_tokens(
+            self, ids, sampler, max_tokens, self._manifest.text.end_tokens, self._tokenizer
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            self._close_engine()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._folder, self._manifest)
+
+    @contextmanager
+    def _using(self, *sequences: Sequence) -> Iterator[None]:
+        with self._lock:
+            if not self._close_engine.alive:
+                raise KVPassError("the model is closed")
+            if not all(
+                isinstance(each, Sequence) and self._slots.get(each._slot) is each for each in sequences
+            ):
+                raise KVPassError("the sequence is closed, or belongs to another model")
+            yield
+
+    def _release(self, sequence: Sequence) -> None:
+        with self._lock:
+            if self._slots.get(sequence._slot) is sequence:
+                del self._slots[sequence._slot]
+
+    def _token_ids(self, ids: Iterable[int]) -> list[int]:
+        try:
+            listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        except TypeError:
+            listed = None
+        if not isinstance(listed, list) or isinstance(ids, str | bytes):
+            raise KVPassError(f"token ids must be a list of whole numbers, not {ids!r:.40}")
+        if not listed:
+            raise KVPassError("there are no tokens to run; give at least one")
+        return [whole_number(token, "a token id", 0, self._interface.vocab_size - 1) for token in listed]
+
+    def _check_room(self, held: int, new: int) -> None:
+        if held + new > self.context:
+            raise KVPassError(
+                f"the context of {self.context} tokens is full: {held} held and {new} more to add; "
+                "export with a larger --context"
+            )
+
+    def _append(self, sequences: list[Sequence], ids: list[Iterable[int]], all_logits: bool) -> np.ndarray:
+        """Runs each sequence's new tokens as one flat batch. Lengths change only if all of it succeeds."""
+        runs = [self._token_ids(each) for each in ids]
+        with self._using(*sequences):
+            tokens, slots, indices = [], [], []
+            for sequence, run in zip(sequences, runs, strict=True):
+                self._check_room(len(sequence), len(run))
+                tokens += run
+                slots += [sequence._slot] * len(run)
+                indices += range(len(sequence), len(sequence) + len(run))
+            results = []
+            for start in range(0, len(tokens), CHUNK_TOKENS):
+                chunk, count = slice(start, start + CHUNK_TOKENS), min(CHUNK_TOKENS, len(tokens) - start)
+                rows = range(0 if all_logits else count - 1, count)
+                results.append(
+                    self._engine.forward(tokens[chunk], slots[chunk], indices[chunk], indices[chunk], rows)
+                )
+            logits = np.concatenate(results) if all_logits and len(results) > 1 else results[-1]
+            if np.isnan(logits.max()):
+                raise KVPassError(
+                    "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
+                )
+            for sequence, run in zip(sequences, runs, strict=True):
+                sequence._length += len(run)
+            return logits
+
+
+def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
+    """Loads an artifact. `threads` is the total for all its devices, and defaults to the host's cores."""
+    if not isinstance(path, str | os.PathLike):
+        raise KVPassError(f"the artifact must be a path, not {path!r}")
+    return Model(Path(path).expanduser(), threads)

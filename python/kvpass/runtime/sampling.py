@@ -1,0 +1,50 @@
+"""Chooses the next token from logits."""
+
+import math
+from numbers import Real
+
+import numpy as np
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.sequence import whole_number
+
+_FIRST_GUESS_AT_NUCLEUS = 256
+
+
+def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
+    """The indices of the `count` largest, largest first, without sorting the rest."""
+    chosen = np.argpartition(weights, -count)[-count:] if count < len(weights) else np.arange(len(weights))
+    return chosen[np.argsort(-weights[chosen], kind="stable")]
+
+
+class Sampler:
+    """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy."""
+
+    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+            raise KVPassError(f"--temperature must be 0 or more, not {temperature!r}")
+        if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+            raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r}")
+        self._temperature, self._top_p = temperature, top_p
+        self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
+        self._random = np.random.default_rng(None if seed is None else whole_number(seed, "--seed", 0))
+
+    def choose(self, logits: np.ndarray) -> int:
+        if self._temperature == 0:
+            return int(logits.argmax())
+        tokens, weights = self._candidates(logits)
+        cumulative = np.cumsum(weights)
+        return int(tokens[np.searchsorted(cumulative, self._random.random() * cumulative[-1], side="right")])
+
+    def _candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        tokens = _most_likely(logits, self._top_k) if self._top_k else np.arange(len(logits))
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self._temperature)
+        if self._top_p < 1:
+            needed = self._top_p * weights.sum()
+            nucleus = _most_likely(weights, _FIRST_GUESS_AT_NUCLEUS)
+            if weights[nucleus].sum() < needed:
+                nucleus = _most_likely(weights, len(weights))
+            nucleus = nucleus[: np.searchsorted(np.cumsum(weights[nucleus]), needed) + 1]
+            tokens, weights = tokens[nucleus], weights[nucleus]
+        return tokens, weights

@@ -1,0 +1,51 @@
+"""Runs `iree-compile`."""
+
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from iree.compiler import ir
+from iree.compiler.tools.binaries import find_tool
+
+from kvpass.errors import KVPassError
+from kvpass.ir.devices import device_count, device_name
+from kvpass.targets.cpu.architectures import Architecture
+
+
+def compile_flags(architecture: Architecture, devices: int) -> list[str]:
+    flags = [
+        *(f"--iree-hal-target-device={device_name(device)}=local[{device}]" for device in range(devices)),
+        "--iree-hal-local-target-device-backends=llvm-cpu",
+        f"--iree-llvmcpu-target-cpu={architecture.llvm_cpu}",
+        "--iree-input-type=none",
+        # Hoisting would widen 16-bit weights at load, and keep the f32 copy.
+        "--iree-opt-const-expr-hoisting=false",
+        "--iree-opt-const-eval=false",
+        "--iree-llvmcpu-debug-symbols=false",
+        "--iree-vm-bytecode-module-strip-source-map",
+    ]
+    if kernels := architecture.kernel_object:
+        flags.append(f"--iree-hal-executable-object-search-path={kernels.parent}")
+    return flags
+
+
+def compile_module(module: ir.Operation, architecture: Architecture, output: Path) -> None:
+    """On failure the IR is kept, and the error gives the command that fails again."""
+    folder = Path(tempfile.mkdtemp(prefix="kvpass-"))
+    source, keep = folder / "model.mlirbc", False
+    try:
+        with source.open("wb") as file:
+            module.write_bytecode(file)
+        command = [find_tool("iree-compile"), str(source), *compile_flags(architecture, device_count(module))]
+        done = subprocess.run([*command, "-o", str(output)], capture_output=True, text=True, errors="replace")
+        if keep := done.returncode != 0:
+            reason = next(
+                (line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}"
+            )
+            again = shlex.join([*command, "-o", str(folder / "model.vmfb")])
+            raise KVPassError(f"iree-compile failed: {reason[:300]}\nTo see it all, run: {again}")
+    finally:
+        if not keep:
+            shutil.rmtree(folder)

@@ -1,0 +1,1 @@
+"""The CPU target: C kernels where they apply, generated code elsewhere."""

@@ -1,0 +1,48 @@
+"""The instruction sets that a CPU module can be built for."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from kvpass.artifact.host import host_cpu_features, host_machine
+from kvpass.errors import KVPassError
+
+_X86_64_V3 = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
+_X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    machine: str
+    llvm_cpu: str
+    features: tuple[str, ...]
+
+    @property
+    def executable_format(self) -> str:
+        return f"embedded-elf-{'arm_64' if self.machine == 'aarch64' else self.machine}"
+
+    @property
+    def object_name(self) -> str:
+        return f"{self.name}.o"
+
+    @property
+    def kernel_object(self) -> Path | None:
+        """None where the package was built without kernels."""
+        found = files("kvpass").joinpath("targets", "cpu", "objects", self.object_name)
+        return Path(str(found)) if found.is_file() else None
+
+
+def find_architecture(name: str | None) -> Architecture:
+    """The named instruction set, or the best that this host runs."""
+    best_first = [
+        Architecture("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
+        Architecture("avx2", "x86_64", "x86-64-v3", _X86_64_V3),
+        Architecture("portable", host_machine(), "generic", ()),
+    ]
+    choices = {each.name: each for each in best_first if each.machine == host_machine()}
+    if name is None:
+        return next(each for each in choices.values() if host_cpu_features().issuperset(each.features))
+    if name not in choices:
+        raise KVPassError(f"--arch must be one of {', '.join(choices)}, not {name!r}")
+    return choices[name]

@@ -1,0 +1,66 @@
+"""The kernels' arguments and data layouts, as lib/kernels.h declares them."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+PANEL = 32
+MAX_HEAD_WIDTH = 576
+
+
+class Element(IntEnum):
+    F32 = 0
+    F16 = 1
+    BF16 = 2
+    BF16_PAIRS = 3
+
+
+class NormKind(IntEnum):
+    NONE = 0
+    RMS = 1
+    LAYER = 2
+
+
+class Activation(IntEnum):
+    IDENTITY = 0
+    SILU = 1
+    GELU = 2
+    GELU_TANH = 3
+    RELU = 4
+
+
+CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16}
+WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_PAIRS}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Called with its buffers, then tokens, workgroup and workgroups, then its integers and floats."""
+
+    name: str
+    buffers: list[str]
+    integers: list[str]
+    floats: list[str]
+
+
+_HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache"]
+_HEAD_INTEGERS = [
+    *("query_heads", "kv_heads", "key_width", "value_width", "has_norm", "rotary_width"),
+    *("cache_type", "slot_count", "capacity", "token_part", "token_parts"),
+]
+
+LINEAR = Kernel(
+    "kvpass_linear",
+    ["input", "norm_weights", "weight", "bias", "residual", "out"],
+    ["depth", "width", "weight_type", "norm", "has_bias", "activation", "gated", "has_residual"],
+    ["epsilon"],
+)
+EMBEDDING = Kernel(
+    "kvpass_embedding", ["ids", "weight", "out"], ["depth", "first_id", "rows", "weight_type"], []
+)
+WRITE_CACHE = Kernel("kvpass_write_cache", _HEAD_BUFFERS, _HEAD_INTEGERS, ["epsilon"])
+ATTEND = Kernel(
+    "kvpass_attend",
+    [*_HEAD_BUFFERS, "head_map", "out", "lse"],
+    [*_HEAD_INTEGERS, "window", "has_lse"],
+    ["epsilon", "scale", "soft_cap"],
+)

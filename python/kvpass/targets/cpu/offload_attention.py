@@ -1,0 +1,105 @@
+"""Hands cached attention to the kernels, with RoPE and per-head norms, after one projection for Q, K and V."""
+
+from iree.compiler import ir
+
+from kvpass.ir.attention import Attention
+from kvpass.ir.builder import Builder, device_of
+from kvpass.ir.graph import module_of, produced_by, replace_op
+from kvpass.ir.layout import numbered
+from kvpass.ir.symbols import declare_cache, load_global, store_global
+from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, shape_of, type_of
+from kvpass.targets.cpu import kernel_abi
+from kvpass.targets.cpu.dispatch import KernelCalls
+from kvpass.targets.cpu.kernel_abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH, NormKind
+from kvpass.targets.cpu.offload_linear import fits_kernel
+from kvpass.targets.cpu.packing import biases_of, weight_of
+from kvpass.targets.cpu.patterns import Heads, Norm, match_norm, match_rotation
+
+
+def _head_norm(heads: Heads) -> Norm | None:
+    norm = match_norm(heads.source) if heads.is_whole_source else None
+    return norm if norm and norm.kind == NormKind.RMS else None
+
+
+def _as_row(builder: Builder, heads: Heads) -> ir.Value:
+    shape = shape_of(heads.source)
+    tokens_first = sorted(range(len(shape)), key=lambda axis: shape[axis] != DYNAMIC)
+    if any(size != 1 for size in shape[: shape.index(DYNAMIC)]):
+        source = builder.permute(heads.source, tokens_first)
+    else:
+        source = heads.source
+    return builder.take(
+        builder.view(source, (1, DYNAMIC, numbered(source).size)), 2, heads.elements.ravel().tolist()
+    )
+
+
+def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
+    """A row per token with its queries, keys and values."""
+    linears = [produced_by(heads.source, "aten.linear") for heads in qkv]
+    parts = [
+        (linear, heads.elements)
+        for linear, heads in zip(linears, qkv, strict=True)
+        if linear is not None and fits_kernel(linear) and device_of(linear) == builder.device
+    ]
+    if len(parts) < len(qkv) or len({linear.operands[0] for linear, _ in parts}) > 1:
+        return builder.cat([_as_row(builder, heads) for heads in qkv], 2)
+    weight, biases = builder.cat([weight_of(builder, part) for part in parts], 0), biases_of(builder, parts)
+    return builder.linear(parts[0][0].operands[0], weight, builder.cat(biases, 0) if biases else None)
+
+
+def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
+    attention, builder = Attention.read(op), Builder(op)
+    cache = attention.cache
+    if cache is None or max(attention.key_width, attention.value_width) > MAX_HEAD_WIDTH:
+        return False
+
+    query, key, cos, sin = Heads.of(attention.query), Heads.of(attention.key), None, None
+    first, second = match_rotation(query), match_rotation(key)
+    if first and second and (first.cos, first.sin) == (second.cos, second.sin):
+        query, key, cos, sin = first.heads, second.heads, first.cos, first.sin
+    query_norm, key_norm, norm_weights, epsilon = _head_norm(query), _head_norm(key), None, 0.0
+    if query_norm and key_norm and query_norm.epsilon == key_norm.epsilon:
+        query, key, epsilon = Heads.of(query_norm.source), Heads.of(key_norm.source), key_norm.epsilon
+        norm_weights = builder.cat([*query_norm.weights, *key_norm.weights], 0)
+
+    elements = TensorType((attention.cache_bytes // DTYPE_BYTES[cache.dtype],), cache.dtype)
+    declaration = declare_cache(module_of(op), cache.name, elements.as_builtin(), builder.device)
+    inputs = {
+        "qkv": _side_by_side(builder, [query, key, Heads.of(attention.value)]),
+        "norm_weights": norm_weights,
+        "cos": cos,
+        "sin": sin,
+        "slots": attention.slots,
+        "indices": attention.indices,
+        "cache": load_global(builder, declaration),
+    }
+    shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts")
+    constants = {name: getattr(attention, name) for name in shared} | {
+        "has_norm": norm_weights is not None,
+        "rotary_width": 0 if cos is None else shape_of(cos)[-1],
+        "cache_type": CACHE_ELEMENTS[cache.dtype],
+        "slot_count": cache.slots,
+        "capacity": cache.capacity,
+        "epsilon": epsilon,
+    }
+    inputs["cache"] = calls.update(builder, kernel_abi.WRITE_CACHE, inputs, constants, "cache")
+    store_global(builder, declaration, inputs["cache"])
+
+    inputs["head_map"] = builder.integers(attention.head_map)
+    constants = constants | {
+        "window": attention.window or 0,
+        "has_lse": attention.returns_lse,
+        "scale": attention.scale,
+        "soft_cap": attention.soft_cap or 0.0,
+    }
+    heads, widths = attention.query_heads, [type_of(result).shape[3] for result in op.results]
+    outputs = {
+        name: TensorType((1, DYNAMIC, heads * width))
+        for name, width in zip(("out", "lse"), widths, strict=False)
+    }
+    rows = calls.call(builder, kernel_abi.ATTEND, inputs, constants, outputs)
+    by_token = [
+        builder.view(row, (1, DYNAMIC, heads, width)) for row, width in zip(rows, widths, strict=True)
+    ]
+    replace_op(op, *(builder.permute(each, [0, 2, 1, 3]) for each in by_token))
+    return True

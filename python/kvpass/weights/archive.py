@@ -1,0 +1,33 @@
+"""Writes an IREE parameter archive, one tensor at a time."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from iree.runtime import ParameterIndex
+
+
+class ArchiveWriter:
+    """IREE lays the file out from the sizes alone; each tensor is then written into its place."""
+
+    def __init__(self, path: Path, sizes: Mapping[str, int]) -> None:
+        zeros = np.zeros(max(sizes.values(), default=0), np.uint8)  # never written, so it takes no memory
+        layout = ParameterIndex()
+        for key, size in sizes.items():
+            layout.add_buffer(key, zeros[:size])
+        written = layout.create_archive_file(str(path))
+        self._offsets = {key: entry.file_storage[1] for key, entry in written.items()}
+        self._sizes = sizes
+        self._file = path.open("r+b")
+
+    def write(self, key: str, data: memoryview) -> None:
+        assert data.nbytes == self._sizes[key], key
+        self._file.seek(self._offsets[key])
+        self._file.write(data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._file.close()

@@ -1,0 +1,101 @@
+"""Replaces each expression of weights alone by one parameter, and stores its value.
+
+    %w = kvpass.parameter {key = "k_proj.weight", stored = "bf16"}       %p = kvpass.parameter : bf16
+    %s = index_select %w, rows                                     =>    %s = to.dtype %p : f32
+
+Equal expressions share a parameter, so tied weights are stored once.
+"""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from iree.compiler import ir
+from tqdm import tqdm
+
+from kvpass.ir.builder import DEVICE, Builder
+from kvpass.ir.evaluate import TORCH_DTYPES, evaluate
+from kvpass.ir.graph import ancestors, functions, name_of, ops_in, producer, users
+from kvpass.ir.parameters import PARAMETER, build_parameter, key_of, stored_dtype
+from kvpass.ir.tensors import TensorType, carries_tokens, is_tensor, type_of
+from kvpass.weights.archive import ArchiveWriter
+
+log = logging.getLogger(__name__)
+
+
+def _fingerprints(function: ir.Operation) -> dict[ir.Value, str]:
+    """For each constant value, a digest of how it is computed."""
+    found: dict[ir.Value, str] = {}
+    for op in ops_in(function):
+        is_static = op.name.startswith("torch.") and not any(map(carries_tokens, op.results))
+        if is_static and all(operand in found for operand in op.operands):
+            attributes = sorted((name, str(op.attributes[name])) for name in op.attributes if name != DEVICE)
+            recipe = (op.name, attributes, [found[operand] for operand in op.operands])
+            for number, result in enumerate(op.results):
+                found[result] = hashlib.sha256(repr((recipe, number, str(result.type))).encode()).hexdigest()
+    return found
+
+
+def _is_root(value: ir.Value, constants: dict[ir.Value, str]) -> bool:
+    """A tensor that something not constant uses, itself or in a list."""
+
+    def is_needed(each: ir.Value) -> bool:
+        return any(
+            not user.results
+            or user.results[0] not in constants
+            or (not is_tensor(user.results[0]) and is_needed(user.results[0]))
+            for user in users(each)
+        )
+
+    return is_tensor(value) and is_needed(value)
+
+
+def _parameter_type(value: ir.Value) -> TensorType:
+    tensor = type_of(value)
+    is_f32_matrix = tensor.rank > 1 and tensor.dtype == "f32"
+    return TensorType(tensor.shape, stored_dtype(value)) if is_f32_matrix else tensor
+
+
+def _readable_key(value: ir.Value, fingerprint: str) -> str:
+    sources = sorted(key_of(op) for op in ancestors([value]) if name_of(op) == PARAMETER)
+    return f"{sources[0] if sources else 'constant'}.{fingerprint[:12]}"
+
+
+@dataclass(frozen=True)
+class FoldWeights:
+    name: ClassVar[str] = "fold-weights"
+    read_parameter: Callable[[str], torch.Tensor]
+    archive: Path
+
+    def run(self, module: ir.Operation) -> None:
+        roots: dict[str, list[ir.Value]] = {}
+        for function in functions(module):
+            constants = _fingerprints(function)
+            for value, fingerprint in constants.items():
+                # Masks and plain scalars stay: the archive has no type for bits, and IREE inlines scalars.
+                is_scalar = name_of(producer(value)) == "vtensor.literal" and not type_of(value).shape
+                if _is_root(value, constants) and type_of(value).dtype != "i1" and not is_scalar:
+                    roots.setdefault(_readable_key(value, fingerprint), []).append(value)
+
+        types = {key: _parameter_type(values[0]) for key, values in roots.items()}
+        with ArchiveWriter(self.archive, {key: each.byte_size for key, each in types.items()}) as writer:
+            for key in tqdm(
+                roots, "weights", leave=False, disable=None if log.isEnabledFor(logging.INFO) else True
+            ):
+                tensor = evaluate(roots[key][0], read_parameter=self.read_parameter)
+                assert tensor.shape == types[key].shape, key
+                stored = tensor.to(TORCH_DTYPES[types[key].dtype]).reshape(-1).contiguous()
+                writer.write(key, stored.view(torch.uint8).numpy().data)
+
+        for key, values in roots.items():
+            for value in values:
+                builder = Builder(producer(value))
+                value.replace_all_uses_with(
+                    builder.convert(build_parameter(builder, key, types[key]), type_of(value).dtype)
+                )
+        total = sum(each.byte_size for each in types.values())
+        log.info("%s: %d tensors, %s bytes", self.name, len(roots), f"{total:,}")

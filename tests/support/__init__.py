@@ -1,0 +1,1 @@
+"""What the tests share: tiny models, their references, and ways to run the tools."""
