@@ -73,12 +73,13 @@ def fills_masks(known: Any) -> bool:
 def has_model_class(name: str) -> bool:
     import transformers
 
-    return name in dir(transformers)
+    return name in transformers.__all__
 
 
-def applies_window(known: Any) -> bool:
-    """Several classes carry a sliding window that their model's mask never applies."""
-    return "create_sliding_window_causal_mask" in _model_code(known)
+def windows_every_layer(known: Any) -> bool:
+    """Whether the model masks all layers with its window. Others go by layer type, or never apply it."""
+    code = _model_code(known)
+    return "create_sliding_window_causal_mask" in code and '"sliding_attention"' not in code
 
 
 def attention_reads(known: Any, key: str) -> bool:

@@ -1,8 +1,10 @@
 """Holds a plan against the memory of one device."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import ceil
 
 from kvpass.planning.cache import KV_DTYPE_BYTES
 from kvpass.planning.footprint import cache_per_device, weights_per_device
@@ -33,7 +35,8 @@ def check_fit(
     # More devices can mean a fuller one (under --split tokens, by rounding), so each count is tried in turn.
     counts = range(1, min(layer.query_heads for layer in layers) + 1)
     candidates = (replace(placement, devices=devices) for devices in counts)
-    hopeful = (c for c in candidates if _least_possible(layers, weights, c, context) <= memory + 1)
+    shapes = Counter(layers)
+    hopeful = (c for c in candidates if _least_possible(shapes, weights, c, context) <= memory + 1)
     needed = fullest(placement, context)
     return Fit(
         memory_bytes=memory,
@@ -45,12 +48,15 @@ def check_fit(
 
 
 def _least_possible(
-    layers: Sequence[CachedLayer], weights: Weights, placement: Placement, context: int
+    shapes: Counter[CachedLayer], weights: Weights, placement: Placement, context: int
 ) -> float:
-    """What the average device holds at least. It rules most counts out without placing any heads."""
-    copies = placement.devices if placement.split == "heads" else 1
-    elements = sum(
-        max(layer.kv_heads * placement.kv_repeat, copies) * layer.head_elements for layer in layers
-    )
-    cache = elements * context * placement.max_sequences * KV_DTYPE_BYTES[placement.kv_dtype]
-    return weights.whole + (weights.total - weights.whole + cache) / placement.devices
+    """A floor under the fullest device's bytes. It rules most counts out without placing any heads."""
+    devices, by_heads = placement.devices, placement.split == "heads"
+    average = peak = 0.0
+    for layer, copies in shapes.items():
+        kv_heads = layer.kv_heads * placement.kv_repeat
+        elements = copies * layer.head_elements * context * placement.max_sequences
+        head_bytes = elements * KV_DTYPE_BYTES[placement.kv_dtype]
+        average += head_bytes * max(kv_heads / devices, 1 if by_heads else 0)
+        peak = max(peak, head_bytes * ceil(kv_heads / devices) if by_heads else 0)
+    return weights.whole + max(average + (weights.total - weights.whole) / devices, peak)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from kvpass.errors import KVPassError
 from kvpass.planning import spellings
-from kvpass.planning.config_classes import applies_window
+from kvpass.planning.config_classes import windows_every_layer
 from kvpass.planning.limits import MAX_LAYERS
 from kvpass.planning.settings import Setting, Settings
 
@@ -38,7 +38,11 @@ _NAMED_KINDS = {
 def read_layer_kinds(settings: Settings, layers: int) -> tuple[list[LayerKind], list[str]]:
     """Each layer's kind, and the sources that decided them."""
     pattern, kinds = _listed_kinds(settings, layers) or _periodic_kinds(settings, layers) or (None, [])
-    if pattern is None:
+    if settings.config is not None:
+        kinds = kinds or [FULL] * layers
+        if windows_every_layer(type(settings.config)) and settings.find(*spellings.WINDOW):
+            kinds = [SLIDING if kind == FULL else kind for kind in kinds]
+    elif pattern is None:
         pattern, kinds = _windowed_kinds(settings, layers)
     sources = [pattern.source] if pattern else []
     for found, indices, kind in _exceptions(settings, layers):
@@ -112,13 +116,10 @@ def _periodic_kinds(settings: Settings, layers: int) -> tuple[Setting, list[Laye
 
 
 def _windowed_kinds(settings: Settings, layers: int) -> tuple[Setting | None, list[LayerKind]]:
-    """Where no key lists the layers' types, all attend, and a window may cover some or all of them."""
+    """Where no class or key gives the layers' types, all attend, and a window may cover some or all of them."""
     window = settings.find(*spellings.WINDOW)
     if window is None or window.value in (0, -1, []) or settings.value("use_sliding_window") is False:
         return None, [FULL] * layers
-    if settings.config is not None:
-        applied = applies_window(type(settings.config))
-        return (window, [SLIDING] * layers) if applied else (None, [FULL] * layers)
 
     def sliding_where(found: Setting, slides: Callable[[int], bool]) -> tuple[Setting, list[LayerKind]]:
         return found, [SLIDING if slides(index) else FULL for index in range(layers)]

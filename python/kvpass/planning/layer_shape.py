@@ -97,7 +97,7 @@ class LayerReader:
                 return Setting(1, single.source)
         if stated is None:
             return Setting(queries.value, f"{queries.source} (no KV head count is given)")
-        factor = _SLIDING_KV_HEAD_FACTOR.get(getattr(settings.config, "model_type", ""))
+        factor = _SLIDING_KV_HEAD_FACTOR.get(getattr(type(settings.config), "model_type", ""))
         if factor and self._span == "sliding":
             return Setting(stated.value * factor, f"{stated.source} x {factor} in sliding layers")
         return stated

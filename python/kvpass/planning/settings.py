@@ -103,7 +103,10 @@ class Settings:
             return self.in_file(key) if self._takes_effect(key) else None
         if key in (self.config.per_layer_attributes or ()):
             return None  # only a layer's own view has it
-        value = getattr(self.config, key, None)
+        try:
+            value = getattr(self.config, key, None)
+        except Exception as error:  # some keys are properties, which check the config only when read
+            raise KVPassError(f"{known.__name__} cannot work out {key} from this config: {error}") from error
         if value is None or (key in self.stated and not self._takes_effect(key)):
             return None
         name = known.attribute_map.get(key, key)

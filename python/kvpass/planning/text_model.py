@@ -135,16 +135,16 @@ def _check_is_decoder(whole: Any, text: Any) -> None:
         raise _encoder_decoder(whole.model_type)
     if not (config_classes.generates_text(type(whole)) or config_classes.generates_text(known)):
         raise _no_decoder(whole.model_type)
-    if _RECURRENT_NAME.search(text.model_type) and not hasattr(text, "num_key_value_heads"):
-        raise _no_attention(text.model_type)
+    if _RECURRENT_NAME.search(known.model_type) and not hasattr(text, "num_key_value_heads"):
+        raise _no_attention(known.model_type)
     # BERT and its kin have a causal head too, which is causal only with this flag.
-    needs_flag = config_classes.fills_masks(known) or text.model_type == "bert-generation"
+    needs_flag = config_classes.fills_masks(known) or known.model_type == "bert-generation"
     if needs_flag and not (getattr(text, "is_decoder", False) or getattr(text, "causal", False)):
-        raise _encoder(text.model_type)
+        raise _encoder(known.model_type)
     # Within a vision-language model, the same key only opens the prompt to itself.
     both_ways = text is whole and getattr(text, "use_bidirectional_attention", None) is True
     if both_ways or getattr(text, "is_causal", True) is False:
-        raise _encoder(text.model_type)
+        raise _encoder(known.model_type)
 
 
 def _encoder(name: object) -> KVPassError:

@@ -10,6 +10,7 @@ from typing import Any
 
 from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.spellings import TEXT_MODEL
 from kvpass.planning.topology import Topology
 
 _MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
@@ -39,29 +40,35 @@ class Weights:
 
 def estimate_weights(topology: Topology, values: Mapping[str, Any]) -> Weights:
     if topology.config is None:
-        return Weights("unknown: transformers cannot build this model from its config", known=False)
+        return Weights("unknown, as transformers cannot build this model from its config", known=False)
     quantisation = values.get("quantization_config")
     bits = _quantised_bits(quantisation) if quantisation else None
     if quantisation and bits is None:
-        return Weights("unknown: quantization_config does not say how many bits a weight takes", known=False)
+        return Weights(
+            "unknown, as quantization_config does not say how many bits a weight takes", known=False
+        )
     try:
-        model = _build_without_storage(topology.config)
         text = topology.config.get_text_config(decoder=True)
+        try:
+            model = _build_without_storage(topology.config)
+        except (ImportError, LookupError):  # a vision tower may need a library that the text model does not
+            model = _build_without_storage(text)
         parameters = _text_parameters(model, nested=text is not topology.config)
         vocabulary = {
             id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings()) if m
         }
     except Exception as error:  # model code raises whatever its arithmetic does
-        return Weights(f"unknown: the model cannot be built from its config ({error!r:.120})", known=False)
+        return Weights(f"unknown, as the model cannot be built from its config ({error!r:.120})", known=False)
 
     dtype = topology.config.dtype or text.dtype
     element_bytes = getattr(dtype, "itemsize", 4)
     attention = tuple(f"{name}." for name, m in model.named_modules() if _is_attention(m))
     weights = Weights(
-        f"estimate: {sum(p.numel() for p in parameters.values()):,} parameters"
+        f"estimated from {sum(p.numel() for p in parameters.values()):,} parameters"
         + (" of the text model" if text is not topology.config else "")
         + (f" in {str(dtype).removeprefix('torch.')}" if dtype else " in float32, as no dtype is given")
         + (f", projections in {bits:g} bits" if bits else "")
+        + ("" if _states_vocabulary(values) else ", with the default vocabulary, as none is given")
     )
     hidden = getattr(text, "hidden_size", None)
     for name, parameter in parameters.items():
@@ -80,6 +87,11 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any]) -> Weights:
         else:
             weights.whole += size
     return weights
+
+
+def _states_vocabulary(values: Mapping[str, Any]) -> bool:
+    nested = (values[key] for key in TEXT_MODEL if isinstance(values.get(key), dict))
+    return "vocab_size" in values or any(map(_states_vocabulary, nested))
 
 
 def _add_attention(weights: Weights, name: str, size: float, rank: int, layer: CachedLayer) -> None:
@@ -127,23 +139,15 @@ def _build_without_storage(config: Any) -> Any:
             raise OverflowError(f"more than {_MAX_MODULES} modules")
 
     # The mappings hold only transformers' own classes, so a checkpoint's auto_map has no effect.
-    candidates = (
-        (candidate, mapping[type(candidate)])
-        for candidate in (config, config.get_text_config(decoder=True))
-        for mapping in (
-            transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING,
-            transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
-        )
-        if type(candidate) in mapping
-    )
-    buildable, model_class = next(candidates, (None, None))
+    mappings = (transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
+    model_class = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
     if model_class is None:
         raise LookupError(f"no model class takes a {type(config).__name__}")
     hook = torch.nn.modules.module.register_module_module_registration_hook(stop_when_too_large)
     with hook, quietly(), torch.device("meta"):
         # Eager, because a config may name a kernel that transformers would fetch and load.
         return model_class._from_config(
-            copy.deepcopy(buildable), attn_implementation="eager", experts_implementation="eager"
+            copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager"
         )
 
 
