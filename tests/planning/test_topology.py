@@ -123,6 +123,11 @@ def test_assumptions_are_stated(tmp_path, values, said):
     assert said in " ".join(plan_of(tmp_path, values).as_dict()["assumptions"])
 
 
+def test_a_width_worked_out_from_a_default_says_so(tmp_path):
+    sources = plan_of(tmp_path, {"model_type": "llama", "num_attention_heads": 8}).as_dict()["sources"]
+    assert sources["key_width"] == "hidden_size (default of LlamaConfig) / num_attention_heads"
+
+
 def test_the_outer_class_decides_a_nested_models_type(tmp_path):
     values = {"model_type": "gemma3", "text_config": {"model_type": None}}
     assert plan_of(tmp_path, values).cached_layers[0].kv_heads == 4

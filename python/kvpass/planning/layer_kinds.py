@@ -116,7 +116,7 @@ def _periodic_kinds(settings: Settings, layers: int) -> tuple[Setting, list[Laye
 
 
 def _windowed_kinds(settings: Settings, layers: int) -> tuple[Setting | None, list[LayerKind]]:
-    """Where no class or key gives the layers' types, all attend, and a window may cover some or all of them."""
+    """Where nothing gives the layers' types, all attend, and a window may cover some or all of them."""
     window = settings.find(*spellings.WINDOW)
     if window is None or window.value in (0, -1, []) or settings.value("use_sliding_window") is False:
         return None, [FULL] * layers

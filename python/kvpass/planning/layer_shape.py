@@ -114,7 +114,11 @@ class LayerReader:
 
     def _key_width(self, queries: Setting) -> Setting:
         if found := self._find(spellings.HEAD_WIDTH, "swa_head_dim", "global_head_dim"):
-            return found
+            hidden = self._find(spellings.HIDDEN_WIDTH)
+            # Name the keys that the class divided, as one of them may be a default in turn.
+            divided = hidden is not None and hidden.value == found.count(MAX_WIDTH) * queries.value
+            if not (found.derived and divided):
+                return found
         hidden = self._require("model width", spellings.HIDDEN_WIDTH)
         width, rest = divmod(hidden.count(MAX_WIDTH), queries.value)
         if rest and self._settings.config is None:  # transformers' own models round down

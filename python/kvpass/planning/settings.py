@@ -16,6 +16,7 @@ _HEAD_SHARING_FLAGS = ("multi_query", "attention_head_type")
 class Setting:
     value: Any
     source: str  # a key of the file, or the default or rule that stood in for one
+    derived: bool = False  # worked out by a config class from other keys
 
     def count(self, limit: int, *, least: int = 1) -> int:
         if type(self.value) is not int or not least <= self.value <= limit:
@@ -113,5 +114,6 @@ class Settings:
         for alias in (name, *(alias for alias, target in known.attribute_map.items() if target == name)):
             if self.stated.get(alias) == value:
                 return Setting(value, self.prefix + alias)
-        origin = "default of" if getattr(known, name, None) == value else "derived by"
-        return Setting(value, f"{name} ({origin} {known.__name__})")
+        derived = getattr(known, name, None) != value
+        origin = "derived by" if derived else "default of"
+        return Setting(value, f"{name} ({origin} {known.__name__})", derived)
