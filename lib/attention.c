@@ -3,6 +3,7 @@
 #include <float.h>
 
 #include "functions.h"
+#include "shares.h"
 #include "tile.h"
 
 #define SPAN 128
@@ -71,8 +72,8 @@ static void prepare_head(const struct heads *op, int64_t token, int64_t head, fl
 
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   const struct heads op = HEADS;
-  int64_t items = kv_heads * tokens, end = items * (workgroup + 1) / workgroups;
-  for (int64_t item = items * workgroup / workgroups; item < end; item++) {
+  struct share own = share_of(kv_heads * tokens, workgroup, workgroups);
+  for (int64_t item = own.first; item < own.end; item++) {
     int64_t kv_head = item / tokens, token = item % tokens;
     if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
     int64_t row = op.indices[token] / token_parts, block = row - row % PANEL;
@@ -84,8 +85,11 @@ void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
       store_element(cache_type, keys, block * key_width + at * block_tokens + row % PANEL, key[at]);
     }
     const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
-    for (int64_t at = 0; at < value_width; at++) {
-      store_element(cache_type, values, row * value_width + at, value[at]);
+    for (int64_t column = 0; column < value_width; column += PANEL) {
+      int64_t columns = min(PANEL, value_width - column);
+      for (int64_t at = 0; at < columns; at++) {
+        store_element(cache_type, values, column * capacity + row * columns + at, value[column + at]);
+      }
     }
   }
 }
@@ -187,8 +191,9 @@ static void attend_tile(const struct attention *attention, struct group group, i
       weigh(&softmaxes[row], scores[row], start, count, attention->soft_cap, outputs[row], op->value_width);
     }
     for (int64_t column = 0; column < op->value_width; column += PANEL) {
-      multiply_clipped(rows, scores[0], op->cache_type, values + (start * op->value_width + column) * size,
-                       op->value_width * size, count, limit, outputs[0] + column, 1);
+      int64_t stride = min(PANEL, op->value_width - column) * size;
+      multiply_clipped(rows, scores[0], op->cache_type, values + column * op->capacity * size + start * stride,
+                       stride, count, limit, outputs[0] + column, 1);
     }
   }
 

@@ -1,10 +1,11 @@
 // Looks tokens up in a table packed for kvpass_linear, so that a tied output head is stored once.
-#include "simd.h"
+#include "shares.h"
 
 void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t depth, int64_t first_id,
                       int64_t rows, int64_t weight_type) {
-  int64_t stride = PANEL * size_of(weight_type), end = tokens * (workgroup + 1) / workgroups;
-  for (int64_t token = tokens * workgroup / workgroups; token < end; token++) {
+  int64_t stride = PANEL * size_of(weight_type);
+  struct share own = share_of(tokens, workgroup, workgroups);
+  for (int64_t token = own.first; token < own.end; token++) {
     int64_t id = DATA(int64_t, ids)[token];
     float *out = DATA(float, out) + token * depth;
     if (id < first_id || id >= first_id + rows) {

@@ -13,6 +13,9 @@
 #define DATA(type, name) ((type *)(name##_base + name##_offset))
 #define WORK int64_t tokens, int64_t workgroup, int64_t workgroups
 
+// Work is divided best with this many workgroups for each worker. From 8, IREE hands them out in batches.
+#define ROUNDS 7
+
 // Weights are cut into panels of this many output columns, [panel][depth][PANEL], and keys into blocks
 // of this many tokens.
 #define PANEL 32
@@ -43,8 +46,8 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
 // RMS-normalised if `has_norm`, by the two halves of `norm_weights`, and their first `rotary_width`
 // elements are rotated by `cos` and `sin`, both [tokens][rotary_width].
 //
-// The cache is [slot][kv head]{keys [block][key_width][block's tokens], values [capacity][value_width]};
-// only the last block may be short. It holds the tokens whose index % token_parts is token_part.
+// The cache is [slot][kv head]{keys [block][key_width][block's tokens], values [panel][capacity][panel's columns]};
+// only the last block and panel may be short. It holds the tokens whose index % token_parts is token_part.
 #define HEAD_BUFFERS \
   BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache)
 #define HEAD_CONSTANTS                                                                             \

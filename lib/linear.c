@@ -1,11 +1,13 @@
 // Projections. Work is cut into items of a few panels by a tile of tokens; consecutive items share their
 // panels, which then stay in the L2 cache.
 #include "functions.h"
+#include "shares.h"
 #include "tile.h"
 
 #define MAX_GROUP_PANELS 24
 #define MIN_GROUP_PANELS 6
 #define GROUP_BYTES (384 * 1024)
+#define FEW_TILES 4
 
 struct linear {
   const float *in, *norm_weights, *bias, *residual;
@@ -56,8 +58,9 @@ INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, 
   }
 }
 
-static void run_item(const struct linear *op, int64_t first_token, int64_t rows, int64_t first_panel,
-                     int64_t panels) {
+static void run_item(const struct linear *op, struct share tile, struct share group) {
+  int64_t first_token = tile.first, rows = tile.end - tile.first;
+  int64_t first_panel = group.first, panels = group.end - group.first;
   float staged[TILE_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_GROUP_PANELS][TILE_ROWS][PANEL] ALIGNED;
   float centres[TILE_ROWS], factors[TILE_ROWS];
   const float *in = op->in + first_token * op->depth;
@@ -106,17 +109,21 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
       .epsilon = epsilon,
   };
   int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), tiles = ceil_div(tokens, TILE_ROWS);
-  int64_t fitting = tiles == 1 ? panels : GROUP_BYTES / (depth * PANEL * size_of(weight_type));
-  int64_t groups = ceil_div(panels, min(max(fitting, MIN_GROUP_PANELS), MAX_GROUP_PANELS));
-  // With few tokens, the panels alone must keep every workgroup equally busy.
-  if (tiles < 4 * workgroups) groups = round_up(groups, workgroups);
-  int64_t items = groups * tiles, end = items * (workgroup + 1) / workgroups;
-  for (int64_t item = items * workgroup / workgroups; item < end; item++) {
-    int64_t group = item / tiles, tile = item % tiles;
-    int64_t first_panel = panels * group / groups, last_panel = panels * (group + 1) / groups;
-    int64_t first_token = tokens * tile / tiles, last_token = tokens * (tile + 1) / tiles;
-    if (first_panel < last_panel) {
-      run_item(&op, first_token, last_token - first_token, first_panel, last_panel - first_panel);
+  int64_t fitting = GROUP_BYTES / (depth * PANEL * size_of(weight_type));
+  int64_t group_panels = min(max(fitting, MIN_GROUP_PANELS), MAX_GROUP_PANELS);
+  if (tiles <= FEW_TILES) {
+    // The panels alone must keep every worker equally busy.
+    struct share own = share_of(panels, workgroup, workgroups);
+    for (int64_t panel = own.first; panel < own.end; panel += group_panels) {
+      for (int64_t tile = 0; tile < tiles; tile++) {
+        run_item(&op, part_of(tokens, tile, tiles), (struct share){panel, min(panel + group_panels, own.end)});
+      }
     }
+    return;
+  }
+  int64_t groups = ceil_div(panels, group_panels);
+  struct share own = share_of(groups * tiles, workgroup, workgroups);
+  for (int64_t item = own.first; item < own.end; item++) {
+    run_item(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, groups));
   }
 }

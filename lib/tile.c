@@ -2,7 +2,7 @@
 
 #define HALF (PANEL / 2)
 #define MAX_PAIRS (HALF / LANES)
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 4096
 
 // A pair is the two vectors at columns c and c + 16. This takes `pairs` of them from `first_column` on.
 // Few rows leave too few independent sums to hide the latency of an FMA, so they take `chains` of them.

@@ -77,6 +77,10 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    with _scratch_beside(path.resolve()) as scratch:
+    if path.is_char_device() or path.is_fifo():  # /dev/null must be written to, not replaced
+        path.write_text(text, encoding="utf-8")
+        return
+    path = path.resolve()
+    with _scratch_beside(path) as scratch:
         (scratch / path.name).write_text(text, encoding="utf-8")
         (scratch / path.name).replace(path)

@@ -22,10 +22,13 @@ def host_cpu_features() -> frozenset[str]:
     return frozenset(listed.partition(":")[2].split())
 
 
-def host_cores() -> int:
-    """The physical cores that this process may use. Hyperthreads share their arithmetic units."""
+def host_cores() -> list[set[int]]:
+    """The physical cores that this process may use, each as its logical CPUs."""
     try:
-        topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        return len({Path(topology.format(cpu)).read_text() for cpu in os.sched_getaffinity(0)})
+        cores: dict[str, set[int]] = {}
+        for cpu in sorted(os.sched_getaffinity(0)):
+            siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+            cores.setdefault(siblings.read_text() if siblings.exists() else str(cpu), set()).add(cpu)
     except (OSError, AttributeError):
-        return os.cpu_count() or 1
+        return [{cpu} for cpu in range(os.cpu_count() or 1)]
+    return list(cores.values())

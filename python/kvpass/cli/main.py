@@ -5,10 +5,10 @@ import logging
 import sys
 from collections.abc import Callable, Sequence
 
-from kvpass.cli import export, generate, plan
+from kvpass.cli import export, generate, plan, verify
 from kvpass.errors import KVPassError
 
-COMMANDS = {"plan": plan, "export": export, "generate": generate}
+COMMANDS = {"plan": plan, "export": export, "generate": generate, "verify": verify}
 
 
 def report_refusals(program: str, action: Callable[[], int], *, debug: bool = False) -> int:

@@ -1,15 +1,12 @@
 """Finds a model's files, and tells one checkpoint from another. Needs no torch."""
 
 import hashlib
-import logging
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvpass.errors import KVPassError
-
-log = logging.getLogger(__name__)
 
 _TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")  # in order of preference

@@ -1,7 +1,9 @@
 """Runs passes written in Python under MLIR's PassManager, which verifies the IR after each."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, ClassVar, Protocol
 
 from iree.compiler import ir, passmanager
@@ -19,6 +21,9 @@ class Pass(Protocol):
 
 @contextmanager
 def mlir_context() -> Iterator[None]:
+    # The bindings look for a dialect's Python module at every op they wrap, until they find one.
+    for dialect in ("torch", "torch_c"):
+        sys.modules.setdefault(name := f"iree.compiler.dialects.{dialect}", ModuleType(name))
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         context.load_all_available_dialects()

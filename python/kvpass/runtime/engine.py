@@ -1,23 +1,15 @@
 """An artifact's module, loaded on IREE's CPU devices."""
 
-import threading
 from collections.abc import Sequence
 from pathlib import Path
 
 import iree.runtime as rt
 import numpy as np
-from iree.runtime._binding import create_hal_driver
-from iree.runtime.flags import parse_flags
 
-from kvpass.artifact.host import host_cores, host_cpu_features, host_machine
+from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest, Target, check_files
 from kvpass.errors import KVPassError
-
-MAX_THREADS_PER_DEVICE = 64  # IREE's own limit
-_SPIN_MICROSECONDS = 200
-
-# A driver reads its worker count from flags that the whole process shares.
-_FLAGS_LOCK = threading.Lock()
+from kvpass.runtime.workers import Workers, waking_politely
 
 
 def _check_host(target: Target) -> None:
@@ -31,31 +23,12 @@ def _check_host(target: Target) -> None:
         )
 
 
-def _create_devices(count: int, threads: int | None) -> list[rt.HalDevice]:
-    """Each from a driver of its own, because the devices of one driver share its workers."""
-    if threads is None:
-        threads = min(max(host_cores(), count), count * MAX_THREADS_PER_DEVICE)
-    if (
-        isinstance(threads, bool)
-        or not isinstance(threads, int)
-        or not 1 <= threads <= count * MAX_THREADS_PER_DEVICE
-    ):
-        raise KVPassError(
-            f"--threads must be a whole number from 1 to {count * MAX_THREADS_PER_DEVICE}, not {threads!r}"
-        )
-    workers = max(threads // count, 1)
-    # Spinning saves a wake-up at each step, but steals time from other workers when cores are short.
-    spin = _SPIN_MICROSECONDS if workers * count <= host_cores() else 0
-    with _FLAGS_LOCK:
-        parse_flags(f"--task_topology_group_count={workers}", f"--task_worker_spin_us={spin}")
-        return [create_hal_driver("local-task").create_default_device() for _ in range(count)]
-
-
 class Engine:
     def __init__(self, folder: Path, manifest: Manifest, threads: int | None) -> None:
         _check_host(manifest.target)
         check_files(folder, manifest, [MODULE_FILE, WEIGHTS_FILE])
-        self._devices = _create_devices(manifest.interface.devices, threads)
+        workers = Workers(manifest.interface.devices, threads)
+        self._devices = workers.devices
         try:
             instance, weights = rt.VmInstance(), rt.ParameterIndex()
             weights.load(str(folder / WEIGHTS_FILE))
@@ -65,6 +38,7 @@ class Engine:
             self._context = rt.VmContext(instance, [parameters, hal, self._module])
         except (RuntimeError, ValueError, IndexError, OSError) as error:
             raise KVPassError(f"IREE cannot load {folder}: {_reason(error)}") from error
+        workers.pin()
         self._forward = self._module.lookup_function("forward")
         self._logit_count = manifest.interface.logit_count
 
@@ -86,7 +60,8 @@ class Engine:
             )
             arguments.push_ref(view)
         try:
-            self._context.invoke(self._forward, arguments, results)
+            with waking_politely():
+                self._context.invoke(self._forward, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KVPassError(f"the module failed: {_reason(error)}") from error
         mapped = results.get_as_object(0, rt.HalBufferView).map()

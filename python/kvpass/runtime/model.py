@@ -155,7 +155,8 @@ class Model:
                     self._engine.forward(tokens[chunk], slots[chunk], indices[chunk], indices[chunk], rows)
                 )
             logits = np.concatenate(results) if all_logits and len(results) > 1 else results[-1]
-            if np.isnan(logits.max()):
+            # A NaN anywhere inside reaches every logit of its token.
+            if np.isnan(logits[:, 0]).any():
                 raise KVPassError(
                     "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
                 )

@@ -10,7 +10,7 @@ from kvpass.ir.devices import affinity
 from kvpass.ir.symbols import append_symbols, render
 from kvpass.ir.tensors import TensorType, is_tensor
 from kvpass.targets.cpu.architectures import Architecture
-from kvpass.targets.cpu.kernel_abi import Kernel
+from kvpass.targets.cpu.kernel_abi import ROUNDS, Kernel
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class KernelCalls:
         )
         argument_sizes = [tokens for argument in arguments if not argument.type.has_static_shape]
         result_sizes = [tokens for result in types if not result.has_static_shape]
-        groups = [[tokens, workers.result], [*arguments, tokens], argument_sizes, result_sizes]
+        groups = [[workers.result], [*arguments, tokens], argument_sizes, result_sizes]
         entry = self._entry(kernel, [*bound, *output_names], constants)
         attributes = {
             "entry_points": [ir.SymbolRefAttr.get(["kernels", entry.name])],
@@ -93,6 +93,7 @@ class KernelCalls:
         values = {
             "entries": list(self._entries.values()),
             "executable_format": architecture.executable_format,
+            "rounds": ROUNDS,
             "object": architecture.object_name,
         }
         if self._entries:

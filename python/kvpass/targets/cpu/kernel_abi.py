@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
+ROUNDS = 7
 PANEL = 32
 MAX_HEAD_WIDTH = 576
 

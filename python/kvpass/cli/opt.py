@@ -1,0 +1,132 @@
+"""`kvpass-opt`: runs passes on IR, with its flags spelled as `mlir-opt` spells them."""
+
+import argparse
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from iree.compiler import ir
+
+from kvpass.artifact.folder import write_whole
+from kvpass.cli.expected_errors import Diagnostic, unmet_expectations
+from kvpass.cli.main import log_to_stderr, report_refusals
+from kvpass.errors import KVPassError
+from kvpass.ir.diagnostics import RefusalError, source_line
+from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
+from kvpass.passes.registry import PASSES
+
+_SPLIT_MARKER = "// -----"
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+def _options_of(each: Any) -> dict[str, Any]:
+    return {field.name.replace("_", "-"): field for field in fields(each)}
+
+
+def _parser() -> argparse.ArgumentParser:
+    listing = [
+        f"  --{name}" + "".join(f" {option}={field.default}" for option, field in _options_of(each).items())
+        for name, each in PASSES.items()
+    ]
+    parser = argparse.ArgumentParser(
+        prog="kvpass-opt",
+        description="Run kvpass's passes on torch IR, in the order given.",
+        epilog='passes, with their default options (write --shard="devices=2 split=tokens"):\n'
+        + "\n".join(listing),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "input", nargs="?", default="-", metavar="FILE", help="text or bytecode (default: stdin)"
+    )
+    parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="default: stdout")
+    parser.add_argument(
+        "--split-input-file", action="store_true", help=f"treat the parts between {_SPLIT_MARKER} apart"
+    )
+    parser.add_argument(
+        "--verify-diagnostics", action="store_true", help="hold errors against expected-error comments"
+    )
+    parser.add_argument(
+        "--mlir-print-ir-after-all", action="store_true", help="print the IR to stderr after each pass"
+    )
+    parser.add_argument(
+        "--mlir-print-debuginfo", action="store_true", help="keep source locations in the output"
+    )
+    return parser
+
+
+def _make_pass(flag: str) -> Pass:
+    name, _, settings = flag.removeprefix("--").partition("=")
+    known, values = _options_of(PASSES[name]), {}
+    for setting in filter(None, re.split(r"[ ,]", settings)):
+        option, _, text = setting.partition("=")
+        if option not in known:
+            raise KVPassError(f"--{name} has no option {option!r}; it has {', '.join(known) or 'none'}")
+        values[known[option].name] = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
+    return PASSES[name](**values)
+
+
+def _read_parts(name: str, split: bool) -> list[str | bytes]:
+    try:
+        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        if data.startswith(_BYTECODE_MAGIC):
+            return [data]
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
+            "\r\n", "\n"
+        )
+    except OSError as error:
+        raise KVPassError(f"cannot read {name}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise KVPassError(f"{name} is neither MLIR text nor bytecode") from error
+    parts: list[str | bytes] = []
+    lines_before = 0
+    for part in re.split(f"(?m)^{_SPLIT_MARKER}$", text) if split else [text]:
+        parts.append("\n" * lines_before + part)  # so that errors give the whole file's line numbers
+        lines_before += part.count("\n")
+    return parts
+
+
+def _process(part: str | bytes, passes: list[Pass], arguments: argparse.Namespace) -> str | Diagnostic:
+    with mlir_context():
+        try:
+            module = ir.Module.parse(part)
+            run_passes(module.operation, passes, print_after_all=arguments.mlir_print_ir_after_all)
+        except RefusalError as error:
+            return Diagnostic(error.source, error.reason)
+        except ir.MLIRError as error:
+            first = next(iter(error.error_diagnostics), None)
+            return Diagnostic(
+                first and source_line(first.location), first.message if first else error.message
+            )
+        return str(module.operation.get_asm(enable_debug_info=arguments.mlir_print_debuginfo))
+
+
+def _run(arguments: argparse.Namespace, pass_flags: list[str]) -> int:
+    passes = list(map(_make_pass, pass_flags))
+    outputs, problems = [], []
+    for part in _read_parts(arguments.input, arguments.split_input_file):
+        result = _process(part, passes, arguments)
+        errors = [result] if isinstance(result, Diagnostic) else []
+        outputs.append(result if isinstance(result, str) else "")
+        problems += unmet_expectations(str(part), errors) if arguments.verify_diagnostics else errors
+    for problem in problems:
+        print(problem.describe("<stdin>" if arguments.input == "-" else arguments.input), file=sys.stderr)
+    if problems:
+        return 1 if arguments.verify_diagnostics else 2
+    text = f"\n{_SPLIT_MARKER}\n".join(outputs)
+    if arguments.output == "-":
+        sys.stdout.write(text)
+    else:
+        write_whole(Path(arguments.output), text)
+    return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    given = list(sys.argv[1:] if argv is None else argv)
+    pass_flags = [each for each in given if each.startswith("--") and each[2:].partition("=")[0] in PASSES]
+    arguments = _parser().parse_args([each for each in given if each not in pass_flags])
+    log_to_stderr()
+    return report_refusals("kvpass-opt", lambda: _run(arguments, pass_flags))

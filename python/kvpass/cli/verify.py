@@ -1,0 +1,31 @@
+"""Compare an artifact's logits with transformers', over prefill, chunked prefill and decode."""
+
+import argparse
+from pathlib import Path
+
+from kvpass.artifact.manifest import read_manifest
+from kvpass.cli.generate import add_threads_argument
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("artifact", metavar="DIR", type=Path)
+    parser.add_argument("--model", help="the checkpoint, if it has moved since the export")
+    parser.add_argument(
+        "--tokens", type=int, default=192, metavar="N", help="how many to compare (default: 192)"
+    )
+    add_threads_argument(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    read_manifest(arguments.artifact)  # refuses a wrong folder before torch is imported
+    from kvpass.exporter.verify import verify
+
+    verdict = verify(arguments.artifact, arguments.model, arguments.tokens, arguments.threads)
+    print(f"{'':16}{'largest logit error':>21}{'mean KL':>10}{'token agreement':>17}")
+    for phase, result in verdict.phases.items():
+        agreement = f"{result.agreeing_tokens}/{result.tokens}"
+        print(f"{phase:16}{result.largest_error:21.2e}{result.mean_kl:10.1e}{agreement:>17}")
+    print(f"{'match' if verdict.matches else 'MISMATCH in the logits'} (bound: {verdict.bound})")
+    if verdict.advice:
+        print(verdict.advice)
+    return 0 if verdict.matches else 1

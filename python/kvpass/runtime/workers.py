@@ -1,0 +1,78 @@
+"""IREE's CPU devices, and how their threads share the cores."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import iree.runtime as rt
+from iree.runtime._binding import create_hal_driver
+from iree.runtime.flags import parse_flags
+
+from kvpass.artifact.host import host_cores
+from kvpass.runtime.sequence import whole_number
+
+MAX_THREADS_PER_DEVICE = 255  # IREE counts a dispatch's workers in one byte
+_SPIN_MICROSECONDS = 0
+
+# A driver reads its worker count from flags that the whole process shares.
+_FLAGS_LOCK = threading.Lock()
+_THREADS = Path("/proc/self/task")
+
+
+def _thread_ids() -> set[int]:
+    return {int(path.name) for path in _THREADS.iterdir()} if _THREADS.is_dir() else set()
+
+
+class Workers:
+    """Each device has a driver of its own, because the devices of one driver share its workers."""
+
+    def __init__(self, devices: int, threads: int | None) -> None:
+        self._cores, most = host_cores(), devices * MAX_THREADS_PER_DEVICE
+        total = (
+            min(len(self._cores), most) if threads is None else whole_number(threads, "--threads", 1, most)
+        )
+        self.devices: list[rt.HalDevice] = []
+        with _FLAGS_LOCK:
+            before = _thread_ids()
+            for device in range(devices):
+                own = max(total // devices + (device < total % devices), 1)
+                parse_flags(
+                    f"--task_topology_group_count={own}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}"
+                )
+                self.devices.append(create_hal_driver("local-task").create_default_device())
+            self._new_threads = sorted(_thread_ids() - before)
+
+    def pin(self) -> None:
+        """Gives each worker a core, if they fill the host. Call it once they have started and named themselves.
+
+        A worker is woken while the calling thread still runs, so Linux often queues it behind another worker,
+        for milliseconds. Fewer workers are left free, so that two processes do not pick the same cores.
+        """
+        with suppress(OSError):
+            named = [(each, (_THREADS / str(each) / "comm").read_text()) for each in self._new_threads]
+            workers = [each for each, name in named if name.startswith("iree-worker")]
+            for worker, core in (
+                zip(workers, self._cores, strict=True) if len(workers) == len(self._cores) else ()
+            ):
+                os.sched_setaffinity(worker, core)
+
+
+@contextmanager
+def waking_politely() -> Iterator[None]:
+    """Keeps the calling thread from taking the core of the worker that wakes it.
+
+    If it did, it would spin inside IREE until that worker finished waking it: a scheduler tick later.
+    """
+    try:
+        changed = os.sched_getscheduler(0) == os.SCHED_OTHER
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    except (AttributeError, OSError):
+        changed = False
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
