@@ -1,4 +1,7 @@
-"""Reads the dataflow graph of a function's single block."""
+"""Reads the dataflow graph of a function's single block.
+
+An operation's hash changes with its operands and attributes: do not change one that a set or dict holds.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any

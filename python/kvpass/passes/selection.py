@@ -13,8 +13,8 @@ from iree.compiler import ir
 from kvpass.ir.axes import POINTWISE, Axes, operand_axes
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import describe
-from kvpass.ir.graph import ancestors, items_of, literal, name_of, producer, tensor_operands
-from kvpass.ir.layout import VIEWS, is_row_per_token, move, numbered, origin
+from kvpass.ir.graph import ancestors, items_of, literal, name_of, produced_by, producer, tensor_operands
+from kvpass.ir.layout import VIEWS, is_row_per_token, move, numbered, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.heads import split_evenly
@@ -74,8 +74,8 @@ class Selector:
 
     def _of_moved_row(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
         """Heads cut out of a row in any order, as from a fused QKV, are a selection of the row's columns."""
-        source, columns = origin(op.results[0])
-        if source == op.results[0] or not is_row_per_token(source):
+        *steps, (source, columns) = origins(op.results[0])
+        if not steps or not is_row_per_token(source) or any(_is_part_of_heads(value) for value, _ in steps):
             return None
         shape = type_of(op.result).with_size(axis, len(indices)).shape
         order = sorted(
@@ -122,6 +122,13 @@ class Selector:
         if selected == tensor_operands(op):
             return op.result
         return _rebuild(self._builder(op), op, selected, type_of(op.result).with_size(axis, len(indices)))
+
+
+def _is_part_of_heads(value: ir.Value) -> bool:
+    """RoPE's halves should be cut from the selected heads, and not get projections of their own."""
+    op = produced_by(value, "aten.slice.Tensor")
+    is_narrower = op is not None and shape_of(op.operands[0])[-1] != shape_of(value)[-1]
+    return is_narrower and not is_row_per_token(op.operands[0])
 
 
 def _needs_whole_operand(op: ir.Operation, axes: Axes) -> bool:

@@ -23,6 +23,8 @@ def compile_flags(architecture: Architecture, devices: int) -> list[str]:
         # Hoisting would widen 16-bit weights at load, and keep the f32 copy.
         "--iree-opt-const-expr-hoisting=false",
         "--iree-opt-const-eval=false",
+        # Placement spreads one operation per iteration, and the default gives up after a few layers.
+        "--iree-stream-affinity-solver-max-iterations=1000000",
         "--iree-llvmcpu-debug-symbols=false",
         "--iree-vm-bytecode-module-strip-source-map",
     ]
