@@ -16,7 +16,10 @@ from kvpass.cli.main import log_to_stderr, report_refusals
 from kvpass.errors import KVPassError
 from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
-from kvpass.passes.registry import PASSES
+from kvpass.passes.registry import NEUTRAL_PASSES
+from kvpass.targets.cpu.offload import OffloadToKernels
+
+PASSES = {each.name: each for each in NEUTRAL_PASSES} | {OffloadToKernels.name: OffloadToKernels}
 
 _SPLIT_MARKER = "// -----"
 _BYTECODE_MAGIC = b"ML\xefR"

@@ -27,6 +27,7 @@ from kvpass.passes.inject_kv_cache import InjectKVCache
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
+from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
 from kvpass.planning.plan import Plan, make_plan
@@ -40,6 +41,7 @@ def _rewrites(plan: Plan) -> list[Pass]:
     placement = plan.placement
     return [
         InjectCausalMask(plan.context),
+        ReduceAngles(),
         InjectRows(),
         ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
         Shard(placement.devices, placement.split),
@@ -72,7 +74,7 @@ def run_pipeline(
         with staging(folder) as new:
             text = save_text_files(checkpoint, model, new)
             with stage("lowering"):
-                offload = [OffloadToKernels(options.architecture)] if options.kernels else []
+                offload = [OffloadToKernels(options.architecture.name)] if options.kernels else []
                 run_passes(
                     module, [*offload, FoldWeights(weights.read, new / WEIGHTS_FILE), LowerAttention()]
                 )

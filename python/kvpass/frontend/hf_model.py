@@ -1,5 +1,6 @@
 """Loads a checkpoint through transformers, which knows how its keys are renamed, fused and tied."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -88,6 +89,10 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
         raise KVPassError(
             f"{key} is {list(saved)} in the checkpoint, but the config makes it {list(expected)}"
         )
+    # A config with too few layers would leave the rest out, and run.
+    used = {re.sub(r"\.\d+\.", ".", key) for key in model.state_dict()}
+    if unused := sorted(key for key in report["unexpected_keys"] if re.sub(r"\.\d+\.", ".", key) in used):
+        raise KVPassError(f"the config has no use for {unused[0]}, so it does not describe this checkpoint")
     return model.eval()
 
 

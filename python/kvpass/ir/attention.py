@@ -154,10 +154,12 @@ def attention_ops(module: ir.Operation) -> list[ir.Operation]:
 
 
 def decoder_function(module: ir.Operation) -> ir.Operation:
-    """The one function with attention in it."""
+    """The one function with attention in it, checked."""
     found = [function for function in functions(module) if ops_in(function, ATTENTION)]
     if not found:
         raise RefusalError(module, f"found no {ATTENTION}; run raise-attention first")
     if len(found) > 1:
         raise RefusalError(found[1], "more than one function has attention; keep only the decoder")
+    for op in ops_in(found[0], ATTENTION):
+        Attention.read(op)  # refuses a malformed one
     return found[0]

@@ -19,13 +19,13 @@ Axes = list[int | None]
 POINTWISE = frozenset(
     f"aten.{name}"
     for name in """
-    abs add.Scalar add.Tensor __and__.Tensor __or__.Tensor bitwise_and.Tensor bitwise_not bitwise_or.Tensor
-    clamp clamp_max clamp_min cos div.Scalar div.Scalar_mode div.Tensor div.Tensor_mode elu eq.Scalar eq.Tensor
-    erf exp expm1 floor ge.Scalar ge.Tensor gelu gt.Scalar gt.Tensor hardtanh le.Scalar le.Tensor leaky_relu log
-    log1p logical_and logical_not logical_or lt.Scalar lt.Tensor masked_fill.Scalar masked_fill.Tensor maximum
+    abs add.Scalar add.Tensor bitwise_and.Tensor bitwise_not bitwise_or.Tensor clamp clamp_max clamp_min cos
+    div.Scalar div.Scalar_mode div.Tensor div.Tensor_mode elu eq.Scalar eq.Tensor erf exp expm1 floor
+    ge.Scalar ge.Tensor gelu gt.Scalar gt.Tensor hardtanh le.Scalar le.Tensor leaky_relu log log1p
+    logical_and logical_not logical_or lt.Scalar lt.Tensor masked_fill.Scalar masked_fill.Tensor maximum
     minimum mish mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg ones_like pow.Scalar pow.Tensor_Scalar
-    pow.Tensor_Tensor reciprocal relu remainder.Scalar rsqrt rsub.Scalar sigmoid silu sin softplus sqrt square
-    sub.Scalar sub.Tensor tanh to.dtype where.ScalarOther where.ScalarSelf where.self zeros_like
+    pow.Tensor_Tensor reciprocal relu remainder.Scalar rsqrt rsub.Scalar sigmoid silu sin softplus sqrt
+    square sub.Scalar sub.Tensor tanh to.dtype where.ScalarOther where.ScalarSelf where.self zeros_like
     """.split()  # noqa: SIM905
 ) | {ALL_REDUCE}
 
@@ -91,7 +91,9 @@ def _matmul(op: ir.Operation, axis: int) -> Axes | None:
         return None
     if axis < _rank(op) - 2:
         return _broadcast(op, axis)
-    return [left.rank - 2, None] if axis == _rank(op) - 2 else [None, right.rank - 1]
+    if axis == _rank(op) - 2:
+        return [left.rank - 2, None]
+    return [None, right.rank - 1]
 
 
 def _lookup(op: ir.Operation, axis: int) -> Axes | None:
@@ -100,7 +102,7 @@ def _lookup(op: ir.Operation, axis: int) -> Axes | None:
 
 def _attention(op: ir.Operation, axis: int) -> Axes | None:
     """Tokens do meet here, but in the one way that a cache can stand in for."""
-    return [2, 2, 2] + [0] * (len(op.operands) - 3) if axis == 2 else None
+    return [2, 2, 2, *[0] * (len(op.operands) - 3)] if axis == 2 else None
 
 
 _REDUCTIONS = ("mean.dim", "sum.dim_IntList", "amax", "var.correction", "var.dim")

@@ -44,6 +44,8 @@ def evaluate(
             arguments = [_as_typed(*pair) for pair in zip(op.operands, arguments, strict=True)]
         result = _run(op, arguments)
         values.update(zip(op.results, result if len(op.results) > 1 else [result], strict=True))
+    if value not in values:
+        raise RefusalError(value.owner.owner.operation, "it is an input of the function")
     return values[value]
 
 

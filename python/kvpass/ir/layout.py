@@ -74,7 +74,7 @@ def move(op: ir.Operation, array: np.ndarray) -> np.ndarray | None:
 
 
 def origins(value: ir.Value) -> Iterator[tuple[ir.Value, np.ndarray]]:
-    """The value and each one it is moved from, nearest first, with the number there of each of its elements."""
+    """The value and each one it is moved from, nearest first, with its elements' numbers there."""
     elements = numbered(value)
     while True:
         yield value, elements

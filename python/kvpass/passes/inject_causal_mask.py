@@ -20,6 +20,7 @@ from kvpass.ir.graph import ancestors, literal, name_of, ops_in, producer
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of
 from kvpass.passes.scores import HIDDEN
+from kvpass.planning.placement import Placement
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def _is_size(op: ir.Operation) -> bool:
 
 def _probe_lengths(mask: ir.Value, context: int) -> list[int]:
     """A long context is not tried in full: a mask changes its pattern only where its constants say."""
-    numbers = []
+    numbers: list[Any] = []
     for op in ancestors([mask], stop=_is_size):
         numbers += shape_of(op.results[0]) if is_tensor(op.results[0]) else [literal(op.results[0])]
     scales = [abs(int(each)) for each in numbers if isinstance(each, int | float) and abs(each) < context]
@@ -93,6 +94,9 @@ def _window_of(op: ir.Operation, function: ir.Operation, attention: Attention, c
 class InjectCausalMask:
     name: ClassVar[str] = "inject-causal-mask"
     context: int = 4096  # the mask must be causal up to this length
+
+    def __post_init__(self) -> None:
+        Placement(context=self.context)
 
     def run(self, module: ir.Operation) -> None:
         function = decoder_function(module)

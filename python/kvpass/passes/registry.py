@@ -1,4 +1,4 @@
-"""Every pass by its flag, in the order that an export runs them."""
+"""The target-neutral passes, in the order that an export runs them."""
 
 from kvpass.ir.pass_manager import Pass
 from kvpass.passes.inject_causal_mask import InjectCausalMask
@@ -6,18 +6,19 @@ from kvpass.passes.inject_kv_cache import InjectKVCache
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
+from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
 from kvpass.passes.simplify import Simplify
 
-_IN_ORDER: list[type[Pass]] = [
+NEUTRAL_PASSES: list[type[Pass]] = [
     Simplify,
     RaiseAttention,
     InjectCausalMask,
+    ReduceAngles,
     InjectRows,
     ReplicateKVHeads,
     Shard,
     InjectKVCache,
     LowerAttention,
 ]
-PASSES = {each.name: each for each in _IN_ORDER}

@@ -25,7 +25,7 @@ Indices = tuple[int, ...]
 class Selector:
     """Builds selections before one op. With `devices`, their projections are divided among those."""
 
-    def __init__(self, before: ir.Operation, devices: Sequence[int] = ()) -> None:
+    def __init__(self, before: ir.Operation, devices: Sequence[int | None] = (None,)) -> None:
         self._before = before
         self._devices = devices
         self._done: dict[tuple[ir.Value, int, Indices], ir.Value] = {}
@@ -45,7 +45,7 @@ class Selector:
     def _select(self, value: ir.Value, axis: int, indices: Indices) -> ir.Value:
         op = producer(value)
         # Even all of a projection's columns are worth selecting if that divides them among devices.
-        if indices == tuple(range(shape_of(value)[axis])) and len(self._devices) <= 1:
+        if indices == tuple(range(shape_of(value)[axis])) and len(self._devices) == 1:
             return value
         if op is not None and not is_constant(value):
             for rule in (
@@ -65,7 +65,7 @@ class Selector:
         if name_of(op) != "aten.linear" or axis != type_of(op.result).rank - 1:
             return None
         source, weight, bias = op.operands
-        devices, plain, pieces = self._devices or [None], self._builder(op), []
+        devices, plain, pieces = self._devices, self._builder(op), []
         for device, run in zip(devices, split_evenly(len(indices), len(devices)), strict=True):
             if rows := indices[run.start : run.stop]:
                 own_bias = plain.take(bias, 0, rows) if is_tensor(bias) else None
@@ -81,7 +81,7 @@ class Selector:
         order = sorted(
             range(len(shape)), key=lambda each: (each > 0 or shape[0] != 1, shape[each] != DYNAMIC)
         )
-        row = self.select(source, -1, columns.take(indices, axis).ravel())
+        row = self.select(source, -1, columns.take(indices, axis).ravel().tolist())
         builder = self._builder(op)
         return builder.permute(builder.view(row, [shape[each] for each in order]), np.argsort(order).tolist())
 
@@ -127,8 +127,9 @@ class Selector:
 def _is_part_of_heads(value: ir.Value) -> bool:
     """RoPE's halves should be cut from the selected heads, and not get projections of their own."""
     op = produced_by(value, "aten.slice.Tensor")
-    is_narrower = op is not None and shape_of(op.operands[0])[-1] != shape_of(value)[-1]
-    return is_narrower and not is_row_per_token(op.operands[0])
+    if op is None or is_row_per_token(op.operands[0]):
+        return False
+    return shape_of(op.operands[0])[-1] != shape_of(value)[-1]
 
 
 def _needs_whole_operand(op: ir.Operation, axes: Axes) -> bool:

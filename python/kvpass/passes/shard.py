@@ -92,7 +92,8 @@ class _Sharder:
         return selected
 
     def split_attention(self, op: ir.Operation, shards: Sequence[HeadShard]) -> None:
-        attention, outputs, shares = Attention.read(op), [], []
+        attention, outputs = Attention.read(op), []
+        shares: list[Share] = []
         for heads, group in groupby(range(self.devices), key=lambda device: shards[device].query_heads):
             devices = list(group)
             needed = [attention.head_map[head] for head in heads]
@@ -129,7 +130,8 @@ class _Sharder:
 
     def split_inputs(self, linear: ir.Operation, shares: list[Share]) -> None:
         source, weight, bias = linear.operands
-        plain, partials = Builder(linear), []
+        plain = Builder(linear)
+        partials: list[ir.Value] = []
         for devices, columns in shares:
             # A group of several devices has joined its heads' outputs; there is no projection left to divide.
             held = self.select(linear, (devices[:1], columns), source, -1)

@@ -7,7 +7,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from iree.compiler import ir
 
@@ -16,6 +16,7 @@ from kvpass.ir.graph import (
     UNKNOWN,
     erase_dead_ops,
     functions,
+    items_of,
     literal,
     name_of,
     ops_in,
@@ -68,8 +69,8 @@ def _slice(op: ir.Operation) -> Replacement:
 
 def _transpose(op: ir.Operation) -> Replacement:
     order = list(range(type_of(op.result).rank))
-    first, second = [literal(operand) for operand in op.operands[1:]] or (0, -1)
-    if UNKNOWN in (first, second) or not order:
+    first, second = [literal(operand) for operand in op.operands[1:]] or (-2, -1)
+    if UNKNOWN in (first, second) or len(order) < 2:
         return None
     order[first], order[second] = order[second], order[first]
     return [Builder(op).permute(op.operands[0], order)]
@@ -92,11 +93,23 @@ def _view(op: ir.Operation) -> Replacement:
     return [Builder(op).view(source, shape)]
 
 
+def _bitwise(op: ir.Operation) -> Replacement:
+    name = name_of(op).replace("aten.__", "bitwise_").replace("__", "")
+    return [Builder(op).aten(name, type_of(op.result), *op.operands)]
+
+
+def _cat(op: ir.Operation) -> Replacement:
+    pieces, axis = items_of(op.operands[0]), literal(op.operands[1])
+    filled = [piece for piece in pieces if is_tensor(piece) and 0 not in shape_of(piece)]
+    is_plain = axis is not UNKNOWN and all(map(is_tensor, pieces)) and shape_of(op.result)[axis] != DYNAMIC
+    return [Builder(op).cat(filled, axis)] if is_plain and 0 < len(filled) < len(pieces) else None
+
+
 def _unpacked_split(op: ir.Operation) -> Replacement:
     split = produced_by(
         op.operands[0], "aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes", "aten.chunk"
     )
-    axis = UNKNOWN if split is None else literal(split.operands[2])
+    axis: Any = UNKNOWN if split is None else literal(split.operands[2])
     if split is None or axis is UNKNOWN or shape_of(split.operands[0])[axis] == DYNAMIC:
         return None
     pieces, start = [], 0
@@ -130,10 +143,12 @@ _PATTERNS = {
     **_for_each("alias clone contiguous detach expand expand_as lift_fresh_copy", _copy),
     **_for_each("to.device to.dtype to.dtype_layout to.other _to_copy type_as", _conversion),
     **_for_each("view reshape _unsafe_view view_as flatten.using_ints unflatten.int squeeze.dims", _view),
-    **_for_each("transpose.int t", _transpose),
+    **_for_each("transpose.int t mT", _transpose),
     **_for_each("mul.Scalar div.Scalar", _times_one),
     **_for_each("matmul mm", _matmul),
+    **_for_each("__and__.Tensor __or__.Tensor", _bitwise),
     "aten.addmm": _addmm,
+    "aten.cat": _cat,
     "aten.dropout": _dropout,
     "aten.permute": _permute,
     "aten.slice.Tensor": _slice,

@@ -14,9 +14,7 @@ from kvpass.runtime.workers import Workers, waking_politely
 
 def _check_host(target: Target) -> None:
     if target.machine != host_machine():
-        raise KVPassError(
-            f"the artifact is for {target.machine}, not {host_machine()}; export the model on this host"
-        )
+        raise KVPassError(f"the artifact is for {target.machine}, not {host_machine()}; export it here")
     if missing := sorted(set(target.cpu_features) - host_cpu_features()):
         raise KVPassError(
             f"the artifact needs {', '.join(missing)}, which this CPU lacks; export it here, or with --arch portable"
@@ -48,7 +46,7 @@ class Engine:
         return [results.get_variant(device) for device in range(len(results))]
 
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
-        """The module's `forward`: tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
+        """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
         device, arguments, results = self._devices[0], rt.VmVariantList(len(lists)), rt.VmVariantList(1)
         for values in lists:
             view = device.allocator.allocate_buffer_copy(

@@ -53,7 +53,7 @@ class Model:
             slot = next((slot for slot in range(count) if slot not in self._slots), None)
             if slot is None:
                 raise KVPassError(
-                    f"all {count} sequence slots are in use; close one, or export with a higher --max-sequences"
+                    f"all {count} sequence slots are in use; close one, or export with more --max-sequences"
                 )
             sequence = self._slots[slot] = Sequence(self, slot)
             return sequence
@@ -141,7 +141,9 @@ class Model:
         """Runs each sequence's new tokens as one flat batch. Lengths change only if all of it succeeds."""
         runs = [self._token_ids(each) for each in ids]
         with self._using(*sequences):
-            tokens, slots, indices = [], [], []
+            tokens: list[int] = []
+            slots: list[int] = []
+            indices: list[int] = []
             for sequence, run in zip(sequences, runs, strict=True):
                 self._check_room(len(sequence), len(run))
                 tokens += run

@@ -1,7 +1,6 @@
 """Chooses the next token from logits."""
 
 import math
-from numbers import Real
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.sequence import whole_number
 
 _FIRST_GUESS_AT_NUCLEUS = 256
+_NUMBER = (int, float, np.floating)
 
 
 def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
@@ -21,11 +21,11 @@ class Sampler:
     """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy."""
 
     def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
-        if not isinstance(temperature, Real) or not 0 <= temperature < math.inf:
+        if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
             raise KVPassError(f"--temperature must be 0 or more, not {temperature!r}")
-        if not isinstance(top_p, Real) or not 0 < top_p <= 1:
+        if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
             raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r}")
-        self._temperature, self._top_p = temperature, top_p
+        self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
         self._random = np.random.default_rng(None if seed is None else whole_number(seed, "--seed", 0))
 

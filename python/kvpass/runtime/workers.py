@@ -14,7 +14,7 @@ from kvpass.artifact.host import host_cores
 from kvpass.runtime.sequence import whole_number
 
 MAX_THREADS_PER_DEVICE = 255  # IREE counts a dispatch's workers in one byte
-_SPIN_MICROSECONDS = 0
+_SPIN_MICROSECONDS = 100
 
 # A driver reads its worker count from flags that the whole process shares.
 _FLAGS_LOCK = threading.Lock()
@@ -33,22 +33,22 @@ class Workers:
         total = (
             min(len(self._cores), most) if threads is None else whole_number(threads, "--threads", 1, most)
         )
+        # Devices wait for each other twice a layer, and waking takes longer than most of those waits.
+        spin = _SPIN_MICROSECONDS if 1 < devices <= total <= len(self._cores) else 0
         self.devices: list[rt.HalDevice] = []
         with _FLAGS_LOCK:
             before = _thread_ids()
             for device in range(devices):
                 own = max(total // devices + (device < total % devices), 1)
-                parse_flags(
-                    f"--task_topology_group_count={own}", f"--task_worker_spin_us={_SPIN_MICROSECONDS}"
-                )
+                parse_flags(f"--task_topology_group_count={own}", f"--task_worker_spin_us={spin}")
                 self.devices.append(create_hal_driver("local-task").create_default_device())
             self._new_threads = sorted(_thread_ids() - before)
 
     def pin(self) -> None:
-        """Gives each worker a core, if they fill the host. Call it once they have started and named themselves.
+        """Gives each worker a core, if they fill the host. Call it once they have named themselves.
 
-        A worker is woken while the calling thread still runs, so Linux often queues it behind another worker,
-        for milliseconds. Fewer workers are left free, so that two processes do not pick the same cores.
+        A worker is woken while the calling thread still runs, so Linux often queues it behind another
+        worker, for milliseconds. Fewer workers are left free, so that two processes do not pick one core.
         """
         with suppress(OSError):
             named = [(each, (_THREADS / str(each) / "comm").read_text()) for each in self._new_threads]

@@ -11,7 +11,7 @@ from kvpass.ir.attention import ATTENTION, attention_ops
 from kvpass.ir.devices import LOOKUP
 from kvpass.ir.diagnostics import describe
 from kvpass.ir.graph import erase_if_dead, functions, name_of, ops_in
-from kvpass.targets.cpu.architectures import Architecture
+from kvpass.targets.cpu.architectures import find_architecture
 from kvpass.targets.cpu.dispatch import KernelCalls
 from kvpass.targets.cpu.offload_attention import offload_attention
 from kvpass.targets.cpu.offload_linear import offload_embedding, offload_linear
@@ -24,7 +24,7 @@ _HEAVY_OPS = (ATTENTION, "aten.linear", "aten.matmul", "aten.mm", "aten.bmm")
 @dataclass(frozen=True)
 class OffloadToKernels:
     name: ClassVar[str] = "offload-to-kernels"
-    architecture: Architecture
+    arch: str = "portable"
 
     def run(self, module: ir.Operation) -> None:
         calls = KernelCalls()
@@ -39,13 +39,13 @@ class OffloadToKernels:
                     offload_embedding(op, calls)
                 else:
                     projections += offload_linear(op, calls)
-        calls.define(module, self.architecture)
+        calls.define(module, find_architecture(self.arch))
         log.info(
             "%s: %d attention blocks and %d projections use %s kernels",
             self.name,
             blocks,
             projections,
-            self.architecture.name,
+            self.arch,
         )
         heavy = [op for function in functions(module) for op in ops_in(function, *_HEAVY_OPS)]
         for what, count in sorted(

@@ -1,4 +1,4 @@
-"""Hands cached attention to the kernels, with RoPE and per-head norms, after one projection for Q, K and V."""
+"""Hands cached attention to the kernels, with RoPE and per-head norms, after one fused projection."""
 
 from iree.compiler import ir
 

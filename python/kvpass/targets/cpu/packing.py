@@ -41,7 +41,7 @@ def _pad_rows(builder: Builder, value: ir.Value, multiple: int) -> ir.Value:
 
 
 def _in_panels(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:
-    """[panel][half][16][...]: the rows of one weight or bias, or a gate's and an up projection's side by side."""
+    """[panel][half][16][...]: the rows of one part, or of a gate and an up projection side by side."""
     halves = 2 // len(parts)
     padded = [_pad_rows(builder, part, halves * HALF) for part in parts]
     panels, rest = shape_of(padded[0])[0] // (halves * HALF), shape_of(parts[0])[1:]

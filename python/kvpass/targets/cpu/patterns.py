@@ -6,11 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 from iree.compiler import ir
 
-from kvpass.ir.graph import items_of, literal, name_of, produced_by, producer
+from kvpass.ir.graph import items_of, literal, name_of, produced_by
 from kvpass.ir.layout import is_row_per_token, numbered, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
 from kvpass.targets.cpu.kernel_abi import Activation, NormKind
+
+_ACTIVATIONS = {
+    ("aten.silu",): Activation.SILU,
+    ("aten.relu",): Activation.RELU,
+    ("aten.gelu", "none"): Activation.GELU,
+    ("aten.gelu", "tanh"): Activation.GELU_TANH,
+}
 
 
 def both_orders(op: ir.Operation | None) -> Iterator[tuple[ir.Value, ir.Value]]:
@@ -90,16 +97,10 @@ def match_norm(value: ir.Value) -> Norm | None:
 
 def match_activation(value: ir.Value) -> tuple[Activation, ir.Value]:
     """The activation that made a value, and its input; the identity if there is none."""
-    op = producer(value)
-    match "" if op is None else name_of(op):
-        case "aten.silu":
-            return Activation.SILU, op.operands[0]
-        case "aten.relu":
-            return Activation.RELU, op.operands[0]
-        case "aten.gelu" if literal(op.operands[1]) in ("none", "tanh"):
-            return Activation.GELU if literal(
-                op.operands[1]
-            ) == "none" else Activation.GELU_TANH, op.operands[0]
+    if op := produced_by(value, "aten.silu", "aten.relu", "aten.gelu"):
+        spelling = (name_of(op), *map(literal, op.operands[1:]))
+        if spelling in _ACTIVATIONS:
+            return _ACTIVATIONS[spelling], op.operands[0]
     return Activation.IDENTITY, value
 
 

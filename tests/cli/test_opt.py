@@ -1,0 +1,84 @@
+import io
+from pathlib import Path
+
+import pytest
+
+import kvpass
+from kvpass.cli.opt import main
+from support.commands import run_tool
+
+LAYER = Path(__file__).parents[1] / "lit" / "Inputs" / "layer.mlir"
+PIPELINE = ["--raise-attention", "--inject-causal-mask=context=96", "--inject-rows"]
+PIPELINE += ["--replicate-kv-heads=repeat=3", "--inject-kv-cache=context=96"]
+
+
+@pytest.fixture
+def opt(capsys, monkeypatch):
+    def run(*arguments, stdin=b""):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        capsys.readouterr()
+        return main(list(map(str, arguments))), *capsys.readouterr()
+
+    return run
+
+
+def test_the_ir_is_printed_after_each_pass():
+    done = run_tool(
+        "kvpass-opt",
+        "--inject-rows",
+        "--inject-kv-cache",
+        "--mlir-print-ir-after-all",
+        input=LAYER.read_text(),
+    )
+    assert done.returncode == 0
+    first, second = done.stderr.split("IR Dump After ")[1:]
+    assert "inject-rows" in first.splitlines()[0] and "cache = " not in first
+    assert "inject-kv-cache" in second.splitlines()[0] and done.stdout.strip() in second
+
+
+def test_the_pipeline_twice_changes_nothing_more(tiny, tmp_path, opt):
+    folder = kvpass.export_model(tiny(), tmp_path / "ir", compile_to="torch")
+    assert opt(folder / "model.torch.mlir", *PIPELINE, "-o", tmp_path / "once.mlir")[:2] == (0, "")
+    once = (tmp_path / "once.mlir").read_text()
+    assert once.count("head_map = [0, 1, 2, 3, 4, 5], kv_repeat = 3") == 2
+    assert opt(*PIPELINE, tmp_path / "once.mlir")[:2] == (0, once)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_as_an_editor_saves_it(opt, encoding):
+    text = f"{LAYER.read_text()}// -----\n{LAYER.read_text()}"
+    clean = opt("--split-input-file", stdin=text.encode())
+    assert clean[1].count("func.func") == 2
+    assert opt("--split-input-file", stdin=text.replace("\n", "\r\n").encode(encoding)) == clean
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "message"),
+    [
+        ([], b"\nfunc.func @f(", "<stdin>:2: error: expected"),
+        ([], b"\xff\x00\x80", "neither MLIR text nor bytecode"),
+        (["missing.mlir"], b"", "cannot read missing.mlir"),
+        (["--raise-attention"], b"", "found no attention"),
+        (["--shard=pieces=2"], b"", "--shard has no option 'pieces'; it has devices, split"),
+        (["--shard=devices=two"], b"", "--devices must be a whole number"),
+        (["--inject-causal-mask=context=0"], b"", "--context must be a whole number"),
+        (
+            ["--inject-rows"],
+            LAYER.read_bytes().replace(b"[0, 0, 1, 1]", b"[0, 0, 1, 7]"),
+            "malformed kvpass.attention",
+        ),
+    ],
+)
+def test_bad_input_writes_nothing(opt, tmp_path, arguments, stdin, message):
+    status, out, err = opt(*arguments, "-o", tmp_path / "out.mlir", stdin=stdin)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not list(tmp_path.iterdir())
+
+
+def test_diagnostics_that_differ_from_the_expected_fail(opt):
+    text = b"// expected-error @+1 {{something else}}\nmodule {}\n"
+    status, _, err = opt("--raise-attention", "--verify-diagnostics", stdin=text)
+    assert status == 1
+    assert "<stdin>:2: error: unexpected error: found no attention" in err
+    assert 'expected error "something else" was not produced' in err

@@ -1,0 +1,205 @@
+"""What an export writes, reuses and refuses."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import safetensors.torch
+import torch
+
+import kvpass
+from kvpass.exporter import pipeline
+from kvpass.exporter.options import ExportOptions, export_hash
+from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.planning.placement import Placement
+from kvpass.targets.cpu.architectures import find_architecture
+from support.commands import run_kvpass, run_tool
+from support.matching import assert_matches
+from support.tiny_models import edit_config
+
+
+@pytest.fixture
+def own_checkpoint(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "checkpoint")
+
+
+def manifest_of(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+def edit_weights(folder, change):
+    tensors = {
+        key: each.clone() for key, each in safetensors.torch.load_file(folder / "model.safetensors").items()
+    }
+    change(tensors)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+def test_the_module_entry_point_logs_each_stage_and_prints_the_folder(tiny, tmp_path):
+    done = run_tool("python", "-m", "kvpass.export", tiny(), "-o", tmp_path / "out", "--kv-repeat", 3)
+    assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'out'}\n")
+    for line in ("2 attention blocks of 6 query / 2 KV heads", "KV heads 2 -> 6", "2 caches, 36,864 bytes"):
+        assert line in done.stderr
+    manifest = manifest_of(tmp_path / "out")
+    assert (manifest["original_kv_heads"], manifest["effective_kv_heads"]) == (2, 6)
+    assert manifest["tool_versions"]["iree-base-compiler"].startswith("3.")
+
+
+def test_exports_are_found_again_and_never_collide(tiny, monkeypatch):
+    plain, repeated = kvpass.export_model(tiny()), kvpass.export_model(tiny(), kv_repeat=3)
+    assert plain != repeated
+    assert [manifest_of(each)["effective_kv_heads"] for each in (plain, repeated)] == [2, 6]
+    monkeypatch.setattr(pipeline, "run_pipeline", lambda *_: pytest.fail("exported again"))
+    assert kvpass.export_model(tiny()) == plain
+    assert kvpass.export_model(tiny(), repeated, kv_repeat=3) == repeated
+
+
+def test_the_hash_covers_every_option_and_the_tools(monkeypatch):
+    base = ExportOptions(Placement(), "cpu", find_architecture("portable"), "checkpoint", kernels=True)
+    placements = {
+        "devices": 2,
+        "split": "tokens",
+        "kv_repeat": 2,
+        "context": 9,
+        "max_sequences": 2,
+        "kv_dtype": "f32",
+    }
+    variants = [replace(base, placement=Placement(**{key: value})) for key, value in placements.items()]
+    variants += [base, replace(base, weights="f16"), replace(base, kernels=False)]
+    variants.append(replace(base, architecture=replace(base.architecture, name="other")))
+    hashes = [export_hash("model", each) for each in variants] + [export_hash("another", base)]
+    monkeypatch.setattr("importlib.metadata.version", lambda tool: "0")
+    assert len({*hashes, export_hash("model", base)}) == len(hashes) + 1
+
+
+def test_a_checkpoint_is_known_by_its_contents(tiny, own_checkpoint):
+    identities = [find_checkpoint(own_checkpoint).identity()]
+    assert identities == [find_checkpoint(tiny()).identity()]
+    edit_weights(own_checkpoint, lambda tensors: tensors["model.norm.weight"][3].add_(1))
+    identities.append(find_checkpoint(own_checkpoint).identity())
+    edit_config(own_checkpoint, rms_norm_eps=0.5)
+    assert len({*identities, find_checkpoint(own_checkpoint).identity()}) == 3
+
+
+def test_another_export_replaces_an_artifact_only_when_it_is_whole(tiny, compiled, tmp_path, monkeypatch):
+    folder = shutil.copytree(compiled(tiny()), tmp_path / "parent" / "out")
+    (folder / "notes.txt").write_text("mine")
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pipeline, "compile_module", interrupt)
+        kvpass.export_model(tiny(), folder, context=50)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+    kvpass.export_model(tiny(), folder, context=50)
+    assert manifest_of(folder)["interface"]["context"] == 50
+    assert (folder / "notes.txt").read_text() == "mine"
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_folder_of_other_files_is_left_alone(own_checkpoint):
+    with pytest.raises(kvpass.KVPassError, match="is not a kvpass artifact"):
+        kvpass.export_model(own_checkpoint, own_checkpoint)
+    assert (own_checkpoint / "model.safetensors").exists()
+
+
+def test_stopping_early_writes_ir_without_weights(tiny, tmp_path, capsys):
+    for stage in ("torch", "passes"):
+        assert run_kvpass(capsys, "export", tiny(), "-o", tmp_path / "ir", "--compile-to", stage)[0] == 0
+    traced, rewritten = (
+        (tmp_path / "ir" / f"model.{stage}.mlir").read_text() for stage in ("torch", "passes")
+    )
+    assert "torch.aten.softmax" in traced and "kvpass.attention" not in traced
+    assert rewritten.count('"kvpass.attention"') == 2
+    assert 'key = "model.layers.1.mlp.up_proj.weight"' in traced and "dense_resource" not in traced
+    assert not (tmp_path / "ir" / "model.vmfb").exists()
+
+
+def test_a_reading_of_the_config_that_the_trace_contradicts(tiny, monkeypatch):
+    plan = kvpass.plan(tiny(num_key_value_heads=3))
+    monkeypatch.setattr(pipeline, "make_plan", lambda *_: plan)
+    with pytest.raises(kvpass.KVPassError, match="layer 0 has 3 KV heads, but the trace has 2"):
+        kvpass.export_model(tiny())
+
+
+def test_a_config_as_an_editor_saves_it_and_bin_weights(own_checkpoint, compiled, tiny):
+    path = own_checkpoint / "config.json"
+    values = json.loads(path.read_text()) | {"num_key_value_heads": 2.0, "dtype": "bfloat16"}
+    path.write_bytes(
+        json.dumps(dict(reversed(values.items())), indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    )
+    torch.save(
+        safetensors.torch.load_file(tiny() / "model.safetensors"), own_checkpoint / "pytorch_model.bin"
+    )
+    (own_checkpoint / "model.safetensors").unlink()
+    assert_matches(lambda _: compiled(own_checkpoint), tiny())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--kv-repeat", 2], "the factors that fit are 1, 3"),
+        (["--context", 0], "--context must be a whole number"),
+        (["--weights", "int3"], "--weights must be one of checkpoint, f32, f16, bf16"),
+        (["--target", "tpu"], "--target must be one of cpu"),
+        (["--arch", "z80"], "--arch must be one of"),
+        (["--compile-to", "llvm"], "--compile-to must be one of torch, passes, vmfb"),
+    ],
+)
+def test_bad_options(tiny, tmp_path, capsys, flags, message):
+    status, out, err = run_kvpass(capsys, "export", tiny(), "-o", tmp_path / "out", *flags)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert message in err
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda folder: (folder / "model.safetensors").unlink(), "holds no weights"),
+        (lambda folder: (folder / "config.json").unlink(), "holds no config.json"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"\x10" * 99), "cannot load the weights"),
+        (
+            lambda folder: edit_weights(folder, lambda tensors: tensors.pop("model.norm.weight")),
+            "lacks model.norm.weight",
+        ),
+        (
+            lambda folder: edit_config(folder, num_key_value_heads=3),
+            r"\[16, 48\] in the checkpoint, but the config",
+        ),
+        (lambda folder: edit_config(folder, num_hidden_layers=1), "no use for model.layers.1."),
+        (lambda folder: edit_config(folder, model_type="homemade"), "own code is not run"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
+    ],
+)
+def test_bad_checkpoints(own_checkpoint, damage, message):
+    damage(own_checkpoint)
+    with pytest.raises(kvpass.KVPassError, match=message):
+        kvpass.export_model(own_checkpoint)
+
+
+def test_weights_that_f16_cannot_hold(own_checkpoint):
+    edit_weights(own_checkpoint, lambda tensors: tensors["lm_head.weight"][0, 0].fill_(1e6))
+    with pytest.raises(kvpass.KVPassError, match=r"lm_head\.weight has values too large for f16"):
+        kvpass.export_model(own_checkpoint, weights="f16")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "options", "message"),
+    [
+        ("gpt2", {}, {"context": 97}, "learned only 96 positions; use --context 96"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
+            {},
+            r"\.py:\d+",
+        ),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "recurrent layers"),
+    ],
+)
+def test_models_that_would_be_wrong(tiny, model_type, config, options, message):
+    with pytest.raises(kvpass.KVPassError, match=message):
+        kvpass.export_model(tiny(model_type, **config), **options)

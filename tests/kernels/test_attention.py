@@ -1,0 +1,162 @@
+import random
+
+import pytest
+import torch
+from torch.nn import functional
+
+from kvpass.targets.cpu.kernel_abi import ATTEND, CACHE_ELEMENTS, MAX_HEAD_WIDTH, WRITE_CACHE
+from support.buffers import DTYPES, as_tensor, fenced, unwritten
+
+LOWEST = torch.finfo(torch.float32).min
+SETTINGS = {
+    "key_width": 8,
+    "value_width": 8,
+    "has_norm": False,
+    "rotary_width": 0,
+    "slot_count": 1,
+    "capacity": 40,
+    "token_part": 0,
+    "token_parts": 1,
+    "epsilon": 1e-3,
+    "window": 0,
+    "has_lse": True,
+    "scale": 0.3,
+    "soft_cap": 0.0,
+}
+
+
+class Layer:
+    """The two kernels over one cache, which starts full of NaN."""
+
+    def __init__(self, run_kernel, dtype, head_map, **settings):
+        self.run, self.dtype, self.head_map = run_kernel, DTYPES[dtype], torch.tensor(head_map)
+        counts = {
+            "query_heads": len(head_map),
+            "kv_heads": head_map[-1] + 1,
+            "cache_type": CACHE_ELEMENTS[dtype],
+        }
+        self.constants = SETTINGS | settings | counts
+        vars(self).update(self.constants)
+        self.norm_weights = torch.rand(2, self.key_width) + 0.5
+        widths = self.key_width + self.value_width
+        self.cache = unwritten(self.slot_count, self.kv_heads, self.capacity, widths, dtype=self.dtype)
+        self.held = {}
+
+    def call(self, qkv, cos, sin, slots, indices, workgroups):
+        tokens = len(slots)
+        out, lse = unwritten(tokens, self.query_heads, self.value_width), unwritten(tokens, self.query_heads)
+        given = {"qkv": qkv, "norm_weights": self.norm_weights, "head_map": self.head_map}
+        given |= {"slots": torch.tensor(slots), "indices": torch.tensor(indices)}
+        given |= {"cos": cos, "sin": sin} if self.rotary_width else {}
+        buffers = {name: fenced(each) for name, each in given.items()} | {
+            "cache": self.cache,
+            "out": out,
+            "lse": lse,
+        }
+        for kernel in (WRITE_CACHE, ATTEND):
+            self.run(kernel, buffers, self.constants, tokens, workgroups)
+        return as_tensor(out, tokens, self.query_heads, -1), as_tensor(lse, tokens, -1)
+
+    def prepared(self, heads, weights, cos, sin):
+        heads = (
+            functional.rms_norm(heads, [self.key_width], weights, self.epsilon) if self.has_norm else heads
+        )
+        rotated, rest = heads[..., : self.rotary_width], heads[..., self.rotary_width :]
+        half = self.rotary_width // 2
+        turned = torch.cat([-rotated[..., half:], rotated[..., :half]], -1)
+        return torch.cat([rotated * cos[:, None] + turned * sin[:, None], rest], -1)
+
+    def check(self, slots, indices, workgroups):
+        tokens = len(slots)
+        query, key = (
+            torch.randn(tokens, heads, self.key_width) for heads in (self.query_heads, self.kv_heads)
+        )
+        value = torch.randn(tokens, self.kv_heads, self.value_width)
+        cos, sin = torch.rand(2, tokens, self.rotary_width)
+        qkv = torch.cat([each.flatten(1) for each in (query, key, value)], 1)
+        out, lse = self.call(qkv, cos, sin, slots, indices, workgroups)
+
+        query, key = (
+            self.prepared(*each, cos, sin) for each in zip((query, key), self.norm_weights, strict=True)
+        )
+        for token, place in enumerate(zip(slots, indices, strict=True)):
+            self.held[place] = [each[token].to(self.dtype).double()[self.head_map] for each in (key, value)]
+        # A key that is computed first may round the other way, which moves it by one 16-bit step.
+        is_exact = self.dtype == torch.float32 or not (self.has_norm or self.rotary_width)
+        tolerance = {"rtol": 0, "atol": 5e-5 if is_exact else 4 * torch.finfo(self.dtype).eps}
+        for token, (slot, index) in enumerate(zip(slots, indices, strict=True)):
+            first = max(index + 1 - self.window, 0) if self.window else 0
+            seen = [
+                self.held[slot, at]
+                for at in range(first, index + 1)
+                if at % self.token_parts == self.token_part
+            ]
+            if not seen:
+                assert not out[token].any() and (lse[token] == LOWEST).all()
+                continue
+            keys, values = (torch.stack(each, 1) for each in zip(*seen, strict=True))
+            scores = (keys @ query[token, :, :, None].double())[..., 0] * self.scale
+            scores = torch.tanh(scores / self.soft_cap) * self.soft_cap if self.soft_cap else scores
+            torch.testing.assert_close(
+                out[token].double(), (scores.softmax(-1)[:, None] @ values)[:, 0], **tolerance
+            )
+            torch.testing.assert_close(lse[token].double(), scores.logsumexp(-1), **tolerance)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
+    torch.manual_seed(0)
+    pick = random.Random(0).choice
+    for _ in range(16):
+        key_width, parts, context = pick([2, 6, 24, 64, 80]), pick([1, 1, 2, 3]), pick([9, 32, 45, 171])
+        layer = Layer(
+            run_kernel,
+            dtype,
+            pick([[0], [0, 1, 2], [0, 0, 0, 1, 1], [0, 1, 1, 1, 2], [0] * 13]),
+            key_width=key_width,
+            value_width=pick([key_width, 1, 33, 96]),
+            has_norm=pick([False, True]),
+            rotary_width=pick([0, 2, key_width]),
+            slot_count=2,
+            capacity=-(-context // parts),
+            token_part=pick(range(parts)),
+            token_parts=parts,
+            window=pick([0, 0, 1, 5, 37]),
+            soft_cap=pick([0.0, 0.0, 2.0, 50.0]),
+        )
+        layer.check([1] * 3 + [0] * 2, [0, 1, 2, 0, 1], pick([1, 14]))
+        layer.check([1] * (context - 5), list(range(3, context - 2)), pick([1, 3, 14]))
+        layer.check([0, 1], [2, context - 2], 14)
+        layer.check([1], [context - 1], 14)
+
+
+def test_the_widest_head(run_kernel):
+    torch.manual_seed(0)
+    layer = Layer(
+        run_kernel, "f32", [0] * 12, key_width=MAX_HEAD_WIDTH, value_width=MAX_HEAD_WIDTH, scale=0.04
+    )
+    layer.check([0] * 40, list(range(40)), 7)
+
+
+def test_tokens_outside_the_cache_touch_nothing(run_kernel):
+    layer = Layer(run_kernel, "f16", [0, 0])
+    before = layer.cache.copy()
+    out, _ = layer.call(torch.ones(5, 32), None, None, [0, 0, 1, -1, 2**40], [40, -1, 0, 0, 2**62], 1)
+    assert not out.any()
+    assert (layer.cache == before).all()
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_values_round_to_nearest_even(run_kernel, dtype):
+    exact = torch.arange(2**15 - 1, dtype=torch.int16).view(DTYPES[dtype]).float()
+    ties = exact[:-1] / 2 + exact[1:] / 2
+    values = torch.cat(
+        [exact, -ties, ties.nextafter(torch.tensor(0.0)), ties.nextafter(torch.tensor(torch.inf))]
+    )
+    values = torch.cat([values, torch.tensor([65519.9, 65520.0, 1e5, 3e38, 1e-30])])
+    values = functional.pad(values, (0, -len(values) % 32)).reshape(-1, 32)
+    tokens = len(values)
+    layer = Layer(run_kernel, dtype, [0], key_width=2, value_width=32, capacity=tokens, window=1)
+    layer.call(functional.pad(values, (4, 0)), None, None, [0] * tokens, list(range(tokens)), 1)
+    stored = as_tensor(layer.cache, -1, dtype=DTYPES[dtype])[2 * tokens :]
+    torch.testing.assert_close(stored, values.to(DTYPES[dtype]).flatten(), rtol=0, atol=0, equal_nan=True)

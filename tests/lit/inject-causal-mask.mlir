@@ -1,0 +1,223 @@
+// RUN: kvpass-opt %s --inject-causal-mask=context=6000 --split-input-file --verify-diagnostics | FileCheck %s
+
+// CHECK-LABEL: @additive
+// CHECK-SAME: %arg3: !torch.vtensor<[?],si64> {kvpass.role = "indices"}
+// CHECK-NEXT: "kvpass.attention"(%arg0, %arg1, %arg2, %arg3)
+// CHECK-SAME: {causal = true, head_map = [0, 0, 1, 1], optional_operands = ["indices"], original_kv_heads = 2 : i64, scale = 5.000000e-01 : f64}
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @additive(%q: !q, %k: !kv, %v: !kv) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  %seen = torch.constant.float 0.0
+  %hidden = torch.constant.float -3.0e38
+  %mask = torch.aten.where.Scalar %causal, %seen, %hidden : !bits, !torch.float, !torch.float -> !floats
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !floats) -> !q
+  return %out : !q
+}
+
+// -----
+
+// CHECK-LABEL: @long_window
+// CHECK: window = 5000 : i64
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @long_window(%q: !q, %k: !kv, %v: !kv) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  %window = torch.constant.int 5000
+  %near = torch.aten.lt.Scalar %distance, %window : !square, !torch.int -> !bits
+  %mask = torch.aten.logical_and %causal, %near : !bits, !bits -> !bits
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !bits) -> !q
+  return %out : !q
+}
+
+// -----
+
+// CHECK-LABEL: @window_beyond_the_context
+// CHECK-NOT: window =
+// CHECK: return
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @window_beyond_the_context(%q: !q, %k: !kv, %v: !kv) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  %window = torch.constant.int 6000
+  %near = torch.aten.lt.Scalar %distance, %window : !square, !torch.int -> !bits
+  %mask = torch.aten.logical_and %causal, %near : !bits, !bits -> !bits
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !bits) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @sees_the_next_token(%q: !q, %k: !kv, %v: !kv) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  %ahead = torch.constant.int -1
+  %mask = torch.aten.ge.Scalar %distance, %ahead : !square, !torch.int -> !bits
+  // expected-error @below {{neither causal nor a causal sliding window}}
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !bits) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @causal_with_a_late_gap(%q: !q, %k: !kv, %v: !kv) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  %gap = torch.constant.int 4500
+  %open = torch.aten.ne.Scalar %distance, %gap : !square, !torch.int -> !bits
+  %mask = torch.aten.logical_and %causal, %open : !bits, !bits -> !bits
+  // expected-error @below {{neither causal nor a causal sliding window}}
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !bits) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @biased(%q: !q, %k: !kv, %v: !kv) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  %seen = torch.constant.float 0.5
+  %hidden = torch.constant.float -3.0e38
+  %mask = torch.aten.where.Scalar %causal, %seen, %hidden : !bits, !torch.float, !torch.float -> !floats
+  // expected-error @below {{adds a bias}}
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !floats) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!square = !torch.vtensor<[?,?],si64>
+!bits = !torch.vtensor<[?,?],i1>
+!floats = !torch.vtensor<[?,?],f32>
+func.func @from_the_caller(%q: !q, %k: !kv, %v: !kv, %mask: !bits) -> !q {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
+  %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
+  // expected-error @below {{cannot show that the attention mask is causal}}
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
+      : (!q, !kv, !kv, !bits) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+func.func @bidirectional(%q: !q, %k: !kv, %v: !kv) -> !q {
+  // expected-error @below {{tokens see later ones}}
+  %out = torch.operator "kvpass.attention"(%q, %k, %v) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5}
+      : (!q, !kv, !kv) -> !q
+  return %out : !q
+}

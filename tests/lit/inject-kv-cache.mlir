@@ -1,0 +1,106 @@
+// RUN: kvpass-opt %s --inject-kv-cache="context=100 max-sequences=3 kv-dtype=bf16" \
+// RUN:   --split-input-file --verify-diagnostics 2>%t | FileCheck %s
+// RUN: FileCheck %s --check-prefix=LOG --input-file %t
+
+// 3 slots x 100 tokens x 2 KV heads, not 4 query heads, x (8 + 8) x 2 bytes
+// LOG: 1 caches, 19,200 bytes
+// CHECK-LABEL: @softmax_along_the_width
+// CHECK-SAME: %arg4: !torch.vtensor<[?],si64> {kvpass.role = "slots"}
+// CHECK: "kvpass.attention"(%arg0, %arg1, %arg2, %arg3, %arg4)
+// CHECK-SAME: cache = {capacity = 100 : i64, dtype = "bf16", name = "cache.0", slots = 3 : i64}
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+func.func @softmax_along_the_width(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpass.role = "indices"}) -> !q {
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %indices) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["indices"]}
+      : (!q, !kv, !kv, !list) -> !q
+  %none = torch.constant.none
+  %int3 = torch.constant.int 3
+  %result = torch.aten.softmax.int %out, %int3, %none : !q, !torch.int, !torch.none -> !q
+  return %result : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+func.func @softmax_along_the_tokens(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpass.role = "indices"}) -> !q {
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %indices) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["indices"]}
+      : (!q, !kv, !kv, !list) -> !q
+  %none = torch.constant.none
+  %int2 = torch.constant.int 2
+  // expected-error @below {{aten.softmax.int may mix tokens}}
+  %result = torch.aten.softmax.int %out, %int2, %none : !q, !torch.int, !torch.none -> !q
+  return %result : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+func.func @scaled_by_the_length(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpass.role = "indices"}) -> !q {
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %indices) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["indices"]}
+      : (!q, !kv, !kv, !list) -> !q
+  %int2 = torch.constant.int 2
+  // expected-error @below {{aten.size.int may mix tokens}}
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %result = torch.aten.mul.Scalar %out, %tokens : !q, !torch.int -> !q
+  return %result : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+func.func @view_across_the_tokens(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpass.role = "indices"}) -> !torch.vtensor<[1,?,32],f32> {
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %indices) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["indices"]}
+      : (!q, !kv, !kv, !list) -> !q
+  %int-1 = torch.constant.int -1
+  %int1 = torch.constant.int 1
+  %int32 = torch.constant.int 32
+  %shape = torch.prim.ListConstruct %int1, %int-1, %int32 : (!torch.int, !torch.int, !torch.int) -> !torch.list<int>
+  // expected-error @below {{aten.view may mix tokens}}
+  %result = torch.aten.view %out, %shape : !q, !torch.list<int> -> !torch.vtensor<[1,?,32],f32>
+  return %result : !torch.vtensor<[1,?,32],f32>
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+func.func @unknown_op(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpass.role = "indices"}) -> !q {
+  %out = torch.operator "kvpass.attention"(%q, %k, %v, %indices) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["indices"]}
+      : (!q, !kv, !kv, !list) -> !q
+  %none = torch.constant.none
+  %int2 = torch.constant.int 2
+  // expected-error @below {{aten.cumsum may mix tokens}}
+  %result = torch.aten.cumsum %out, %int2, %none : !q, !torch.int, !torch.none -> !q
+  return %result : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,4,?,8],f32>
+!kv = !torch.vtensor<[1,2,?,8],f32>
+func.func @not_yet_causal(%q: !q, %k: !kv, %v: !kv) -> !q {
+  // expected-error @below {{run inject-causal-mask first}}
+  %out = torch.operator "kvpass.attention"(%q, %k, %v) {
+      head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5}
+      : (!q, !kv, !kv) -> !q
+  return %out : !q
+}
+
+// -----
+
+// expected-error @below {{run raise-attention first}}
+module {
+}

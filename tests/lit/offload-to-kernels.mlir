@@ -1,0 +1,22 @@
+// RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache=context=50 --offload-to-kernels | FileCheck %s
+
+// CHECK: util.global private mutable @cache.0 {{.*}} : tensor<400xf16>
+// CHECK-LABEL: func.func @layer
+// Q, K and V are one projection.
+// CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x16xf32>
+// CHECK: %[[CACHE:[^ ]*]] = flow.dispatch @kernels::@write_cache_{{.*}} -> %cache.0
+// CHECK-NEXT: util.global.store %[[CACHE]], @cache.0
+// CHECK: flow.dispatch @kernels::@attend_{{.*}}%[[CACHE]]
+// The residuals and the activation fuse into the four other projections.
+// CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
+// CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x5xf32>
+// CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
+// CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x7xf32>
+// CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
+// CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x5xf32>
+// CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
+// CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x9xf32>
+// CHECK: path = "portable.o"
+
+// RUN: kvpass-opt %S/Inputs/layer.mlir --offload-to-kernels 2>&1 | FileCheck %s --check-prefix=UNCACHED
+// UNCACHED: no kernel takes kvpass.attention

@@ -1,0 +1,27 @@
+"""Arrays for the kernels' tests."""
+
+import ctypes
+import mmap
+
+import numpy as np
+import torch
+
+DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+
+
+def fenced(tensor):
+    """The tensor's bytes, ending where an unreadable page begins, so that any overrun crashes."""
+    data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
+    length = -(-data.size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE), np.uint8)
+    assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + length), mmap.PAGESIZE, 0) == 0
+    memory[length - data.size : length] = data
+    return memory[length - data.size : length]
+
+
+def as_tensor(buffer, *shape, dtype=torch.float32):
+    return torch.from_numpy(buffer).view(dtype).reshape(shape)
+
+
+def unwritten(*shape, dtype=torch.float32):
+    return fenced(torch.full(shape, torch.nan, dtype=dtype))
