@@ -3,12 +3,14 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
 
 import kvpass
+from kvpass.artifact.folder import staging
 from kvpass.exporter import pipeline
 from kvpass.exporter.options import ExportOptions, export_hash
 from kvpass.frontend.checkpoint import find_checkpoint
@@ -16,7 +18,9 @@ from kvpass.planning.placement import Placement
 from kvpass.targets.cpu.architectures import find_architecture
 from support.commands import run_kvpass, run_tool
 from support.matching import assert_matches
-from support.tiny_models import edit_config
+from support.tiny_models import edit_config, load_reference
+
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
 
 
 @pytest.fixture
@@ -83,7 +87,7 @@ def test_a_checkpoint_is_known_by_its_contents(tiny, own_checkpoint):
 
 
 def test_another_export_replaces_an_artifact_only_when_it_is_whole(tiny, compiled, tmp_path, monkeypatch):
-    folder = shutil.copytree(compiled(tiny()), tmp_path / "parent" / "out")
+    folder = shutil.copytree(compiled(tiny()), tmp_path / "out")
     (folder / "notes.txt").write_text("mine")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -97,7 +101,46 @@ def test_another_export_replaces_an_artifact_only_when_it_is_whole(tiny, compile
     kvpass.export_model(tiny(), folder, context=50)
     assert manifest_of(folder)["interface"]["context"] == 50
     assert (folder / "notes.txt").read_text() == "mine"
-    assert list(folder.parent.iterdir()) == [folder]
+    assert {path.name for path in folder.iterdir()} == set(before)
+
+
+def test_a_users_file_is_not_replaced_by_one_of_the_same_name(tiny, compiled, tmp_path):
+    folder = shutil.copytree(compiled(tiny()), tmp_path / "out")
+    (folder / "tokenizer.json").write_text("mine")
+    with (
+        pytest.raises(kvpass.KVPassError, match=r"tokenizer\.json is not kvpass's file"),
+        staging(folder) as new,
+    ):
+        (new / "tokenizer.json").write_text("new")
+    assert (folder / "tokenizer.json").read_text() == "mine"
+    kvpass.load(folder).close()
+
+
+def test_a_half_installed_artifact_is_refused_and_then_replaced(tiny, compiled, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(compiled(tiny()), tmp_path / "out"))
+    with pytest.raises(kvpass.KVPassError, match="cannot write"), staging(Path()) as new:
+        (new / "model.irpa").write_bytes(Path("model.irpa").read_bytes()[::-1])  # and no manifest follows
+    with pytest.raises(kvpass.KVPassError, match="export the model again"):
+        kvpass.load(".")
+    kvpass.load(kvpass.export_model(tiny(), ".")).close()
+
+
+def test_one_f32_tensor_does_not_widen_the_others(tiny, compiled, tmp_path):
+    folder = shutil.copytree(tiny(dtype=torch.float16), tmp_path / "checkpoint")
+    edit_weights(folder, lambda tensors: tensors.update({"model.norm.weight": torch.rand(48)}))
+    assert_matches(compiled, folder)
+    assert (compiled(folder) / "model.irpa").stat().st_size < 0.6 * (
+        compiled(tiny()) / "model.irpa"
+    ).stat().st_size
+
+
+def test_a_checkpoint_in_shards(tiny, tmp_path):
+    load_reference(tiny()).save_pretrained(tmp_path, max_shard_size="50KB")
+    (tmp_path / "adapter.safetensors").write_text("not loaded")
+    assert list(find_checkpoint(tmp_path).weight_files) == sorted(tmp_path.glob("model-*.safetensors")) != []
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../other.safetensors"}}')
+    with pytest.raises(kvpass.KVPassError, match="not a file beside it"):
+        find_checkpoint(tmp_path)
 
 
 def test_a_folder_of_other_files_is_left_alone(own_checkpoint):
@@ -135,6 +178,7 @@ def test_a_config_as_an_editor_saves_it_and_bin_weights(own_checkpoint, compiled
         safetensors.torch.load_file(tiny() / "model.safetensors"), own_checkpoint / "pytorch_model.bin"
     )
     (own_checkpoint / "model.safetensors").unlink()
+    shutil.copy(tiny(dtype=torch.bfloat16) / "model.safetensors", own_checkpoint / "unrelated.safetensors")
     assert_matches(lambda _: compiled(own_checkpoint), tiny())
 
 
@@ -171,6 +215,12 @@ def test_bad_options(tiny, tmp_path, capsys, flags, message):
             r"\[16, 48\] in the checkpoint, but the config",
         ),
         (lambda folder: edit_config(folder, num_hidden_layers=1), "no use for model.layers.1."),
+        (
+            lambda folder: edit_weights(
+                folder, lambda tensors: tensors.update({"lm_head.bias": torch.ones(101)})
+            ),
+            "no use for lm_head.bias",
+        ),
         (lambda folder: edit_config(folder, model_type="homemade"), "own code is not run"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
     ],
@@ -197,6 +247,14 @@ def test_weights_that_f16_cannot_hold(own_checkpoint):
             {},
             r"\.py:\d+",
         ),
+        (
+            "phi3",
+            {"original_max_position_embeddings": 48, "rope_parameters": LONG_ROPE},
+            {},
+            "depends on the length",
+        ),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "does not count its positions from 0"),
+        ("mistral", {"sliding_window": 32768}, {"context": 131072}, "too long to check"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "recurrent layers"),
     ],
 )

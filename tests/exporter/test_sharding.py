@@ -61,6 +61,8 @@ def test_drawn_shapes(tiny, compiled, seed):
     [
         ("qwen3", {"head_dim": 20}, {"devices": 3}),
         ("phi3", {}, {"devices": 3}),
+        ("gpt2", {}, {"devices": 2}),
+        ("gemma2", {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 3.0}, {"devices": 2}),
         ("mistral", {"sliding_window": 2}, {"devices": 3, "split": "tokens"}),
         (
             "mistral",
@@ -72,6 +74,8 @@ def test_drawn_shapes(tiny, compiled, seed):
     ids=[
         "head norms",
         "fused projections",
+        "learned positions",
+        "soft caps",
         "empty shares",
         "empty shares in generated code",
         "generated code",

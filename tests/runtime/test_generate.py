@@ -8,7 +8,9 @@ import torch
 import transformers
 
 import kvpass
+from kvpass.artifact.manifest import read_manifest
 from kvpass.runtime.sampling import Sampler
+from kvpass.runtime.tokenizer import Tokenizer
 from support.commands import run_kvpass
 from support.tiny_models import VOCABULARY, load_reference
 
@@ -119,3 +121,15 @@ def test_a_chat_template_runs_in_a_sandbox(talking, compiled, tmp_path):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with kvpass.load(folder) as model, pytest.raises(kvpass.KVPassError, match=r"unsafe.*--raw"):
         model.generate("w1")
+
+
+def test_text_streams_whole_from_byte_tokens(talking, compiled, tmp_path):
+    folder = shutil.copytree(compiled(talking), tmp_path / "artifact")
+    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
+    backend.decoder = tokenizers.decoders.Sequence(
+        [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
+    )
+    backend.save(str(folder / "tokenizer.json"))
+    decode = Tokenizer(folder, read_manifest(folder)).stream(backend.encode("a日本語").ids)
+    assert "".join(map(decode, [*"語".encode(), 256, *"日".encode(), 0xE6, 256])) == "語a日\ufffda"

@@ -1,14 +1,24 @@
 """Puts a finished artifact in place, so that a failed export leaves the old one as it was."""
 
+import fcntl
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from kvpass.artifact.manifest import IR_FILES, MANIFEST_FILE, check_files, is_artifact, read_manifest
+from kvpass.artifact.manifest import (
+    IR_FILES,
+    MANIFEST_FILE,
+    check_files,
+    is_artifact,
+    listed_files,
+    read_manifest,
+    unfinished_manifest,
+)
 from kvpass.errors import KVPassError
+
+_SCRATCH = ".kvpass-partial-"
 
 
 def default_folder(model_name: str, digest: str) -> Path:
@@ -26,54 +36,64 @@ def holds_export(folder: Path, digest: str) -> bool:
     return manifest.hash == digest
 
 
-def check_replaceable(folder: Path) -> None:
-    if not folder.exists() or is_artifact(folder):
-        return
-    if not folder.is_dir() or not {path.name for path in folder.iterdir()} <= set(IR_FILES.values()):
-        raise KVPassError(f"{folder} exists and is not a kvpass artifact; give a new or empty folder")
-
-
-def _keep_other_files(old: Path, new: Path) -> None:
-    """What a user put beside an artifact outlives it."""
-    own = {MANIFEST_FILE}
-    with suppress(KVPassError):
-        own |= set(read_manifest(old).files)
-    for path in old.iterdir():
-        if path.name not in own and not (new / path.name).exists():
-            path.rename(new / path.name)
-
-
 @contextmanager
-def _scratch_beside(folder: Path) -> Iterator[Path]:
+def _writing(folder: Path) -> Iterator[None]:
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=f".{folder.name}.partial-", dir=folder.parent))
-        try:
-            yield scratch
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        yield
     except OSError as error:
         raise KVPassError(f"cannot write {folder}: {error.strerror or error}") from error
 
 
+def check_replaceable(folder: Path) -> None:
+    with _writing(folder):
+        if not folder.exists() or is_artifact(folder):
+            return
+        if not folder.is_dir() or any(
+            path.name not in IR_FILES.values() and not path.name.startswith(_SCRATCH)
+            for path in folder.iterdir()
+        ):
+            raise KVPassError(f"{folder} exists and is not a kvpass artifact; give a new or empty folder")
+
+
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    with _writing(folder):
+        is_new = not folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
+                yield Path(scratch)
+        finally:
+            if is_new and not any(folder.iterdir()):
+                folder.rmdir()
+
+
+def _install(new: Path, folder: Path) -> None:
+    """Only kvpass's own files are touched. While they are mixed, the manifest is one that loading refuses."""
+    check_replaceable(folder)
+    old, names = listed_files(folder), {path.name for path in new.iterdir()} - {MANIFEST_FILE}
+    if clashes := sorted(name for name in names - old if (folder / name).exists()):
+        raise KVPassError(
+            f"{folder / clashes[0]} is not kvpass's file, and the artifact needs its name; move it"
+        )
+    write_whole(folder / MANIFEST_FILE, unfinished_manifest(old | names))
+    for name in old - names:
+        (folder / name).unlink(missing_ok=True)
+    for name in [*names, MANIFEST_FILE]:
+        (new / name).replace(folder / name)
+
+
 @contextmanager
 def staging(folder: Path) -> Iterator[Path]:
-    """A new folder that takes the place of `folder` if the block succeeds."""
-    folder = folder.resolve()
-    with _scratch_beside(folder) as scratch:
-        new, old = scratch / "new", scratch / "old"
-        new.mkdir()
+    """An empty folder whose files become the artifact in `folder` if the block succeeds."""
+    with _scratch_in(folder) as new:
         yield new
-        check_replaceable(folder)
+        lock = os.open(folder, os.O_RDONLY)
         try:
-            if folder.exists():
-                folder.rename(old)
-            new.rename(folder)
+            fcntl.flock(lock, fcntl.LOCK_EX)  # two exports take turns
+            _install(new, folder)
         finally:
-            if old.exists() and not folder.exists():
-                old.rename(folder)
-            elif old.exists():
-                _keep_other_files(old, folder)
+            os.close(lock)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -81,6 +101,6 @@ def write_whole(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
         return
     path = path.resolve()
-    with _scratch_beside(path) as scratch:
+    with _scratch_in(path.parent) as scratch:
         (scratch / path.name).write_text(text, encoding="utf-8")
         (scratch / path.name).replace(path)

@@ -45,6 +45,7 @@ class Interface:
 @dataclass(frozen=True)
 class Source:
     model: str  # a hub id or a folder
+    revision: str  # the hub's commit; empty for a folder
     identity: str
 
 
@@ -104,6 +105,20 @@ def is_artifact(folder: Path) -> bool:
     except (OSError, ValueError, RecursionError):
         return False
     return isinstance(values, dict) and values.get("format") == FORMAT
+
+
+def listed_files(folder: Path) -> set[str]:
+    """The names that an artifact's manifest lists, even a damaged or unfinished one."""
+    files = _read_json(folder).get("files") if is_artifact(folder) else None
+    return (
+        {name for name in files if Path(name).name == name} - {"", ".."} if isinstance(files, dict) else set()
+    )
+
+
+def unfinished_manifest(names: set[str]) -> str:
+    return json.dumps(
+        {"format": FORMAT, "format_version": FORMAT_VERSION, "files": dict.fromkeys(sorted(names), 0)}
+    )
 
 
 def read_manifest(folder: Path) -> Manifest:

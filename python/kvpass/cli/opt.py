@@ -18,8 +18,10 @@ from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
 from kvpass.targets.cpu.offload import OffloadToKernels
+from kvpass.targets.scratch import PreallocateScratch
 
-PASSES = {each.name: each for each in NEUTRAL_PASSES} | {OffloadToKernels.name: OffloadToKernels}
+PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
+PASSES |= {OffloadToKernels.name: OffloadToKernels, PreallocateScratch.name: PreallocateScratch}
 
 _SPLIT_MARKER = "// -----"
 _BYTECODE_MAGIC = b"ML\xefR"

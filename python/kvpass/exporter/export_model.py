@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvpass.artifact.folder import check_replaceable, default_folder, holds_export
 from kvpass.artifact.manifest import Source
+from kvpass.errors import KVPassError
 from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.planning.placement import Placement
@@ -34,6 +35,8 @@ def export_model(
 
     Without `output`, that is a folder in the user's cache. The keywords are `kvpass export`'s flags.
     """
+    if not isinstance(output, str | os.PathLike | None):
+        raise KVPassError(f"the output must be a path, not {output!r}")
     check_choice("--compile-to", compile_to, STAGES)
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
     architecture = find_architecture(arch)
@@ -43,7 +46,7 @@ def export_model(
     options = ExportOptions(placement, target, architecture, weights, kernels)
 
     checkpoint = find_checkpoint(model)
-    source = Source(checkpoint.name, checkpoint.identity())
+    source = Source(checkpoint.name, checkpoint.revision or "", checkpoint.identity())
     digest = export_hash(source.identity, options)
     folder = default_folder(checkpoint.name, digest) if output is None else Path(output).expanduser()
     check_replaceable(folder)

@@ -17,10 +17,10 @@ from kvpass.exporter.checks import check_against_plan, check_cache_bytes, check_
 from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.progress import stage
 from kvpass.frontend.checkpoint import Checkpoint
-from kvpass.frontend.hf_model import StoredWeights, load_config, load_model
+from kvpass.frontend.hf_model import StoredWeights, file_dtypes, load_config, load_model
 from kvpass.frontend.importer import import_program
 from kvpass.frontend.text import save_text_files
-from kvpass.frontend.trace import trace
+from kvpass.frontend.trace import check_default_positions, trace
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
@@ -55,9 +55,10 @@ def run_pipeline(
     plan = make_plan(checkpoint.folder, options.placement)
     check_exportable(plan)
     model = load_model(checkpoint)
-    weights = StoredWeights(model, options.weights)
+    weights = StoredWeights(model, options.weights, file_dtypes(checkpoint))
     with mlir_context():
         with stage("tracing"):
+            check_default_positions(model)
             owner = import_program(trace(load_config(checkpoint), plan.context), weights)
             module = owner.operation
         if last_stage != "torch":

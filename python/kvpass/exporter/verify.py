@@ -59,7 +59,7 @@ def compare(logits: np.ndarray, reference: np.ndarray) -> Comparison:
     return Comparison(
         tokens=len(logits),
         largest_error=float(np.abs(logits - reference).max()),
-        mean_kl=max(float((expected.exp() * (expected - own)).sum(-1).mean()), 0.0),
+        mean_kl=float((expected.exp() * (expected - own)).sum(-1).mean().clamp(min=0)),
         agreeing_tokens=int((chosen == reference.argmax(-1)).sum()),
         largest_regret=float((reference.max(-1) - reference[np.arange(len(chosen)), chosen]).max()),
     )
@@ -103,11 +103,14 @@ def _reference_logits(reference: Any, ids: list[int], cache_dtype: torch.dtype |
 
 
 def _load_reference(manifest: Manifest, model: str | None) -> Any:
+    source = manifest.source
     try:
-        checkpoint = find_checkpoint(model or manifest.source.model)
+        checkpoint = (
+            find_checkpoint(model) if model else find_checkpoint(source.model, source.revision or None)
+        )
     except KVPassError as error:
         raise KVPassError(f"{error}; --model says where the artifact's checkpoint is") from error
-    if checkpoint.identity() != manifest.source.identity:
+    if checkpoint.identity() != source.identity:
         log.info("note: the files of %s are not those that were exported", checkpoint.name)
     reference = load_model(checkpoint, torch.float32)
     # Rounding that --weights asked for is no fault of the compiler's.
@@ -133,16 +136,16 @@ def verify(folder: Path, model: str | None = None, tokens: int = 192, threads: i
     kv_dtype = manifest.options["kv_dtype"]
     if kv_dtype == "f32":
         worst, bound = (
-            max(max(each.largest_error, each.largest_regret) for each in phases.values()),
+            np.max([(each.largest_error, each.largest_regret) for each in phases.values()]),
             LOGIT_BOUND,
         )
         if worst > bound:
             bound = max(
                 bound, _ALLOWANCE * float(np.abs(_reference_logits(reference.double(), ids) - expected).max())
             )
-        return Verdict(phases, f"every logit within {bound:.2g}", worst <= bound)
+        return Verdict(phases, f"every logit within {bound:.2g}", bool(worst <= bound))
 
-    worst, bound, advice = max(each.mean_kl for each in phases.values()), KL_BOUNDS[kv_dtype], None
+    worst, bound, advice = np.max([each.mean_kl for each in phases.values()]), KL_BOUNDS[kv_dtype], None
     if worst > bound:
         rounded = _reference_logits(reference, ids, _CACHE_DTYPES[kv_dtype])
         own = max(
@@ -156,4 +159,4 @@ def verify(folder: Path, model: str | None = None, tokens: int = 192, threads: i
                 else "so the cache's type does not explain the mismatch"
             )
         )
-    return Verdict(phases, f"mean KL at most {bound:.0e}", worst <= bound, advice)
+    return Verdict(phases, f"mean KL at most {bound:.0e}", bool(worst <= bound), advice)

@@ -1,6 +1,7 @@
 """Finds a model's files, and tells one checkpoint from another. Needs no torch."""
 
 import hashlib
+import json
 import os
 import re
 from dataclasses import dataclass
@@ -9,13 +10,13 @@ from pathlib import Path
 from kvpass.errors import KVPassError
 
 _TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
-_WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")  # in order of preference
-_FOREIGN_WEIGHTS = "consolidated*"
+_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # what finds it again: a hub id or an absolute path
+    revision: str | None  # the hub's commit
     folder: Path
     weight_files: tuple[Path, ...]
 
@@ -38,20 +39,30 @@ def _digest(path: Path) -> str:
 
 
 def _weight_files(folder: Path) -> tuple[Path, ...]:
-    for pattern in _WEIGHT_FILES:
-        if found := [path for path in folder.glob(pattern) if not path.match(_FOREIGN_WEIGHTS)]:
-            return tuple(sorted(found))
+    """The files that transformers will load, and no others."""
+    for name in _WEIGHT_NAMES:
+        if (folder / name).is_file():
+            return (folder / name,)
+        if (index := folder / f"{name}.index.json").is_file():
+            try:
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+                outside = [shard for shard in shards if Path(shard).name != shard]
+            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+                raise KVPassError(f"{index} is damaged: {error!r}") from error
+            if outside:
+                raise KVPassError(f"{index} names {outside[0]}, which is not a file beside it")
+            return tuple(folder / shard for shard in shards)
     return ()
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
-    for pattern in _WEIGHT_FILES:
+    for name in _WEIGHT_NAMES:
+        wanted = [*_TEXT_FILES, name.replace(".", "*.")]
         try:
-            wanted = [*_TEXT_FILES, pattern]
             folder = Path(
-                snapshot_download(hub_id, allow_patterns=wanted, ignore_patterns=["*/*", _FOREIGN_WEIGHTS])
+                snapshot_download(hub_id, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
             )
         except Exception as error:  # the client lets its HTTP library's errors through
             reason = str(error).partition("\n")[0]
@@ -61,18 +72,21 @@ def _download(hub_id: str) -> Path:
     return folder
 
 
-def find_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     if not isinstance(model, str | os.PathLike) or model == "":
         raise KVPassError(f"the model must be a hub id or a folder, not {model!r}")
     path = Path(model).expanduser()
     if path.is_dir():
-        name, folder = str(path.resolve()), path.resolve()
+        name, revision, folder = str(path.resolve()), None, path.resolve()
     elif isinstance(model, str) and not path.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-        name, folder = model, _download(model)
+        folder = _download(model, revision)
+        name, revision = model, folder.name
     else:
         raise KVPassError(f"{model} is neither a folder nor a hub id")
     if not (folder / "config.json").is_file():
         raise KVPassError(f"{model} holds no config.json")
     if not (weight_files := _weight_files(folder)):
-        raise KVPassError(f"{model} holds no weights: no *.safetensors and no pytorch_model*.bin")
-    return Checkpoint(name, folder, weight_files)
+        raise KVPassError(
+            f"{model} holds no weights: no model.safetensors, pytorch_model.bin or index of shards"
+        )
+    return Checkpoint(name, revision, folder, weight_files)

@@ -1,7 +1,8 @@
 """Loads a checkpoint through transformers, which knows how its keys are renamed, fused and tied."""
 
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -13,6 +14,8 @@ from safetensors import safe_open
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.planning.config_file import read_config
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -54,8 +57,8 @@ def load_config(checkpoint: Checkpoint) -> Any:
     return config
 
 
-def _file_dtype(checkpoint: Checkpoint) -> torch.dtype:
-    """The type that loses nothing. What the config says need not be what the files hold."""
+def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
+    """What the config says need not be what the files hold."""
     dtypes = set()
     for path in checkpoint.weight_files:
         if path.suffix == ".safetensors":
@@ -63,8 +66,12 @@ def _file_dtype(checkpoint: Checkpoint) -> torch.dtype:
                 dtypes |= {_DTYPES.get(file.get_slice(key).get_dtype().lower()) for key in file.keys()}  # noqa: SIM118
         else:
             dtypes |= {tensor.dtype for tensor in torch.load(path, "meta", weights_only=True).values()}
-    floats = [dtype for dtype in dtypes if dtype in _NAMES]
-    return reduce(torch.promote_types, floats) if floats else torch.float32
+    return [dtype for dtype in _NAMES if dtype in dtypes] or [torch.float32]
+
+
+def _kind_of(key: str) -> str:
+    """The same for a module's weight and bias, in every layer."""
+    return re.sub(r"\.\d+(?=\.)|\.(weight|bias)$", "", key)
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
@@ -74,7 +81,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             checkpoint.folder,
             config=config,
-            dtype=dtype or _file_dtype(checkpoint),
+            dtype=dtype or reduce(torch.promote_types, file_dtypes(checkpoint)),
             attn_implementation="eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -89,19 +96,24 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
         raise KVPassError(
             f"{key} is {list(saved)} in the checkpoint, but the config makes it {list(expected)}"
         )
-    # A config with too few layers would leave the rest out, and run.
-    used = {re.sub(r"\.\d+\.", ".", key) for key in model.state_dict()}
-    if unused := sorted(key for key in report["unexpected_keys"] if re.sub(r"\.\d+\.", ".", key) in used):
-        raise KVPassError(f"the config has no use for {unused[0]}, so it does not describe this checkpoint")
+    # With too few layers or no biases in the config, the rest would be left out, and the model would run.
+    used, unused = {_kind_of(key) for key in model.state_dict()}, sorted(report["unexpected_keys"])
+    if needed := [key for key in unused if _kind_of(key) in used]:
+        raise KVPassError(f"the config has no use for {needed[0]}, so it does not describe this checkpoint")
+    if unused:
+        log.warning(
+            "the model does not use %d of the checkpoint's tensors, such as %s", len(unused), unused[0]
+        )
     return model.eval()
 
 
 class StoredWeights:
     """A loaded model's tensors by key, in the type that `--weights` asks for."""
 
-    def __init__(self, model: Any, matrix_dtype: str) -> None:
+    def __init__(self, model: Any, matrix_dtype: str, saved_dtypes: Sequence[torch.dtype] = ()) -> None:
         self._tensors = model.state_dict()
         self._matrix_dtype = _DTYPES.get(matrix_dtype)
+        self._narrower = [dtype for dtype in saved_dtypes if dtype.itemsize < model.dtype.itemsize]
         first_keys: dict[tuple[Any, ...], str] = {}
         self._canonical = {
             key: first_keys.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
@@ -114,8 +126,13 @@ class StoredWeights:
 
     def _dtype(self, key: str) -> torch.dtype:
         tensor = self._tensors[key]
-        is_matrix = tensor.dim() > 1 and tensor.is_floating_point()
-        return self._matrix_dtype if is_matrix and self._matrix_dtype else tensor.dtype
+        if tensor.dim() < 2 or not tensor.is_floating_point():
+            return tensor.dtype
+        # A checkpoint of mixed types is loaded in the widest.
+        lossless = (
+            dtype for dtype in self._narrower if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+        )
+        return self._matrix_dtype or next(lossless, tensor.dtype)
 
     def dtype_name(self, key: str) -> str | None:
         return _NAMES.get(self._dtype(key))

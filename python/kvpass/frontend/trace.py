@@ -21,6 +21,23 @@ KEY_PREFIX = "model."
 _EXAMPLE_LENGTH = 7
 
 
+def _takes_positions(model: Any) -> bool:
+    return "position_ids" in inspect.signature(model.forward).parameters
+
+
+def check_default_positions(model: Any) -> None:
+    """The runtime counts positions from 0, and some models start elsewhere when they are given none."""
+    if not _takes_positions(model):
+        return
+    ids = torch.full((1, 2), model.get_input_embeddings().weight.shape[0] // 2)
+    with torch.no_grad(), refusing("transformers cannot run the model"):
+        own, counted = (
+            model(ids, position_ids=each, use_cache=False).logits for each in (None, torch.arange(2)[None])
+        )
+    if not torch.allclose(own, counted, rtol=0, atol=0, equal_nan=True):
+        raise KVPassError("the model does not count its positions from 0, which is not supported")
+
+
 class _CacheLessCall(torch.nn.Module):
     """Calls the model with token ids, but swaps what it looks up for embeddings that are an argument.
 
@@ -30,7 +47,6 @@ class _CacheLessCall(torch.nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self._takes_positions = "position_ids" in inspect.signature(model.forward).parameters
 
     def forward(self, embeddings: Any, positions: Any, tokens: Any) -> tuple[Any, Any]:
         looked_up = []
@@ -41,7 +57,7 @@ class _CacheLessCall(torch.nn.Module):
 
         # Without a padding mask, transformers would read the positions as packed sequences.
         keywords = {"attention_mask": torch.ones(embeddings.shape[:2], dtype=torch.int64)}
-        if self._takes_positions:
+        if _takes_positions(self.model):
             keywords["position_ids"] = positions
         with self.model.get_input_embeddings().register_forward_hook(swap):
             logits = self.model(input_ids=tokens, use_cache=False, **keywords).logits
@@ -120,6 +136,11 @@ def trace(config: Any, context: int) -> Any:
         _check_any_length(program, context)
         if _needs_functionalising(program):
             program = program.run_decompositions({})
+    if changed := list(program.graph_signature.buffers_to_mutate.values()):
+        name = changed[0].removeprefix(KEY_PREFIX)
+        raise KVPassError(
+            f"cannot export a model that rewrites {name} as it runs, as RoPE that depends on the length does"
+        )
     # Checks on types and sizes have no users, and would keep their operands alive in both functions.
     for node in list(program.graph.nodes):
         if str(node.target).startswith(("aten._assert_", "aten.sym_constrain_")):

@@ -23,6 +23,6 @@ class RefusalError(KVPassError):
     """The model would be wrong if the pass went on."""
 
     def __init__(self, op: ir.Operation, reason: str) -> None:
-        super().__init__(f"{reason} (at {describe(op.location)})")
+        super().__init__(f"{reason} (at {describe(op.location)})" if source_line(op.location) else reason)
         self.reason = reason
         self.source = source_line(op.location)

@@ -25,6 +25,7 @@ from kvpass.planning.placement import Placement
 log = logging.getLogger(__name__)
 
 _ALWAYS_TRIED = (1, 2, 3, 17, 130, 4096)
+_LONGEST_PROBE = 16385  # a mask of this side takes 1 GiB
 
 
 def _is_size(op: ir.Operation) -> bool:
@@ -81,6 +82,10 @@ def _window_of(op: ir.Operation, function: ir.Operation, attention: Attention, c
             raise RefusalError(op, "attention has no mask, so tokens see later ones and cannot be cached")
         return None
     lengths, window = _probe_lengths(attention.mask, context), 0
+    if lengths[-1] > _LONGEST_PROBE:
+        raise RefusalError(
+            op, f"the mask's window is too long to check; use --context {_LONGEST_PROBE} or less"
+        )
     for length in reversed(lengths):
         visible = _visible(op, function, attention, length)
         window = window or int(visible[0, -1].sum())

@@ -14,13 +14,18 @@ from kvpass.ir.attention import ATTENTION, decoder_function
 from kvpass.ir.builder import Builder
 from kvpass.ir.devices import device_count
 from kvpass.ir.diagnostics import RefusalError
-from kvpass.ir.graph import ancestors, erase_dead_ops, name_of, ops_in, producer
+from kvpass.ir.graph import ancestors, erase_dead_ops, literal, name_of, ops_in, produced_by, producer
 from kvpass.ir.layout import MOVES
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 from kvpass.passes.token_locality import check_token_locality
 
 log = logging.getLogger(__name__)
+
+
+def _is_token_count(value: ir.Value) -> bool:
+    size = produced_by(value, "aten.size.int")
+    return size is not None and shape_of(size.operands[0])[literal(size.operands[1])] == DYNAMIC
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,10 @@ class InjectRows:
                             "index_select", type_of(operand), operand, axis, rows
                         )
                     op.operands[position] = selected[operand]
-                elif source is not None and name_of(source) == "aten.size.int":
+                elif _is_token_count(operand):
                     count = [rows, Builder(op).value(0)]
-                    op.operands[position] = Builder(op).create(source.name, [operand.type], count).result
+                    op.operands[position] = (
+                        Builder(op).create("torch.aten.size.int", [operand.type], count).result
+                    )
         erase_dead_ops(function)
         log.info("%s: %d values are cut down to the wanted rows", self.name, len(selected))

@@ -1,4 +1,4 @@
-"""The target-neutral passes, in the order that an export runs them."""
+"""The target-neutral passes."""
 
 from kvpass.ir.pass_manager import Pass
 from kvpass.passes.inject_causal_mask import InjectCausalMask

@@ -14,7 +14,7 @@ from kvpass.ir.axes import POINTWISE, Axes, operand_axes
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import describe
 from kvpass.ir.graph import ancestors, items_of, literal, name_of, produced_by, producer, tensor_operands
-from kvpass.ir.layout import VIEWS, is_row_per_token, move, numbered, origins
+from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, numbered, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.heads import split_evenly
@@ -99,13 +99,16 @@ class Selector:
         if name_of(op) not in VIEWS or (moved := move(op, before := numbered(op.operands[0]))) is None:
             return None
         wanted = moved.take(indices, axis).ravel()
+        shape = type_of(op.result).with_size(axis, len(indices)).shape
         for inner, size in enumerate(before.shape):
             if shape_of(op.operands[0])[inner] == DYNAMIC or wanted.size * size % before.size:
                 continue
             stride = int(np.prod(before.shape[inner + 1 :]))
             candidate = wanted[::stride][: wanted.size * size // before.size] // stride % size
-            if np.array_equal(before.take(candidate, inner).ravel(), wanted):
-                shape = type_of(op.result).with_size(axis, len(indices)).shape
+            narrowed = type_of(op.operands[0]).with_size(inner, len(candidate)).shape
+            if keeps_tokens_apart(narrowed, shape) and np.array_equal(
+                before.take(candidate, inner).ravel(), wanted
+            ):
                 return self._builder(op).view(self.select(op.operands[0], inner, candidate), shape)
         return None
 

@@ -190,8 +190,9 @@ class Shard:
             if shares := sharder.input_shares(op):
                 sharder.split_inputs(op, shares)
         for function in functions(module):
+            tokens = find_argument(function, "tokens")
             for op in ops_in(function, "aten.embedding"):
-                if origin(op.operands[1])[0] == find_argument(function, "tokens"):
+                if tokens is not None and origin(op.operands[1])[0] == tokens:
                     sharder.split_embedding(op)
             erase_dead_ops(function)
         self._report(decoder, sharder)

@@ -25,7 +25,7 @@ def _is_token_local(op: ir.Operation, rows: ir.Value | None) -> bool:
         return True
     if name == "aten.size.int":
         return shape_of(op.operands[0])[literal(op.operands[1])] != DYNAMIC or _is_only_a_shape(op.result)
-    if name == "aten.index_select" and op.operands[2] == rows:
+    if name == "aten.index_select" and rows is not None and op.operands[2] == rows:
         return True
     if not op.results or not all(
         carries_tokens(each) and len(type_of(each).dynamic_axes) == 1 for each in op.results
@@ -46,6 +46,6 @@ def check_token_locality(function: ir.Operation) -> None:
         op = next((each for each in faults if name_of(each) != "aten.size.int"), faults[0])
         raise RefusalError(
             op,
-            f"{name_of(op)} may mix tokens, or depend on their number, outside attention, "
-            "so a KV cache alone cannot stand in for the past",
+            f"{name_of(op)} is not known to treat each token on its own, whatever their number, "
+            "so the model cannot be given a KV cache",
         )

@@ -16,9 +16,7 @@ def _check_host(target: Target) -> None:
     if target.machine != host_machine():
         raise KVPassError(f"the artifact is for {target.machine}, not {host_machine()}; export it here")
     if missing := sorted(set(target.cpu_features) - host_cpu_features()):
-        raise KVPassError(
-            f"the artifact needs {', '.join(missing)}, which this CPU lacks; export it here, or with --arch portable"
-        )
+        raise KVPassError(f"the artifact needs {', '.join(missing)}, which this CPU lacks; export it here")
 
 
 class Engine:

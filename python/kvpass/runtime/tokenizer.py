@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, Manifest
 from kvpass.errors import KVPassError
@@ -87,5 +88,17 @@ class Tokenizer:
         backend = self._backend
         if backend is None:
             return lambda token: ""
-        decoder = tokenizers.decoders.DecodeStream(ids=prompt[-_DECODING_CONTEXT:], skip_special_tokens=True)
-        return lambda token: decoder.step(backend, token) or ""
+        # From a character's first byte: byte tokens decode as one run, and a broken start spoils it all.
+        starts = range(max(len(prompt) - _DECODING_CONTEXT, 0), len(prompt))
+        context = next((prompt[at:] for at in starts if "\ufffd" not in backend.decode(prompt[at:])), [])
+        decoder = DecodeStream(ids=context, skip_special_tokens=True)
+
+        def decode(token: int) -> str:
+            nonlocal decoder
+            try:
+                return decoder.step(backend, token) or ""
+            except Exception:  # the model left a character unfinished; tokenizers raises the bare class
+                decoder = DecodeStream(skip_special_tokens=True)
+                return "\ufffd" + (decoder.step(backend, token) or "")
+
+        return decode

@@ -1,4 +1,4 @@
-"""Runs `iree-compile`."""
+"""Runs `iree-compile`, in two halves with one pass of ours between them."""
 
 import shlex
 import shutil
@@ -11,7 +11,9 @@ from iree.compiler.tools.binaries import find_tool
 
 from kvpass.errors import KVPassError
 from kvpass.ir.devices import device_count, device_name
+from kvpass.ir.pass_manager import run_passes
 from kvpass.targets.cpu.architectures import Architecture
+from kvpass.targets.scratch import PreallocateScratch
 
 
 def compile_flags(architecture: Architecture, devices: int) -> list[str]:
@@ -33,21 +35,28 @@ def compile_flags(architecture: Architecture, devices: int) -> list[str]:
     return flags
 
 
-def compile_module(module: ir.Operation, architecture: Architecture, output: Path) -> None:
+def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
     """On failure the IR is kept, and the error gives the command that fails again."""
     folder = Path(tempfile.mkdtemp(prefix="kvpass-"))
     source, keep = folder / "model.mlirbc", False
     try:
         with source.open("wb") as file:
             module.write_bytecode(file)
-        command = [find_tool("iree-compile"), str(source), *compile_flags(architecture, device_count(module))]
+        command = [str(Path(find_tool("iree-compile")).resolve()), str(source), *flags]
         done = subprocess.run([*command, "-o", str(output)], capture_output=True, text=True, errors="replace")
         if keep := done.returncode != 0:
-            reason = next(
-                (line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}"
-            )
-            again = shlex.join([*command, "-o", str(folder / "model.vmfb")])
-            raise KVPassError(f"iree-compile failed: {reason[:300]}\nTo see it all, run: {again}")
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            reason = errors[0][:300] if errors else f"status {done.returncode}"
+            again = shlex.join([*command, "-o", str(folder / "output")])
+            raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
     finally:
         if not keep:
             shutil.rmtree(folder)
+
+
+def compile_module(module: ir.Operation, architecture: Architecture, output: Path) -> None:
+    flags = compile_flags(architecture, device_count(module))
+    _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output)
+    scheduled = ir.Module.parse(output.read_bytes())
+    run_passes(scheduled.operation, [PreallocateScratch()])
+    _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
