@@ -53,10 +53,9 @@ class Workers:
         with suppress(OSError):
             named = [(each, (_THREADS / str(each) / "comm").read_text()) for each in self._new_threads]
             workers = [each for each, name in named if name.startswith("iree-worker")]
-            for worker, core in (
-                zip(workers, self._cores, strict=True) if len(workers) == len(self._cores) else ()
-            ):
-                os.sched_setaffinity(worker, core)
+            if len(workers) == len(self._cores):
+                for worker, core in zip(workers, self._cores, strict=True):
+                    os.sched_setaffinity(worker, core)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ class ArchiveWriter:
         layout = ParameterIndex()
         for key, size in sizes.items():
             layout.add_buffer(key, zeros[:size])
+        path.touch()  # IREE would create it unreadable to other users
         written = layout.create_archive_file(str(path))
         self._offsets = {key: entry.file_storage[1] for key, entry in written.items()}
         self._sizes = sizes
