@@ -14,21 +14,23 @@ struct heads {
   char *cache;
   int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
   enum element cache_type;
-  int64_t slot_count, capacity, token_part, token_parts;
+  int64_t slot_count, capacity, token_part, token_parts, ring;
+  int64_t stored_value_width;  // 0 for a latent head
   float epsilon;
 };
 
 #define HEADS                                                                                           \
   {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
    DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
-   value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, epsilon}
+   value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, ring,          \
+   latent ? 0 : value_width, epsilon}
 
 INLINE const float *row_of(const struct heads *op, int64_t token) {
-  return op->qkv + token * (op->query_heads * op->key_width + op->kv_heads * (op->key_width + op->value_width));
+  return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + op->kv_heads * op->stored_value_width);
 }
 
 INLINE char *keys_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  int64_t head_elements = op->capacity * (op->key_width + op->value_width);
+  int64_t head_elements = op->capacity * (op->key_width + op->stored_value_width);
   return op->cache + (slot * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
 }
 
@@ -37,11 +39,11 @@ INLINE char *values_of(const struct heads *op, int64_t slot, int64_t kv_head) {
 }
 
 INLINE int is_in_cache(const struct heads *op, int64_t token) {
-  return (uint64_t)op->slots[token] < (uint64_t)op->slot_count &&
-         (uint64_t)op->indices[token] < (uint64_t)(op->capacity * op->token_parts);
+  uint64_t limit = op->ring ? INT64_MAX / 2 : op->capacity * op->token_parts;
+  return (uint64_t)op->slots[token] < (uint64_t)op->slot_count && (uint64_t)op->indices[token] < limit;
 }
 
-// How many of the tokens before `index` this cache holds.
+// How many of the tokens before `index` are this cache's. In a ring, that counts the rows of all laps.
 INLINE int64_t held_before(const struct heads *op, int64_t index) {
   return ceil_div(max(index - op->token_part, 0), op->token_parts);
 }
@@ -76,7 +78,7 @@ void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   for (int64_t item = own.first; item < own.end; item++) {
     int64_t kv_head = item / tokens, token = item % tokens;
     if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
-    int64_t row = op.indices[token] / token_parts, block = row - row % PANEL;
+    int64_t row = op.indices[token] / token_parts % capacity, block = row - row % PANEL;
     int64_t block_tokens = min(PANEL, capacity - block);
     float key[MAX_HEAD_WIDTH];
     prepare_head(&op, token, query_heads + kv_head, 1, key);
@@ -84,6 +86,7 @@ void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
     for (int64_t at = 0; at < key_width; at++) {
       store_element(cache_type, keys, block * key_width + at * block_tokens + row % PANEL, key[at]);
     }
+    if (latent) continue;
     const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
     for (int64_t column = 0; column < value_width; column += PANEL) {
       int64_t columns = min(PANEL, value_width - column);
@@ -116,6 +119,7 @@ static void multiply_clipped(int64_t rows, const float *staged, enum element typ
 struct softmax {
   int64_t first, end;  // the cache rows that this query sees
   float peak, total;
+  float slope, past_end;  // for ALiBi: what a score loses per row, and the rows from the last one seen to the query
 };
 
 // Turns one query's scores for the cache rows from `start` into weights, and rescales its output so far.
@@ -125,6 +129,9 @@ INLINE void weigh(struct softmax *softmax, float *scores, int64_t start, int64_t
   int64_t padded = round_up(count, LANES);
   for (int64_t at = 0; soft_cap != 0 && at < padded; at += LANES) {
     store(scores + at, soft_cap * tanh_of(load(scores + at) / soft_cap));
+  }
+  for (int64_t at = first; softmax->slope != 0 && at < end; at++) {
+    scores[at] += softmax->slope * ((float)(int32_t)(start + at + 1 - softmax->end) - softmax->past_end);
   }
   for (int64_t at = 0; at < first; at++) scores[at] = -__builtin_inff();
   for (int64_t at = end; at < padded; at++) scores[at] = -__builtin_inff();
@@ -145,8 +152,29 @@ INLINE void weigh(struct softmax *softmax, float *scores, int64_t start, int64_t
   softmax->total += sum_lanes(totals);
 }
 
+// outputs += weights x values, where the values are the first columns of `count` keys from row `start` on.
+// Keys lie a column at a time, so these sums run along the lanes.
+static void add_latent_values(const struct heads *op, const char *keys, int64_t start, int64_t count, int64_t rows,
+                              const float *weights, float *outputs) {
+  int64_t size = size_of(op->cache_type), padded = round_up(count, LANES);
+  for (int64_t column = 0; column < op->value_width; column++) {
+    float values[SPAN] ALIGNED;
+    for (int64_t at = 0; at < count; at += LANES) {
+      int64_t block = start + at - at % PANEL, block_tokens = min(PANEL, op->capacity - block);
+      const char *from = keys + (block * op->key_width + column * block_tokens + at % PANEL) * size;
+      store(values + at, load_first(op->cache_type, from, min(LANES, count - at)));
+    }
+    for (int64_t row = 0; row < rows; row++) {
+      vec sums = {0};
+      for (int64_t at = 0; at < padded; at += LANES) sums += load(weights + row * STAGED_STRIDE + at) * load(values + at);
+      outputs[row * STAGED_STRIDE + column] += sum_lanes(sums);
+    }
+  }
+}
+
 struct attention {
   struct heads heads;
+  const float *slopes, *sinks;
   float *out, *lse;
   int64_t window;
   float scale, soft_cap;
@@ -164,15 +192,21 @@ static void attend_tile(const struct attention *attention, struct group group, i
   float queries[TILE_ROWS][STAGED_STRIDE] ALIGNED, scores[TILE_ROWS][STAGED_STRIDE] ALIGNED;
   float outputs[TILE_ROWS][STAGED_STRIDE] ALIGNED;
   struct softmax softmaxes[TILE_ROWS];
-  int64_t first = op->capacity, end = 0, size = size_of(op->cache_type);
+  int64_t first = INT64_MAX, end = 0, size = size_of(op->cache_type);
   for (int64_t row = 0; row < rows; row++) {
     int64_t token = (first_query + row) / group.heads, index = op->indices[token];
-    prepare_head(op, token, group.first_head + (first_query + row) % group.heads, attention->scale, queries[row]);
+    int64_t head = group.first_head + (first_query + row) % group.heads;
+    prepare_head(op, token, head, attention->scale, queries[row]);
     for (int64_t at = 0; at < round_up(op->value_width, PANEL); at += LANES) store(outputs[row] + at, splat(0));
     softmaxes[row] = (struct softmax){.peak = -FLT_MAX};
     if (!is_in_cache(op, token)) continue;
     softmaxes[row].first = attention->window ? held_before(op, index + 1 - attention->window) : 0;
     softmaxes[row].end = held_before(op, index + 1);
+    if (attention->sinks) softmaxes[row].peak = attention->sinks[head], softmaxes[row].total = 1;
+    if (attention->slopes) {
+      softmaxes[row].slope = attention->slopes[head] * op->token_parts;
+      softmaxes[row].past_end = (float)((index - op->token_part) % op->token_parts) / op->token_parts;
+    }
     first = min(first, softmaxes[row].first);
     end = max(end, softmaxes[row].end);
   }
@@ -180,17 +214,19 @@ static void attend_tile(const struct attention *attention, struct group group, i
   int64_t slot = end ? op->slots[first_query / group.heads] : 0;
   const char *keys = keys_of(op, slot, group.kv_head), *values = values_of(op, slot, group.kv_head);
   const char *limit = keys_of(op, slot, group.kv_head + 1);
-  for (int64_t start = first - first % PANEL; start < end; start += SPAN) {
-    int64_t count = min(SPAN, end - start);
+  for (int64_t next = first - first % op->capacity % PANEL, count; next < end && first < end; next += count) {
+    int64_t start = next % op->capacity;
+    count = min(min(SPAN, end - next), op->capacity - start);
     for (int64_t block = start; block < start + count; block += PANEL) {
       multiply_clipped(rows, queries[0], op->cache_type, keys + block * op->key_width * size,
                        min(PANEL, op->capacity - block) * size, op->key_width, limit,
                        scores[0] + block - start, 0);
     }
     for (int64_t row = 0; row < rows; row++) {
-      weigh(&softmaxes[row], scores[row], start, count, attention->soft_cap, outputs[row], op->value_width);
+      weigh(&softmaxes[row], scores[row], next, count, attention->soft_cap, outputs[row], op->value_width);
     }
-    for (int64_t column = 0; column < op->value_width; column += PANEL) {
+    if (!op->stored_value_width) add_latent_values(op, keys, start, count, rows, scores[0], outputs[0]);
+    for (int64_t column = 0; column < op->stored_value_width; column += PANEL) {
       int64_t stride = min(PANEL, op->value_width - column) * size;
       multiply_clipped(rows, scores[0], op->cache_type, values + column * op->capacity * size + start * stride,
                        stride, count, limit, outputs[0] + column, 1);
@@ -209,9 +245,11 @@ static void attend_tile(const struct attention *attention, struct group group, i
   }
 }
 
-void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(out), BUFFER(lse), WORK, HEAD_CONSTANTS,
-                   int64_t window, int64_t has_lse, float epsilon, float scale, float soft_cap) {
-  const struct attention op = {HEADS, DATA(float, out), has_lse ? DATA(float, lse) : 0, window, scale, soft_cap};
+void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks), BUFFER(out), BUFFER(lse), WORK,
+                   HEAD_CONSTANTS, int64_t window, int64_t has_slopes, int64_t has_sinks, int64_t has_lse,
+                   float epsilon, float scale, float soft_cap) {
+  const struct attention op = {HEADS, has_slopes ? DATA(float, slopes) : 0, has_sinks ? DATA(float, sinks) : 0,
+                               DATA(float, out), has_lse ? DATA(float, lse) : 0, window, scale, soft_cap};
   const int64_t *head_map = DATA(int64_t, head_map), *slots = op.heads.slots;
   int64_t item = 0;
   for (int64_t head = 0; head < query_heads;) {

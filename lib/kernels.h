@@ -48,12 +48,14 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
 //
 // The cache is [slot][kv head]{keys [block][key_width][block's tokens], values [panel][capacity][panel's columns]};
 // only the last block and panel may be short. It holds the tokens whose index % token_parts is token_part.
+// In a `ring`, they go round its rows. A `latent` head's value is its key's first columns: neither `qkv` nor
+// the cache holds it again.
 #define HEAD_BUFFERS \
   BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache)
 #define HEAD_CONSTANTS                                                                             \
   int64_t query_heads, int64_t kv_heads, int64_t key_width, int64_t value_width, int64_t has_norm, \
       int64_t rotary_width, int64_t cache_type, int64_t slot_count, int64_t capacity,              \
-      int64_t token_part, int64_t token_parts
+      int64_t token_part, int64_t token_parts, int64_t ring, int64_t latent
 
 // Stores the new keys and values. A token whose slot or index is outside the cache is left out.
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon);
@@ -61,7 +63,10 @@ void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon);
 // out[tokens][query_heads][value_width]: each token attends to the cached tokens of its slot up to its
 // own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none. With `has_lse`,
 // lse[tokens][query_heads] is the scores' log-sum-exp. A token that sees nothing gets zeros and -FLT_MAX.
-void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(out), BUFFER(lse), WORK, HEAD_CONSTANTS,
-                   int64_t window, int64_t has_lse, float epsilon, float scale, float soft_cap);
+// `slopes` and `sinks` have an entry for each query head: what a score loses for each token of distance, and
+// the score of one more key, whose value is zero.
+void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks), BUFFER(out), BUFFER(lse), WORK,
+                   HEAD_CONSTANTS, int64_t window, int64_t has_slopes, int64_t has_sinks, int64_t has_lse,
+                   float epsilon, float scale, float soft_cap);
 
 #endif

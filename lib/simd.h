@@ -73,6 +73,16 @@ INLINE void load_pair(enum element type, const char *row, int column, vec *low, 
   }
 }
 
+// `count` elements, and zeros in the other lanes.
+INLINE vec load_first(enum element type, const char *from, int64_t count) {
+  char padded[4 * LANES] ALIGNED;
+  if (count < LANES) {
+    for (int64_t byte = 0; byte < 4 * LANES; byte++) padded[byte] = byte < count * size_of(type) ? from[byte] : 0;
+    from = padded;
+  }
+  return type == F32 ? load(from) : type == F16 ? load_f16((const void *)from) : load_bf16((const void *)from);
+}
+
 INLINE uint16_t round_to_bf16(float value) {
   uint32_t bits = bits_of(value);
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;

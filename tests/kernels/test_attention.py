@@ -17,8 +17,12 @@ SETTINGS = {
     "capacity": 40,
     "token_part": 0,
     "token_parts": 1,
+    "ring": False,
+    "latent": False,
     "epsilon": 1e-3,
     "window": 0,
+    "has_slopes": False,
+    "has_sinks": False,
     "has_lse": True,
     "scale": 0.3,
     "soft_cap": 0.0,
@@ -38,7 +42,8 @@ class Layer:
         self.constants = SETTINGS | settings | counts
         vars(self).update(self.constants)
         self.norm_weights = torch.rand(2, self.key_width) + 0.5
-        widths = self.key_width + self.value_width
+        self.slopes, self.sinks = torch.rand(len(head_map)) / 4, 2 * torch.randn(len(head_map))
+        widths = self.key_width + (0 if self.latent else self.value_width)
         self.cache = unwritten(self.slot_count, self.kv_heads, self.capacity, widths, dtype=self.dtype)
         self.held = {}
 
@@ -47,6 +52,7 @@ class Layer:
         out, lse = unwritten(tokens, self.query_heads, self.value_width), unwritten(tokens, self.query_heads)
         given = {"qkv": qkv, "norm_weights": self.norm_weights, "head_map": self.head_map}
         given |= {"slots": torch.tensor(slots), "indices": torch.tensor(indices)}
+        given |= {"slopes": self.slopes, "sinks": self.sinks}
         given |= {"cos": cos, "sin": sin} if self.rotary_width else {}
         buffers = {name: fenced(each) for name, each in given.items()} | {
             "cache": self.cache,
@@ -73,12 +79,13 @@ class Layer:
         )
         value = torch.randn(tokens, self.kv_heads, self.value_width)
         cos, sin = torch.rand(2, tokens, self.rotary_width)
-        qkv = torch.cat([each.flatten(1) for each in (query, key, value)], 1)
+        qkv = torch.cat([each.flatten(1) for each in (query, key, value)[: 3 - self.latent]], 1)
         out, lse = self.call(qkv, cos, sin, slots, indices, workgroups)
 
         query, key = (
             self.prepared(*each, cos, sin) for each in zip((query, key), self.norm_weights, strict=True)
         )
+        value = key[..., : self.value_width] if self.latent else value
         for token, place in enumerate(zip(slots, indices, strict=True)):
             self.held[place] = [each[token].to(self.dtype).double()[self.head_map] for each in (key, value)]
         # A key that is computed first may round the other way, which moves it by one 16-bit step.
@@ -86,17 +93,21 @@ class Layer:
         tolerance = {"rtol": 0, "atol": 5e-5 if is_exact else 4 * torch.finfo(self.dtype).eps}
         for token, (slot, index) in enumerate(zip(slots, indices, strict=True)):
             first = max(index + 1 - self.window, 0) if self.window else 0
-            seen = [
-                self.held[slot, at]
-                for at in range(first, index + 1)
-                if at % self.token_parts == self.token_part
-            ]
+            seen = [at for at in range(first, index + 1) if at % self.token_parts == self.token_part]
             if not seen:
-                assert not out[token].any() and (lse[token] == LOWEST).all()
+                assert (
+                    not out[token].any() and (lse[token] == (self.sinks if self.has_sinks else LOWEST)).all()
+                )
                 continue
-            keys, values = (torch.stack(each, 1) for each in zip(*seen, strict=True))
+            keys, values = (torch.stack([self.held[slot, at][part] for at in seen], 1) for part in (0, 1))
             scores = (keys @ query[token, :, :, None].double())[..., 0] * self.scale
             scores = torch.tanh(scores / self.soft_cap) * self.soft_cap if self.soft_cap else scores
+            scores -= self.has_slopes * self.slopes[:, None].double() * (index - torch.tensor(seen))
+            if self.has_sinks:
+                scores, values = (
+                    torch.cat([scores, self.sinks[:, None]], 1),
+                    functional.pad(values, (0, 0, 0, 1)),
+                )
             torch.testing.assert_close(
                 out[token].double(), (scores.softmax(-1)[:, None] @ values)[:, 0], **tolerance
             )
@@ -109,12 +120,16 @@ def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
     pick = random.Random(0).choice
     for _ in range(16):
         key_width, parts, context = pick([2, 6, 24, 64, 80]), pick([1, 1, 2, 3]), pick([9, 32, 45, 171])
+        latent = pick([False, False, True])
         layer = Layer(
             run_kernel,
             dtype,
             pick([[0], [0, 1, 2], [0, 0, 0, 1, 1], [0, 1, 1, 1, 2], [0] * 13]),
             key_width=key_width,
-            value_width=pick([key_width, 1, 33, 96]),
+            value_width=pick([key_width, 1, key_width - 1] if latent else [key_width, 1, 33, 96]),
+            latent=latent,
+            has_slopes=pick([False, True]),
+            has_sinks=pick([False, True]),
             has_norm=pick([False, True]),
             rotary_width=pick([0, 2, key_width]),
             slot_count=2,
@@ -128,6 +143,25 @@ def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
         layer.check([1] * (context - 5), list(range(3, context - 2)), pick([1, 3, 14]))
         layer.check([0, 1], [2, context - 2], 14)
         layer.check([1], [context - 1], 14)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16"])
+def test_rings_through_several_laps(run_kernel, dtype):
+    torch.manual_seed(0)
+    pick = random.Random(0).choice
+    for _ in range(10):
+        window, slack, parts = pick([1, 7, 48, 150]), pick([0, 16, 40]), pick([1, 1, 2, 3])
+        flags = {name: pick([False, True]) for name in ("latent", "has_slopes")}
+        shares = {
+            "capacity": -(-(window + slack) // parts),
+            "token_part": pick(range(parts)),
+            "token_parts": parts,
+        }
+        layer, length = Layer(run_kernel, dtype, [0, 0, 1], ring=True, window=window, **flags, **shares), 0
+        while length < 2.5 * (window + slack):
+            count = pick([1, slack + 1, slack // 2 + 1])
+            layer.check([0] * count, list(range(length, length + count)), 7)
+            length += count
 
 
 def test_the_widest_head(run_kernel):

@@ -39,9 +39,13 @@ def test_cache_bytes(tmp_path, keywords, head_tokens, replication):
     assert plan.as_dict()["replication"] == pytest.approx(replication, abs=1e-4)
 
 
-def test_a_sliding_layer_is_given_the_whole_context(tmp_path):
-    sliding = LLAMA | {"model_type": "mistral", "sliding_window": 8}
-    assert plan_of(tmp_path, sliding).cache_bytes == plan_of(tmp_path, LLAMA).cache_bytes
+@pytest.mark.parametrize(
+    ("window", "context", "kept"), [(8, 100, 24), (8, 20, 20), (512, 4096, 640), (4096, 9000, 4352)]
+)
+def test_a_sliding_layer_is_given_its_window_and_a_slack(tmp_path, window, context, kept):
+    plan = plan_of(tmp_path, LLAMA | {"model_type": "mistral", "sliding_window": window}, context=context)
+    assert plan.cache_bytes == plan_of(tmp_path, LLAMA, context=kept).cache_bytes
+    assert (plan.as_dict()["layer_shapes"][0]["tokens_kept"], plan.as_dict()["replication"]) == (kept, 1)
 
 
 def test_repeating_heads_keeps_the_models_own_numbers(tmp_path):

@@ -22,5 +22,6 @@ def _call(interface: Interface, indices: range) -> str:
 
 def write_flag_files(folder: Path, interface: Interface) -> None:
     length = min(_PROMPT_LENGTH, interface.context - 1)
+    length = min(length, interface.ring_slack + 1) if interface.ring else length
     (folder / "prefill.flags").write_text(_call(interface, range(max(length, 1))))
     (folder / "decode.flags").write_text(_call(interface, range(length, length + 1)))

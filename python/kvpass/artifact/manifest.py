@@ -1,7 +1,7 @@
 """manifest.json, and the names of the files beside it."""
 
 import json
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -40,6 +40,8 @@ class Interface:
     context: int
     max_sequences: int
     devices: int
+    ring: int = 0  # the tokens in the shortest ring cache; 0 if every layer holds the whole context
+    ring_slack: int = 0  # with rings, a call takes at most this many tokens and one
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,8 @@ class Manifest:
 
 def _typed(expected: Any, value: Any, where: str) -> Any:
     if is_dataclass(expected) and isinstance(value, dict):
-        parts = {each.name: _typed(each.type, value.get(each.name), each.name) for each in fields(expected)}
+        given = [each for each in fields(expected) if each.name in value or each.default is MISSING]
+        parts = {each.name: _typed(each.type, value.get(each.name), each.name) for each in given}
         return expected(**parts)  # type: ignore[operator]
     if expected is not Any and type(value) is not (get_origin(expected) or expected):
         raise ValueError(f"{where} is missing or of the wrong type")

@@ -24,6 +24,7 @@ PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
 PASSES |= {OffloadToKernels.name: OffloadToKernels, PreallocateScratch.name: PreallocateScratch}
 
 _SPLIT_MARKER = "// -----"
+_TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}
 _BYTECODE_MAGIC = b"ML\xefR"
 
 
@@ -65,12 +66,18 @@ def _parser() -> argparse.ArgumentParser:
 
 def _make_pass(flag: str) -> Pass:
     name, _, settings = flag.removeprefix("--").partition("=")
-    known, values = _options_of(PASSES[name]), {}
+    known = _options_of(PASSES[name])
+    values: dict[str, Any] = {}
     for setting in filter(None, re.split(r"[ ,]", settings)):
         option, _, text = setting.partition("=")
         if option not in known:
             raise KVPassError(f"--{name} has no option {option!r}; it has {', '.join(known) or 'none'}")
-        values[known[option].name] = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
+        if known[option].type is bool:
+            if text not in _TRUTHS:
+                raise KVPassError(f"--{name}'s option {option} must be true or false, not {text!r}")
+            values[known[option].name] = _TRUTHS[text]
+        else:
+            values[known[option].name] = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
     return PASSES[name](**values)
 
 

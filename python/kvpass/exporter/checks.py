@@ -10,6 +10,7 @@ from kvpass.ir.attention import Attention, attention_ops, decoder_function
 from kvpass.ir.builder import device_of
 from kvpass.ir.graph import terminator
 from kvpass.ir.tensors import shape_of
+from kvpass.planning.cache import tokens_kept
 from kvpass.planning.plan import Plan
 
 _COMPARED = {
@@ -53,6 +54,15 @@ def check_cache_bytes(module: ir.Operation, plan: Plan) -> None:
 def interface_of(module: ir.Operation, model: Any, plan: Plan) -> Interface:
     vocab_size, width = model.get_input_embeddings().weight.shape
     logit_count = shape_of(terminator(decoder_function(module)).operands[0])[-1]
-    return Interface(
-        vocab_size, logit_count, width, plan.context, plan.placement.max_sequences, plan.placement.devices
+    sizes = (
+        vocab_size,
+        logit_count,
+        width,
+        plan.context,
+        plan.placement.max_sequences,
+        plan.placement.devices,
     )
+    window = min(layer.window or plan.context for layer in plan.cached_layers)
+    if (ring := tokens_kept(plan.context, window)) < plan.context:
+        return Interface(*sizes, ring, ring - window)
+    return Interface(*sizes)

@@ -45,7 +45,7 @@ def _rewrites(plan: Plan) -> list[Pass]:
         InjectRows(),
         ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
         Shard(placement.devices, placement.split),
-        InjectKVCache(plan.context, placement.max_sequences, placement.kv_dtype),
+        InjectKVCache(plan.context, placement.max_sequences, placement.kv_dtype, rings=True),
     ]
 
 

@@ -11,13 +11,15 @@ from kvpass.ir.graph import functions, ops_in, replace_op
 from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, is_tensor, shape_of, type_of
 
 ATTENTION = "kvpass.attention"
-_OPTIONAL_OPERANDS = ("mask", "indices", "slots")
+_OPTIONAL_OPERANDS = ("mask", "sinks", "indices", "slots")
 _ATTRIBUTES = (
     "head_map",
     "scale",
     "original_kv_heads",
     "kv_repeat",
     "soft_cap",
+    "slopes",
+    "latent",
     "causal",
     "window",
     "token_part",
@@ -33,6 +35,7 @@ class Cache:
     slots: int
     capacity: int
     dtype: str
+    ring: bool = False  # later tokens take the rows of those that have left the window
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,14 @@ class Attention:
     original_kv_heads: int  # the layer's count before any copying or sharding
     kv_repeat: int = 1
     soft_cap: float | None = None
+    slopes: tuple[float, ...] | None = None  # ALiBi: what a head's score loses for each token of distance
+    latent: bool = False  # the value is the key's first columns, so only the key is cached
     causal: bool = False
     window: int | None = None  # a token sees this many tokens, itself included
     token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
     token_parts: int = 1
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
+    sinks: ir.Value | None = None  # [query heads]: the score of one more key, whose value is zero
     indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
     slots: ir.Value | None = None  # [tokens]: each token's sequence
     cache: Cache | None = None
@@ -72,10 +78,14 @@ class Attention:
         return shape_of(self.value)[3]
 
     @property
+    def cached_width(self) -> int:
+        return self.key_width + (0 if self.latent else self.value_width)
+
+    @property
     def cache_bytes(self) -> int:
         if self.cache is None:
             return 0
-        per_token = self.kv_heads * (self.key_width + self.value_width) * DTYPE_BYTES[self.cache.dtype]
+        per_token = self.kv_heads * self.cached_width * DTYPE_BYTES[self.cache.dtype]
         return self.cache.slots * self.cache.capacity * per_token
 
     @property
@@ -104,6 +114,14 @@ class Attention:
             or {*self.head_map} != {*range(self.kv_heads)}
         ):
             return "consecutive query heads must share consecutive KV heads, and use all of them"
+        if self.slopes is not None and (len(self.slopes) != self.query_heads or not self.causal):
+            return "slopes need causal attention, and one for each query head"
+        if self.sinks is not None and type_of(self.sinks) != TensorType((self.query_heads,)):
+            return "sinks must be one f32 for each query head"
+        if self.latent and self.value_width > self.key_width:
+            return "a latent value cannot be wider than its key"
+        if self.cache and self.cache.ring and not self.window:
+            return "a ring needs a window"
         if self.cache and (self.indices is None or self.slots is None or self.mask is not None):
             return "a cache needs indices and slots, and no mask"
         return None
@@ -123,7 +141,7 @@ class Attention:
             self.result_types,
             [self.query, self.key, self.value, *optional.values()],
             optional_operands=list(optional) or None,
-            cache=asdict(self.cache) if self.cache else None,
+            cache={key: value for key, value in asdict(self.cache).items() if value} if self.cache else None,
             **attributes,
         )
 

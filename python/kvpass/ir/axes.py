@@ -11,7 +11,7 @@ from kvpass.ir.attention import ATTENTION
 from kvpass.ir.devices import ALL_REDUCE, LOOKUP
 from kvpass.ir.graph import UNKNOWN, literal, name_of, tensor_operands
 from kvpass.ir.layout import VIEWS, keeps_tokens_apart
-from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
+from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 
 # One entry per tensor operand: its axis that runs along the result's, or None if it has no such axis.
 Axes = list[int | None]
@@ -102,7 +102,9 @@ def _lookup(op: ir.Operation, axis: int) -> Axes | None:
 
 def _attention(op: ir.Operation, axis: int) -> Axes | None:
     """Tokens do meet here, but in the one way that a cache can stand in for."""
-    return [2, 2, 2, *[0] * (len(op.operands) - 3)] if axis == 2 else None
+    return (
+        [2, 2, 2, *(0 if carries_tokens(each) else None for each in op.operands[3:])] if axis == 2 else None
+    )
 
 
 _REDUCTIONS = ("mean.dim", "sum.dim_IntList", "amax", "var.correction", "var.dim")

@@ -91,8 +91,16 @@ class Builder:
         return self.create("torch.operator", types, operands, {"name": name, **attributes})
 
     def integers(self, values: Sequence[int]) -> ir.Value:
-        data = ir.DenseElementsAttr.get(np.array(values, dtype=np.int64), signless=False)
-        result = TensorType((len(values),), "si64").as_torch()
+        return self._literal(np.array(values, np.int64), "si64")
+
+    def floats(self, values: Sequence[float]) -> ir.Value:
+        return self._literal(np.array(values, np.float32), "f32")
+
+    def _literal(self, array: np.ndarray, dtype: str) -> ir.Value:
+        data, result = (
+            ir.DenseElementsAttr.get(array, signless=False),
+            TensorType(array.shape, dtype).as_torch(),
+        )
         return self.create("torch.vtensor.literal", [result], attributes={"value": data}).result
 
     def pointwise(self, name: str, *operands: Any, dtype: str | None = None) -> ir.Value:

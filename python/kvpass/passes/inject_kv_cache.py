@@ -4,6 +4,7 @@
     =>  kvpass.attention(%q, %k, %v, %indices, %slots) {cache = {name, slots, capacity, dtype}}
 
 The op then stores each token's key and value at its index in its slot, and attends to that slot up to there.
+With `rings`, a sliding layer keeps only its window and a slack, and a call may bring only slack + 1 tokens.
 """
 
 import logging
@@ -22,8 +23,7 @@ from kvpass.ir.graph import ops_in
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import shape_of
 from kvpass.passes.token_locality import check_token_locality
-from kvpass.planning.cache import cache_capacity
-from kvpass.planning.heads import HeadShard
+from kvpass.planning.cache import cache_capacity, tokens_kept
 from kvpass.planning.placement import Placement
 
 log = logging.getLogger(__name__)
@@ -50,6 +50,7 @@ class InjectKVCache:
     context: int = 4096
     max_sequences: int = 1
     kv_dtype: str = "f16"
+    rings: bool = False
 
     def __post_init__(self) -> None:
         Placement(context=self.context, max_sequences=self.max_sequences, kv_dtype=self.kv_dtype)
@@ -68,11 +69,10 @@ class InjectKVCache:
         for op in ops:
             attention, device = Attention.read(op), device_of(op) or 0
             if attention.cache is None:
-                heads = (range(attention.query_heads), range(attention.kv_heads))
-                capacity = cache_capacity(
-                    self.context, HeadShard(*heads, attention.token_part, attention.token_parts)
-                )
-                cache = Cache(f"cache.{layers[device]}", self.max_sequences, capacity, self.kv_dtype)
+                window = attention.window if self.rings else None
+                capacity = cache_capacity(self.context, window, attention.token_parts)
+                is_ring = tokens_kept(self.context, window) < self.context
+                cache = Cache(f"cache.{layers[device]}", self.max_sequences, capacity, self.kv_dtype, is_ring)
                 attention = replace(attention, cache=cache, slots=slots)
                 attention.replace(op)
             layers[device] += 1

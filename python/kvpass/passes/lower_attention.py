@@ -40,19 +40,25 @@ def _kv_head_of_h(head_map: tuple[int, ...]) -> str:
 def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str]) -> None:
     attention, builder = Attention.read(op), Builder(op)
     assert attention.cache is not None
-    cache, widths = attention.cache, {"key": attention.key_width, "value": attention.value_width}
+    cache, widths = attention.cache, {"key": attention.key_width}
+    widths |= {} if attention.latent else {"value": attention.value_width}
     types = {
         part: TensorType((cache.slots * cache.capacity, attention.kv_heads, width), cache.dtype).as_builtin()
         for part, width in widths.items()
     }
+    per_head = {"slopes": attention.slopes and builder.floats(attention.slopes), "sinks": attention.sinks}
+    per_head = {name: value for name, value in per_head.items() if value is not None}
     names = "query_heads kv_heads key_width value_width scale soft_cap window token_part token_parts"
     options: dict[str, Any] = {name: getattr(attention, name) for name in names.split()}
     options |= {
         "capacity": cache.capacity,
+        "ring": cache.ring,
         "dtype": cache.dtype,
         "kv_head_of_h": _kv_head_of_h(attention.head_map),
+        "widths": widths,
+        "cache_types": {part: str(each) for part, each in types.items()},
+        "per_head": list(per_head),
     }
-    options |= {f"{part}_cache": str(each) for part, each in types.items()}
     if str(options) not in callees:
         callee = callees[str(options)] = f"cached_attention_{len(callees)}"
         append_symbols(module, render(__package__, "cached_attention.mlir.j2", name=callee, **options))
@@ -60,7 +66,8 @@ def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str
     caches = [
         declare_cache(module, f"{cache.name}.{part}s", each, builder.device) for part, each in types.items()
     ]
-    inputs = [attention.query, attention.key, attention.value, attention.indices, attention.slots]
+    stored = [getattr(attention, part) for part in widths]
+    inputs = [attention.query, *stored, attention.indices, attention.slots, *per_head.values()]
     output = attention.result_types[0]
     call = builder.create(
         "func.call",
@@ -71,7 +78,7 @@ def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str
     results = list(call.results)
     for declaration, updated in zip(caches, results, strict=False):
         store_global(builder, declaration, updated)
-    replace_op(op, *map(builder.from_builtin, results[2:], attention.result_types))
+    replace_op(op, *map(builder.from_builtin, results[len(caches) :], attention.result_types))
 
 
 def _lower_uncached(op: ir.Operation) -> None:
@@ -84,7 +91,15 @@ def _lower_uncached(op: ir.Operation) -> None:
     scores = builder.pointwise("mul.Scalar", scores, attention.scale / (attention.soft_cap or 1))
     if attention.soft_cap:
         scores = builder.pointwise("mul.Scalar", builder.pointwise("tanh", scores), attention.soft_cap)
-    visible = _visible_by_index(builder, attention) if attention.causal else []
+    visible = []
+    if attention.causal:
+        distance = _distances(builder, attention)
+        bounds = [("ge.Scalar", 0)] + ([("lt.Scalar", attention.window)] if attention.window else [])
+        visible = [builder.pointwise(name, distance, bound, dtype="i1") for name, bound in bounds]
+        if attention.slopes:
+            slopes = builder.view(builder.floats(attention.slopes), (attention.query_heads, 1, 1))
+            losses = builder.pointwise("mul.Tensor", builder.convert(distance, "f32"), slopes)
+            scores = builder.pointwise("sub.Tensor", scores, losses, 1)
     if attention.mask is not None and type_of(attention.mask).dtype == "i1":
         visible.append(attention.mask)
     elif attention.mask is not None:
@@ -92,19 +107,25 @@ def _lower_uncached(op: ir.Operation) -> None:
     for mask in visible:
         scores = builder.aten("where.ScalarOther", square, mask, scores, float("-inf"))
     weights = builder.aten("softmax.int", square, scores, -1, None)
-    replace_op(op, builder.aten("matmul", attention.result_types[0], weights, value))
+    output = builder.aten("matmul", attention.result_types[0], weights, value)
+    if attention.sinks is not None:  # a sink takes its share of the softmax, and gives nothing
+        lse = builder.aten("logsumexp", square.with_size(3, 1), scores, [-1], True)
+        lead = builder.pointwise(
+            "sub.Tensor", lse, builder.view(attention.sinks, (attention.query_heads, 1, 1)), 1
+        )
+        output = builder.pointwise("mul.Tensor", output, builder.pointwise("sigmoid", lead))
+    replace_op(op, output)
 
 
-def _visible_by_index(builder: Builder, attention: Attention) -> list[ir.Value]:
+def _distances(builder: Builder, attention: Attention) -> ir.Value:
+    """[query, key]: how many tokens before the query the key is."""
     indices = attention.indices
     if indices is None:
         size = builder.create(
             "torch.aten.size.int", [ir.Type.parse("!torch.int")], [attention.query, builder.value(2)]
         )
         indices = builder.aten("arange", TensorType((DYNAMIC,), "si64"), size.result, None, None, None, None)
-    distance = builder.pointwise("sub.Tensor", builder.view(indices, (DYNAMIC, 1)), indices, 1)
-    bounds = [("ge.Scalar", 0)] + ([("lt.Scalar", attention.window)] if attention.window else [])
-    return [builder.pointwise(name, distance, bound, dtype="i1") for name, bound in bounds]
+    return builder.pointwise("sub.Tensor", builder.view(indices, (DYNAMIC, 1)), indices, 1)
 
 
 def _lower_parameters(module: ir.Operation) -> None:

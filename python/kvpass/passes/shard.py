@@ -104,10 +104,16 @@ class _Sharder:
                 key=self.select(op, (devices, kv_heads), attention.key, 1),
                 value=self.select(op, (devices, kv_heads), attention.value, 1),
                 head_map=tuple(head - needed[0] for head in needed),
+                slopes=attention.slopes and attention.slopes[heads.start : heads.stop],
+                sinks=None if attention.sinks is None else Builder(op).take(attention.sinks, 0, heads),
                 token_parts=len(devices),
                 returns_lse=len(devices) > 1,
             )
-            parts = [replace(own, token_part=shards[d].token_part).build(Builder(op, d)) for d in devices]
+            # A sink counts once, so the group's first device has it.
+            parts = [
+                replace(own, token_part=part, sinks=None if part else own.sinks).build(Builder(op, device))
+                for part, device in enumerate(devices)
+            ]
             outputs.append(parts[0].result if len(parts) == 1 else _merge_by_lse(Builder(op), parts))
             shares.append((devices, heads))
         joined = Builder(op).cat(outputs, 1)

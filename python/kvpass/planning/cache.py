@@ -6,12 +6,22 @@ from kvpass.planning.layer_shape import CachedLayer
 KV_DTYPE_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
 
 
-def cache_capacity(context: int, shard: HeadShard) -> int:
-    """Token slots per sequence on the device that holds `shard`: no padding, and equal within a group."""
-    return -(-context // shard.token_parts)
+def ring_slack(window: int) -> int:
+    """A call stores all its tokens before any attends, so a ring needs room for them beyond the window."""
+    return min(max(window // 4, 16), 256)
+
+
+def tokens_kept(context: int, window: int | None) -> int:
+    """Of one sequence, by all devices together. Fewer than the context makes the cache a ring."""
+    return context if window is None else min(context, window + ring_slack(window))
+
+
+def cache_capacity(context: int, window: int | None, token_parts: int) -> int:
+    """Token slots per sequence on each of the devices that share the tokens."""
+    return -(-tokens_kept(context, window) // token_parts)
 
 
 def cache_bytes(layer: CachedLayer, shard: HeadShard, context: int, sequences: int, kv_dtype: str) -> int:
-    """One layer's cache on one device. A sliding layer is given the whole context, like any other."""
-    slots = sequences * cache_capacity(context, shard)
+    """One layer's cache on one device."""
+    slots = sequences * cache_capacity(context, layer.window, shard.token_parts)
     return slots * len(shard.kv_heads) * layer.head_elements * KV_DTYPE_BYTES[kv_dtype]

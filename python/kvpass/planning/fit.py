@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
-from kvpass.planning.cache import KV_DTYPE_BYTES
+from kvpass.planning.cache import KV_DTYPE_BYTES, tokens_kept
 from kvpass.planning.footprint import cache_per_device, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.limits import MAX_CONTEXT
@@ -55,7 +55,7 @@ def _least_possible(
     average = peak = 0.0
     for layer, copies in shapes.items():
         kv_heads = layer.kv_heads * placement.kv_repeat
-        elements = copies * layer.head_elements * context * placement.max_sequences
+        elements = copies * layer.head_elements * tokens_kept(context, layer.window) * placement.max_sequences
         head_bytes = elements * KV_DTYPE_BYTES[placement.kv_dtype]
         average += head_bytes * max(kv_heads / devices, 1 if by_heads else 0)
         peak = max(peak, head_bytes * ceil(kv_heads / devices) if by_heads else 0)

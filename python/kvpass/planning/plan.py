@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from kvpass.planning.cache import KV_DTYPE_BYTES, cache_capacity
+from kvpass.planning.cache import cache_capacity, tokens_kept
 from kvpass.planning.config_file import read_config
 from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
@@ -60,8 +60,9 @@ class Plan:
     def as_dict(self, *, weights: bool = True) -> dict[str, Any]:
         """What `kvpass plan --json` prints. `weights=False` leaves out what needs a model built."""
         topology, placement, first = self._topology, self.placement, self.cached_layers[0]
-        tokens = self.context * placement.max_sequences
-        one_copy = topology.kv_elements_per_token * tokens * KV_DTYPE_BYTES[placement.kv_dtype]
+        (one_copy,) = cache_per_device(
+            self.cached_layers, replace(placement, devices=1, kv_repeat=1), self.context
+        )
         result: dict[str, Any] = {
             "model_type": topology.model_type,
             "kind": topology.kind,
@@ -100,7 +101,8 @@ class Plan:
         for layer in self.cached_layers:
             indices.setdefault(layer, []).append(layer.index)
         return [
-            {"layers": layers} | {name: value for name, value in asdict(shape).items() if name != "index"}
+            {"layers": layers, "tokens_kept": tokens_kept(self.context, shape.window)}
+            | {name: value for name, value in asdict(shape).items() if name != "index"}
             for shape, layers in indices.items()
         ]
 
@@ -111,7 +113,7 @@ class Plan:
                 "kv_heads": list(shard.kv_heads),
                 "token_part": shard.token_part,
                 "token_parts": shard.token_parts,
-                "capacity": cache_capacity(self.context, shard),
+                "capacity": cache_capacity(self.context, self.cached_layers[0].window, shard.token_parts),
                 "cache_bytes": size,
             }
             for shard, size in zip(

@@ -29,7 +29,7 @@ def _model(plan: Mapping[str, Any]) -> list[str]:
             f"  {_counted(len(shape['layers']), 'cached layer')}: "
             f"{_counted(shape['query_heads'], 'query head')}, "
             + (f"one latent of {key} + {value}" if shape["latent"] else cached)
-            + (f", window {shape['window']} (given the whole context)" if shape["window"] else "")
+            + (f", window {shape['window']} ({shape['tokens_kept']} tokens kept)" if shape["window"] else "")
         )
     return lines + [
         f"  {_counted(count, f'{kind} layer')}" for kind, count in plan["uncached_layers"].items()

@@ -43,5 +43,6 @@ def add_entry_points(module: ir.Operation, interface: Interface) -> None:
         "context": interface.context,
         "slots": interface.max_sequences,
         "devices": interface.devices,
+        "longest_call": interface.ring_slack + 1 if interface.ring else None,
     }
     append_symbols(module, render(__package__, "entry_points.mlir.j2", caches=caches, **values))

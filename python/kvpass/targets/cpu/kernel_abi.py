@@ -46,7 +46,7 @@ class Kernel:
 _HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache"]
 _HEAD_INTEGERS = [
     *("query_heads", "kv_heads", "key_width", "value_width", "has_norm", "rotary_width"),
-    *("cache_type", "slot_count", "capacity", "token_part", "token_parts"),
+    *("cache_type", "slot_count", "capacity", "token_part", "token_parts", "ring", "latent"),
 ]
 
 LINEAR = Kernel(
@@ -61,7 +61,7 @@ EMBEDDING = Kernel(
 WRITE_CACHE = Kernel("kvpass_write_cache", _HEAD_BUFFERS, _HEAD_INTEGERS, ["epsilon"])
 ATTEND = Kernel(
     "kvpass_attend",
-    [*_HEAD_BUFFERS, "head_map", "out", "lse"],
-    [*_HEAD_INTEGERS, "window", "has_lse"],
+    [*_HEAD_BUFFERS, "head_map", "slopes", "sinks", "out", "lse"],
+    [*_HEAD_INTEGERS, "window", "has_slopes", "has_sinks", "has_lse"],
     ["epsilon", "scale", "soft_cap"],
 )

@@ -65,7 +65,9 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
     elements = TensorType((attention.cache_bytes // DTYPE_BYTES[cache.dtype],), cache.dtype)
     declaration = declare_cache(module_of(op), cache.name, elements.as_builtin(), builder.device)
     inputs = {
-        "qkv": _side_by_side(builder, [query, key, Heads.of(attention.value)]),
+        "qkv": _side_by_side(
+            builder, [query, key, *([] if attention.latent else [Heads.of(attention.value)])]
+        ),
         "norm_weights": norm_weights,
         "cos": cos,
         "sin": sin,
@@ -73,21 +75,26 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         "indices": attention.indices,
         "cache": load_global(builder, declaration),
     }
-    shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts")
+    shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts", "latent")
     constants = {name: getattr(attention, name) for name in shared} | {
         "has_norm": norm_weights is not None,
         "rotary_width": 0 if cos is None else shape_of(cos)[-1],
         "cache_type": CACHE_ELEMENTS[cache.dtype],
         "slot_count": cache.slots,
         "capacity": cache.capacity,
+        "ring": cache.ring,
         "epsilon": epsilon,
     }
     inputs["cache"] = calls.update(builder, kernel_abi.WRITE_CACHE, inputs, constants, "cache")
     store_global(builder, declaration, inputs["cache"])
 
     inputs["head_map"] = builder.integers(attention.head_map)
+    inputs["slopes"] = builder.floats(attention.slopes) if attention.slopes else None
+    inputs["sinks"] = attention.sinks
     constants = constants | {
         "window": attention.window or 0,
+        "has_slopes": attention.slopes is not None,
+        "has_sinks": attention.sinks is not None,
         "has_lse": attention.returns_lse,
         "scale": attention.scale,
         "soft_cap": attention.soft_cap or 0.0,
