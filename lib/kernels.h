@@ -36,6 +36,15 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
                    int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
                    float epsilon);
 
+// out[tokens][choices][width] = activation(input[tokens][input_rows][depth] x weight[expert] + bias[expert])
+//
+// `input_rows` is 1 or `choices`. The expert is experts[token][choice], or without `has_experts` the choice itself.
+// Each of the `matrices` is laid out as for kvpass_linear, and is read only if it is chosen. A row whose expert
+// is not one of them is left unwritten.
+void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER(bias), BUFFER(out), WORK,
+                          int64_t depth, int64_t width, int64_t weight_type, int64_t has_bias, int64_t activation,
+                          int64_t gated, int64_t matrices, int64_t choices, int64_t input_rows, int64_t has_experts);
+
 // out[token] = row ids[token] - first_id of a table packed like a weight, or zeros if it has no such row.
 void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t depth, int64_t first_id,
                       int64_t rows, int64_t weight_type);

@@ -21,6 +21,11 @@ struct linear {
   float epsilon;
 };
 
+// The rows that one item reads and writes.
+struct tile {
+  int64_t rows, from[TILE_ROWS], to[TILE_ROWS];
+};
+
 // Copies elements [start, start + count) of one input row, normalised.
 INLINE void stage_row(const struct linear *op, const float *row, float centre, float factor, int64_t start,
                       int64_t count, float *to) {
@@ -58,14 +63,13 @@ INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, 
   }
 }
 
-static void run_item(const struct linear *op, struct share tile, struct share group) {
-  int64_t first_token = tile.first, rows = tile.end - tile.first;
+static void run_item(const struct linear *op, const struct tile *tile, struct share group) {
+  int64_t rows = tile->rows;
   int64_t first_panel = group.first, panels = group.end - group.first;
   float staged[TILE_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_GROUP_PANELS][TILE_ROWS][PANEL] ALIGNED;
   float centres[TILE_ROWS], factors[TILE_ROWS];
-  const float *in = op->in + first_token * op->depth;
   for (int64_t row = 0; row < rows; row++) {
-    const float *from = in + row * op->depth;
+    const float *from = op->in + tile->from[row] * op->depth;
     centres[row] = op->norm == LAYER_NORM ? mean_of(from, op->depth) : 0;
     factors[row] = op->norm == NO_NORM ? 1 : inverse_deviation(from, op->depth, centres[row], op->epsilon);
   }
@@ -76,17 +80,29 @@ static void run_item(const struct linear *op, struct share tile, struct share gr
   for (int64_t start = 0; start < op->depth; start += step) {
     int64_t count = min(step, op->depth - start);
     for (int64_t row = 0; row < rows; row++) {
-      stage_row(op, in + row * op->depth, centres[row], factors[row], start, count,
+      stage_row(op, op->in + tile->from[row] * op->depth, centres[row], factors[row], start, count,
                 staged + row * STAGED_STRIDE);
     }
     for (int64_t panel = 0; panel < panels; panel++) {
       const char *weight = op->weight + ((first_panel + panel) * op->depth + start) * stride;
       multiply_tile(rows, staged, op->weight_type, weight, stride, count, sums[panel][0], PANEL, start > 0);
       for (int64_t row = 0; start + count == op->depth && row < rows; row++) {
-        finish_panel(op, first_token + row, first_panel + panel, sums[panel][row]);
+        finish_panel(op, tile->to[row], first_panel + panel, sums[panel][row]);
       }
     }
   }
+}
+
+static void run_tokens(const struct linear *op, struct share tokens, struct share group) {
+  struct tile tile;
+  tile.rows = tokens.end - tokens.first;
+  for (int64_t row = 0; row < tile.rows; row++) tile.from[row] = tile.to[row] = tokens.first + row;
+  run_item(op, &tile, group);
+}
+
+INLINE int64_t panels_in_group(const struct linear *op) {
+  int64_t fitting = GROUP_BYTES / (op->depth * PANEL * size_of(op->weight_type));
+  return min(max(fitting, MIN_GROUP_PANELS), MAX_GROUP_PANELS);
 }
 
 void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
@@ -109,14 +125,13 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
       .epsilon = epsilon,
   };
   int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), tiles = ceil_div(tokens, TILE_ROWS);
-  int64_t fitting = GROUP_BYTES / (depth * PANEL * size_of(weight_type));
-  int64_t group_panels = min(max(fitting, MIN_GROUP_PANELS), MAX_GROUP_PANELS);
+  int64_t group_panels = panels_in_group(&op);
   if (tiles <= FEW_TILES) {
     // The panels alone must keep every worker equally busy.
     struct share own = share_of(panels, workgroup, workgroups);
     for (int64_t panel = own.first; panel < own.end; panel += group_panels) {
       for (int64_t tile = 0; tile < tiles; tile++) {
-        run_item(&op, part_of(tokens, tile, tiles), (struct share){panel, min(panel + group_panels, own.end)});
+        run_tokens(&op, part_of(tokens, tile, tiles), (struct share){panel, min(panel + group_panels, own.end)});
       }
     }
     return;
@@ -124,6 +139,56 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
   int64_t groups = ceil_div(panels, group_panels);
   struct share own = share_of(groups * tiles, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
-    run_item(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, groups));
+    run_tokens(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, groups));
+  }
+}
+
+struct routing {
+  const int64_t *experts;
+  int64_t rows, choices, matrices;
+};
+
+INLINE int64_t expert_of(const struct routing *routing, int64_t row) {
+  return routing->experts ? routing->experts[row] : row % routing->choices;
+}
+
+// The first expert after `last` that some row has chosen; `matrices` if there is none.
+static int64_t next_chosen(const struct routing *routing, int64_t last) {
+  int64_t next = routing->matrices;
+  for (int64_t row = 0; row < routing->rows && next > last + 1; row++) {
+    if (expert_of(routing, row) > last) next = min(next, expert_of(routing, row));
+  }
+  return next;
+}
+
+// Work is divided over the panels of the chosen experts, and all of an expert's rows share one reading of it.
+void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER(bias), BUFFER(out), WORK,
+                          int64_t depth, int64_t width, int64_t weight_type, int64_t has_bias, int64_t activation,
+                          int64_t gated, int64_t matrices, int64_t choices, int64_t input_rows, int64_t has_experts) {
+  struct linear op = {.in = DATA(float, input), .out = DATA(float, out), .depth = depth, .width = width,
+                      .weight_type = weight_type, .activation = activation, .gated = gated};
+  const struct routing routing = {has_experts ? DATA(int64_t, experts) : 0, tokens * choices, choices, matrices};
+  int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), group_panels = panels_in_group(&op), chosen = 0;
+  for (int64_t expert = -1; (expert = next_chosen(&routing, expert)) < matrices;) chosen++;
+  struct share own = share_of(chosen * panels, workgroup, workgroups);
+  for (int64_t before = 0, expert = -1; before < own.end; before += panels) {
+    expert = next_chosen(&routing, expert);
+    op.weight = DATA(char, weight) + expert * panels * depth * PANEL * size_of(weight_type);
+    op.bias = has_bias ? DATA(float, bias) + expert * panels * PANEL : 0;
+    int64_t end = min(own.end - before, panels);
+    for (int64_t panel = max(own.first - before, 0); panel < end; panel += group_panels) {
+      struct tile tile;
+      tile.rows = 0;
+      for (int64_t row = 0; row < routing.rows; row++) {
+        if (expert_of(&routing, row) == expert) {
+          tile.from[tile.rows] = input_rows == 1 ? row / choices : row;
+          tile.to[tile.rows++] = row;
+        }
+        if (tile.rows == TILE_ROWS || (tile.rows && row + 1 == routing.rows)) {
+          run_item(&op, &tile, (struct share){panel, min(panel + group_panels, end)});
+          tile.rows = 0;
+        }
+      }
+    }
   }
 }

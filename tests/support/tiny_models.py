@@ -58,7 +58,7 @@ def edit_config(folder, **changes):
 
 def load_reference(model):
     return transformers.AutoModelForCausalLM.from_pretrained(
-        model, dtype=torch.float32, attn_implementation="eager"
+        model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 
 

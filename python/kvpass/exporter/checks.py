@@ -1,5 +1,6 @@
 """Holds the config's reading against the traced IR. Neither is trusted alone."""
 
+from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
@@ -8,6 +9,7 @@ from kvpass.artifact.manifest import Interface
 from kvpass.errors import KVPassError
 from kvpass.ir.attention import Attention, attention_ops, decoder_function
 from kvpass.ir.builder import device_of
+from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import terminator
 from kvpass.ir.tensors import shape_of
 from kvpass.planning.cache import tokens_kept
@@ -24,22 +26,32 @@ _COMPARED = {
 def check_exportable(plan: Plan) -> None:
     if kinds := sorted(plan.uncached_layer_kinds - {"attention-free"}):
         raise KVPassError(f"the model has {' and '.join(kinds)} layers, which cannot be exported")
-    if plan.kind == "mla":
-        raise KVPassError("the model has latent attention (MLA), which can be planned but not exported")
 
 
 def check_against_plan(module: ir.Operation, plan: Plan) -> None:
-    traced = [Attention.read(op) for op in attention_ops(module)]
+    traced = attention_ops(module)
     if len(traced) != len(plan.cached_layers):
         raise KVPassError(
             f"the config reads as {len(plan.cached_layers)} attention layers, but the trace has {len(traced)}"
         )
-    for attention, layer in zip(traced, plan.cached_layers, strict=True):
+    for op, layer in zip(traced, plan.cached_layers, strict=True):
+        attention = Attention.read(op)
+        if layer.latent and not attention.latent:
+            raise RefusalError(
+                op, f"by the config, layer {layer.index} has latent attention, but not in a form we know"
+            )
+        # The plan counts a latent and its RoPE part; the op's key is both, and its value the latent.
+        planned = (
+            replace(layer, key_width=layer.head_elements, value_width=layer.key_width)
+            if layer.latent
+            else layer
+        )
         for field, what in _COMPARED.items():
-            if getattr(attention, field) != getattr(layer, field):
-                raise KVPassError(
-                    f"by the config, layer {layer.index} has {getattr(layer, field)} {what}, "
-                    f"but the trace has {getattr(attention, field)}"
+            if getattr(attention, field) != getattr(planned, field):
+                raise RefusalError(
+                    op,
+                    f"by the config, layer {layer.index} has {getattr(planned, field)} {what}, "
+                    f"but the trace has {getattr(attention, field)}",
                 )
 
 

@@ -22,8 +22,10 @@ from kvpass.frontend.importer import import_program
 from kvpass.frontend.text import save_text_files
 from kvpass.frontend.trace import check_default_positions, trace
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
+from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
+from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
@@ -40,6 +42,7 @@ from kvpass.weights.fold import FoldWeights
 def _rewrites(plan: Plan) -> list[Pass]:
     placement = plan.placement
     return [
+        InjectPositions(),
         InjectCausalMask(plan.context),
         ReduceAngles(),
         InjectRows(),
@@ -63,7 +66,7 @@ def run_pipeline(
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):
-                run_passes(module, [RaiseAttention()])
+                run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
                 check_against_plan(module, plan)
                 run_passes(module, _rewrites(plan))
                 check_cache_bytes(module, plan)

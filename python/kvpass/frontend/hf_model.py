@@ -83,6 +83,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
             config=config,
             dtype=dtype or reduce(torch.promote_types, file_dtypes(checkpoint)),
             attn_implementation="eager",
+            experts_implementation="eager",
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )

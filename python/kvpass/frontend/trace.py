@@ -12,6 +12,7 @@ import transformers
 from transformers.initialization import no_init_weights
 
 from kvpass.errors import KVPassError
+from kvpass.frontend.experts import use_traceable_experts
 from kvpass.frontend.hf_model import refusing
 
 # The traced function's arguments. It returns the logits and the looked-up embeddings.
@@ -19,6 +20,7 @@ ARGUMENT_ROLES = ("embeddings", "positions", "tokens")
 KEY_PREFIX = "model."
 
 _EXAMPLE_LENGTH = 7
+_IMPORTABLE = {torch.sym_max: torch.ops.prim.max.int, torch.sym_min: torch.ops.prim.min.int}
 
 
 def _takes_positions(model: Any) -> bool:
@@ -70,13 +72,22 @@ def _hollow_model(config: Any) -> Any:
     """The model in f32, with real buffers, and parameters whose memory is never touched."""
     with refusing("transformers cannot build the model"), no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(
-            config, dtype=torch.float32, attn_implementation="eager"
+            config, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
+        use_traceable_experts(model)
     # Untied: only the loaded model knows which weights really are the same.
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
             setattr(module, name, torch.nn.Parameter(torch.empty_like(parameter), requires_grad=False))
     return model.eval()
+
+
+def _is_about_strides(guard: Any) -> bool:
+    """torch asks whether a slice is all of its tensor, to know its strides. No value depends on those."""
+    asker = getattr(guard.sloc.framework_loc, "filename", "")
+    return guard.expr.func.__name__ == "Unequality" and PurePath(asker).is_relative_to(
+        PurePath(torch.__file__).parent
+    )
 
 
 def _check_any_length(program: Any, context: int) -> None:
@@ -88,6 +99,8 @@ def _check_any_length(program: Any, context: int) -> None:
             "the model's code fixes the number of tokens, so one trace cannot serve all lengths"
         )
     for guard in lengths[0].node.shape_env.guards:
+        if _is_about_strides(guard):
+            continue
         symbols = list(guard.expr.free_symbols)
         numbers = [abs(int(number)) for number in guard.expr.atoms() if number.is_Integer]
         candidates = {*range(2, 10), context, *(number + step for number in numbers for step in (-1, 0, 1))}
@@ -145,4 +158,6 @@ def trace(config: Any, context: int) -> Any:
     for node in list(program.graph.nodes):
         if str(node.target).startswith(("aten._assert_", "aten.sym_constrain_")):
             program.graph.erase_node(node)
+        elif node.target in _IMPORTABLE:
+            node.target = _IMPORTABLE[node.target]
     return program

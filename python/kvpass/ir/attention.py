@@ -19,7 +19,7 @@ _ATTRIBUTES = (
     "kv_repeat",
     "soft_cap",
     "slopes",
-    "latent",
+    "latent_width",
     "causal",
     "window",
     "token_part",
@@ -49,7 +49,7 @@ class Attention:
     kv_repeat: int = 1
     soft_cap: float | None = None
     slopes: tuple[float, ...] | None = None  # ALiBi: what a head's score loses for each token of distance
-    latent: bool = False  # the value is the key's first columns, so only the key is cached
+    latent_width: int | None = None  # `value` is `key`, of which this many columns count; it is cached once
     causal: bool = False
     window: int | None = None  # a token sees this many tokens, itself included
     token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
@@ -75,7 +75,11 @@ class Attention:
 
     @property
     def value_width(self) -> int:
-        return shape_of(self.value)[3]
+        return self.latent_width or shape_of(self.value)[3]
+
+    @property
+    def latent(self) -> bool:
+        return self.latent_width is not None
 
     @property
     def cached_width(self) -> int:
@@ -118,8 +122,8 @@ class Attention:
             return "slopes need causal attention, and one for each query head"
         if self.sinks is not None and type_of(self.sinks) != TensorType((self.query_heads,)):
             return "sinks must be one f32 for each query head"
-        if self.latent and self.value_width > self.key_width:
-            return "a latent value cannot be wider than its key"
+        if self.latent and (self.value != self.key or self.value_width > self.key_width):
+            return "a latent value must be the first columns of the key"
         if self.cache and self.cache.ring and not self.window:
             return "a ring needs a window"
         if self.cache and (self.indices is None or self.slots is None or self.mask is not None):

@@ -4,7 +4,7 @@
     kvpass.attention            =>    matmul, softmax, matmul
     kvpass.parameter            =>    a global that loads from the parameter archive
 
-`lower_devices` does the same for the ops of a sharded module.
+`lower_experts` and `lower_devices` do the same for a mixture's op, and for those of a sharded module.
 """
 
 import logging
@@ -24,6 +24,7 @@ from kvpass.ir.parameters import PARAMETER, key_of
 from kvpass.ir.symbols import append_symbols, declare_cache, declare_global, load_global, render, store_global
 from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
 from kvpass.passes.lower_devices import lower_devices
+from kvpass.passes.lower_experts import lower_experts
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ def _lower_uncached(op: ir.Operation) -> None:
     if attention.token_parts > 1 or attention.returns_lse:
         raise RefusalError(op, "attention that is split by tokens needs a cache; run inject-kv-cache first")
     key, value = (builder.take(heads, 1, attention.head_map) for heads in (attention.key, attention.value))
+    value = builder.take(value, 3, range(attention.value_width))
     square = TensorType((1, attention.query_heads, DYNAMIC, DYNAMIC))
     scores = builder.aten("matmul", square, attention.query, builder.permute(key, [0, 1, 3, 2]))
     scores = builder.pointwise("mul.Scalar", scores, attention.scale / (attention.soft_cap or 1))
@@ -155,6 +157,7 @@ class LowerAttention:
                 _lower_uncached(op)
             else:
                 _lower_cached(module, op, callees)
+        lower_experts(module)
         _lower_parameters(module)
         for function in functions(module):
             lower_devices(function)

@@ -1,8 +1,10 @@
 """The target-neutral passes."""
 
 from kvpass.ir.pass_manager import Pass
+from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
+from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
@@ -14,6 +16,8 @@ from kvpass.passes.simplify import Simplify
 NEUTRAL_PASSES: list[type[Pass]] = [
     Simplify,
     RaiseAttention,
+    AbsorbLatent,
+    InjectPositions,
     InjectCausalMask,
     ReduceAngles,
     InjectRows,

@@ -3,16 +3,20 @@
 from dataclasses import dataclass, replace
 from functools import reduce
 
+import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
-from kvpass.ir.graph import UNKNOWN, ancestors, literal, name_of, produced_by, producer
+from kvpass.ir.graph import UNKNOWN, ancestors, items_of, literal, name_of, produced_by, producer
+from kvpass.ir.layout import numbered, per_token
+from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 
 _MATMULS = ("aten.matmul", "aten.bmm")
+_SOFTMAXES = ("aten.softmax.int", "aten._softmax", "aten._safe_softmax")
 _RESHAPES = ("aten.view", "aten.reshape", "aten._unsafe_view", "aten.unsqueeze", "aten.squeeze.dim")
 
 # A score this low leaves a weight that f32 cannot tell from 0.
@@ -78,7 +82,7 @@ def _holds_scores(value: ir.Value) -> bool:
         return not is_tensor(op.results[0]) or shape_of(op.results[0])[-2:] != (DYNAMIC, DYNAMIC)
 
     ops = ancestors([value], stop=is_not_square)
-    return any(name_of(op) in (*_MATMULS, "aten.baddbmm") and not is_not_square(op) for op in ops)
+    return any(name_of(op) in _MATMULS and not is_not_square(op) for op in ops)
 
 
 def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
@@ -103,6 +107,43 @@ def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
     raise NoMatchError(f"its scores pass through {name}")
 
 
+def _is_along_keys(op: ir.Operation, position: int) -> bool:
+    last = type_of(op.results[0]).rank - 1
+    return literal(op.operands[position]) in (-1, last, [-1], [last])
+
+
+def _without_peak(scores: ir.Value) -> ir.Value:
+    """Subtracting each row's largest score does not change its softmax."""
+    lowered = produced_by(scores, "aten.sub.Tensor")
+    peak = lowered and produced_by(lowered.operands[1], "aten.max.dim", "aten.amax")
+    is_own_peak = (
+        lowered
+        and peak
+        and peak.operands[0] == lowered.operands[0]
+        and peak.results[0] == lowered.operands[1]
+    )
+    if lowered and peak and is_own_peak and _is_along_keys(peak, 1) and literal(peak.operands[2]) is True:
+        return lowered.operands[0]
+    return scores
+
+
+def _split_off_sinks(joined: ir.Value, cut: ir.Operation) -> tuple[ir.Value, tuple[ir.Value, list[int]]]:
+    """softmax(cat(scores, sinks))[..., :-1]: the scores, and a constant with each head's element of it."""
+    cat = produced_by(joined, "aten.cat")
+    drops_last = _is_along_keys(cut, 1) and [*map(literal, cut.operands[2:])] in ([0, -1, 1], [None, -1, 1])
+    if cat is None or not drops_last or not _is_along_keys(cat, 1) or len(items_of(cat.operands[0])) != 2:
+        raise NoMatchError("only a part of it is used")
+    scores, column = items_of(cat.operands[0])
+    expand = produced_by(column, "aten.expand")
+    sinks = column if expand is None else expand.operands[0]
+    if not is_constant(sinks) or shape_of(column)[-2:] != (DYNAMIC, 1) or type_of(sinks).dtype != "f32":
+        raise NoMatchError("its last column is not one constant for each head")
+    return _skip_batch_reshapes(scores), (
+        sinks,
+        np.broadcast_to(numbered(sinks), per_token(shape_of(column))).ravel().tolist(),
+    )
+
+
 def _additive(builder: Builder, mask: _Mask) -> ir.Value:
     if mask.visible_if is None:
         value = builder.convert(mask.value, "f32")
@@ -124,12 +165,16 @@ def _transposed(builder: Builder, value: ir.Value) -> ir.Value:
 
 def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
     """The attention that ends in this matmul; None if no tokens-by-tokens softmax feeds it."""
-    softmax = produced_by(_skip_batch_reshapes(matmul.operands[0]), "aten.softmax.int", "aten._softmax")
+    weights = _skip_batch_reshapes(matmul.operands[0])
+    cut = produced_by(weights, "aten.slice.Tensor")
+    softmax = produced_by(weights if cut is None else cut.operands[0], *_SOFTMAXES)
     if softmax is None or shape_of(softmax.result)[-2:] != (DYNAMIC, DYNAMIC):
         return None
-    if literal(softmax.operands[1]) not in (-1, type_of(softmax.result).rank - 1):
+    if not _is_along_keys(softmax, 1):
         raise NoMatchError("it is not along the keys")
-    value, scores = _skip_batch_reshapes(softmax.operands[0]), _Scores()
+    value, scores, sinks = _without_peak(_skip_batch_reshapes(softmax.operands[0])), _Scores(), None
+    if cut is not None:
+        value, sinks = _split_off_sinks(value, cut)
     while (product := produced_by(value, *_MATMULS)) is None:
         op = producer(value)
         if op is None:
@@ -149,5 +194,6 @@ def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
         scale=scores.factor,
         original_kv_heads=0,
         soft_cap=scores.soft_cap,
+        sinks=sinks and builder.take(builder.view(sinks[0], (numbered(sinks[0]).size,)), 0, sinks[1]),
         mask=reduce(builder.add, masks) if masks else None,
     )

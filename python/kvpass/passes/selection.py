@@ -10,9 +10,11 @@ from itertools import groupby
 import numpy as np
 from iree.compiler import ir
 
+from kvpass.ir.attention import ATTENTION
 from kvpass.ir.axes import POINTWISE, Axes, operand_axes
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import describe
+from kvpass.ir.experts import PROJECTIONS, is_head_projection, project_like
 from kvpass.ir.graph import ancestors, items_of, literal, name_of, produced_by, producer, tensor_operands
 from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, numbered, origins
 from kvpass.ir.parameters import is_constant
@@ -50,27 +52,42 @@ class Selector:
         if op is not None and not is_constant(value):
             for rule in (
                 self._of_projection,
+                self._of_head_projection,
                 self._of_moved_row,
                 self._of_cat,
                 self._of_view,
                 self._of_operands,
+                self._of_slice,
             ):
                 if (selected := rule(op, axis, indices)) is not None:
                     return selected
-            if len(indices) != shape_of(value)[axis]:
+            if len(indices) != shape_of(value)[axis] and name_of(op) != ATTENTION:
                 self.obstacles.add(f"{name_of(op)} at {describe(op.location)}")
         return self._builder(op).take(value, axis, indices)
 
     def _of_projection(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
-        if name_of(op) != "aten.linear" or axis != type_of(op.result).rank - 1:
+        if name_of(op) not in PROJECTIONS or axis != type_of(op.result).rank - 1:
             return None
-        source, weight, bias = op.operands
+        source, weight, bias = op.operands[:3]
         devices, plain, pieces = self._devices, self._builder(op), []
         for device, run in zip(devices, split_evenly(len(indices), len(devices)), strict=True):
             if rows := indices[run.start : run.stop]:
-                own_bias = plain.take(bias, 0, rows) if is_tensor(bias) else None
-                pieces.append(self._builder(op, device).linear(source, plain.take(weight, 0, rows), own_bias))
+                own = plain.take(weight, -2, rows), plain.take(bias, -1, rows) if is_tensor(bias) else None
+                pieces.append(project_like(self._builder(op, device), op, source, *own))
         return plain.cat(pieces, axis)
+
+    def _of_head_projection(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
+        if axis != 1 or not is_head_projection(op):
+            return None
+        pieces = []
+        for device, run in zip(self._devices, split_evenly(len(indices), len(self._devices)), strict=True):
+            if heads := indices[run.start : run.stop]:
+                own = Selector(self._before, [device])
+                operands = own.select(op.operands[0], 1, heads), own.select(op.operands[1], 0, heads)
+                result = type_of(op.result).with_size(1, len(heads))
+                pieces.append(self._builder(op, device).aten("matmul", result, *operands))
+                self.obstacles |= own.obstacles
+        return self._builder(op).cat(pieces, axis)
 
     def _of_moved_row(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
         """Heads cut out of a row in any order, as from a fused QKV, are a selection of the row's columns."""
@@ -126,6 +143,17 @@ class Selector:
             return op.result
         return _rebuild(self._builder(op), op, selected, type_of(op.result).with_size(axis, len(indices)))
 
+    def _of_slice(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
+        name = name_of(op)
+        if name not in ("aten.slice.Tensor", "aten.index_select"):
+            return None
+        shape = shape_of(op.operands[0])
+        if literal(op.operands[1]) not in (axis, axis - len(shape)):
+            return None
+        line = np.arange(shape[axis]).reshape([-1 if each == axis else 1 for each in range(len(shape))])
+        cut = move(op, line)
+        return None if cut is None else self.select(op.operands[0], axis, cut.ravel()[list(indices)].tolist())
+
 
 def _is_part_of_heads(value: ir.Value) -> bool:
     """RoPE's halves should be cut from the selected heads, and not get projections of their own."""
@@ -142,7 +170,7 @@ def _needs_whole_operand(op: ir.Operation, axes: Axes) -> bool:
     pairs = list(zip(tensor_operands(op), axes, strict=True))
     selected = {producer(operand) for operand, own in pairs if own is not None}
     whole = [operand for operand, own in pairs if own is None]
-    return not selected.isdisjoint(ancestors(whole, stop=lambda each: name_of(each) == "aten.linear"))
+    return not selected.isdisjoint(ancestors(whole, stop=lambda each: name_of(each) in PROJECTIONS))
 
 
 def _rebuild(builder: Builder, op: ir.Operation, tensors: list[ir.Value], result: TensorType) -> ir.Value:

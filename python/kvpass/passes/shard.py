@@ -4,8 +4,8 @@
                                            =>    %p1 = linear (attention <heads 5..8>), <columns of %w>   on 1
                                                  %o0, %o1 = kvpass.all_reduce(%p0, %p1)
 
-Attention is split by heads or tokens, an MLP by its inner width, and the embedding and the output head by
-vocabulary. Everything else is computed on each device that needs it.
+Attention is split by heads or tokens, an MLP or expert by its inner width, and the embedding and the output
+head by vocabulary. Everything else is computed on each device that needs it.
 """
 
 import logging
@@ -24,6 +24,7 @@ from kvpass.ir.axes import POINTWISE
 from kvpass.ir.builder import Builder, device_of, to_attribute
 from kvpass.ir.devices import ALL_REDUCE, DEVICE_COUNT, build_all_reduce, build_lookup, device_count
 from kvpass.ir.diagnostics import RefusalError, describe
+from kvpass.ir.experts import PROJECTIONS, is_head_projection, project_like
 from kvpass.ir.graph import (
     ancestors,
     erase_dead_ops,
@@ -33,11 +34,13 @@ from kvpass.ir.graph import (
     producer,
     replace_op,
     terminator,
+    users,
 )
 from kvpass.ir.layout import MOVES, origin
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of
+from kvpass.passes.delay_reductions import delay_reductions
 from kvpass.passes.placing import place_ops
 from kvpass.passes.selection import Selector
 from kvpass.planning.heads import HeadShard, place_heads, split_evenly
@@ -60,11 +63,12 @@ def _merge_by_lse(builder: Builder, parts: list[ir.Operation]) -> ir.Value:
 
 
 def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Operation]:
-    """The ops whose results reach a value through nothing but pointwise ops and moves."""
+    """The ops whose results reach a value through only pointwise ops, moves and projections by head."""
 
     def is_source(op: ir.Operation) -> bool:
         name = name_of(op)
-        return op in boundaries or name == ALL_REDUCE or (name not in POINTWISE and name not in MOVES)
+        is_passed = name in POINTWISE or name in MOVES or is_head_projection(op)
+        return op in boundaries or name == ALL_REDUCE or not is_passed
 
     return [
         op for op in ancestors([value], stop=is_source) if is_source(op) and carries_tokens(op.results[0])
@@ -72,7 +76,7 @@ def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Oper
 
 
 def _is_whole_projection(op: ir.Operation) -> bool:
-    return name_of(op) == "aten.linear" and device_of(op) is None and is_constant(op.operands[1])
+    return name_of(op) in PROJECTIONS and device_of(op) is None and is_constant(op.operands[1])
 
 
 class _Sharder:
@@ -98,11 +102,12 @@ class _Sharder:
             devices = list(group)
             needed = [attention.head_map[head] for head in heads]
             kv_heads = range(needed[0], needed[-1] + 1)
+            key = self.select(op, (devices, kv_heads), attention.key, 1)
             own = replace(
                 attention,
                 query=self.select(op, (devices, heads), attention.query, 1),
-                key=self.select(op, (devices, kv_heads), attention.key, 1),
-                value=self.select(op, (devices, kv_heads), attention.value, 1),
+                key=key,
+                value=key if attention.latent else self.select(op, (devices, kv_heads), attention.value, 1),
                 head_map=tuple(head - needed[0] for head in needed),
                 slopes=attention.slopes and attention.slopes[heads.start : heads.stop],
                 sinks=None if attention.sinks is None else Builder(op).take(attention.sinks, 0, heads),
@@ -127,15 +132,23 @@ class _Sharder:
         sources = _feeding_ops(linear.operands[0], set(self.head_shares))
         joined = [op for op in sources if op in self.head_shares]
         if joined and width % (heads := shape_of(joined[0].result)[1]) == 0:
-            step = width // heads
-            return [(on, range(run.start * step, run.stop * step)) for on, run in self.head_shares[joined[0]]]
+            step, shares = width // heads, self.head_shares[joined[0]]
+            if any(
+                map(is_head_projection, users(joined[0].result))
+            ):  # which can be divided only by whole heads
+                shares = [
+                    ([device], run[own.start : own.stop])
+                    for on, run in shares
+                    for device, own in zip(on, split_evenly(len(run), len(on)), strict=True)
+                ]
+            return [(on, range(run.start * step, run.stop * step)) for on, run in shares]
         if sources and all(map(_is_whole_projection, sources)):
             self.counts["MLPs"] += 1
             return self.even_shares(width)
         return []
 
     def split_inputs(self, linear: ir.Operation, shares: list[Share]) -> None:
-        source, weight, bias = linear.operands
+        source, weight, bias = linear.operands[:3]
         plain = Builder(linear)
         partials: list[ir.Value] = []
         for devices, columns in shares:
@@ -143,10 +156,11 @@ class _Sharder:
             held = self.select(linear, (devices[:1], columns), source, -1)
             for device, run in zip(devices, split_evenly(len(columns), len(devices)), strict=True):
                 if run:
-                    own_weight = plain.take(weight, 1, columns[run.start : run.stop])
+                    own_weight = plain.take(weight, -1, columns[run.start : run.stop])
                     own_bias = bias if is_tensor(bias) and not partials else None
+                    own_input = plain.take(held, -1, run)
                     partials.append(
-                        Builder(linear, device).linear(plain.take(held, -1, run), own_weight, own_bias)
+                        project_like(Builder(linear, device), linear, own_input, own_weight, own_bias)
                     )
         replace_op(linear, build_all_reduce(plain, partials, self.devices))
 
@@ -192,9 +206,11 @@ class Shard:
             sharder.split_attention(op, shards)
         sharder.split_output_head(decoder)
         erase_dead_ops(decoder)
-        for op in filter(_is_whole_projection, ops_in(decoder, "aten.linear")):
+        for op in filter(_is_whole_projection, ops_in(decoder, *PROJECTIONS)):
             if shares := sharder.input_shares(op):
                 sharder.split_inputs(op, shares)
+        erase_dead_ops(decoder)
+        delay_reductions(decoder, self.devices)
         for function in functions(module):
             tokens = find_argument(function, "tokens")
             for op in ops_in(function, "aten.embedding"):

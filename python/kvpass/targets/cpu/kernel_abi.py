@@ -55,6 +55,15 @@ LINEAR = Kernel(
     ["depth", "width", "weight_type", "norm", "has_bias", "activation", "gated", "has_residual"],
     ["epsilon"],
 )
+EXPERT_LINEAR = Kernel(
+    "kvpass_expert_linear",
+    ["input", "experts", "weight", "bias", "out"],
+    [
+        *("depth", "width", "weight_type", "has_bias", "activation", "gated"),
+        *("matrices", "choices", "input_rows", "has_experts"),
+    ],
+    [],
+)
 EMBEDDING = Kernel(
     "kvpass_embedding", ["ids", "weight", "out"], ["depth", "first_id", "rows", "weight_type"], []
 )

@@ -10,15 +10,17 @@ from iree.compiler import ir
 from kvpass.ir.attention import ATTENTION, attention_ops
 from kvpass.ir.devices import LOOKUP
 from kvpass.ir.diagnostics import describe
+from kvpass.ir.experts import PROJECTIONS
 from kvpass.ir.graph import erase_if_dead, functions, name_of, ops_in
 from kvpass.targets.cpu.architectures import find_architecture
 from kvpass.targets.cpu.dispatch import KernelCalls
 from kvpass.targets.cpu.offload_attention import offload_attention
+from kvpass.targets.cpu.offload_experts import offload_experts
 from kvpass.targets.cpu.offload_linear import offload_embedding, offload_linear
 
 log = logging.getLogger(__name__)
 
-_HEAVY_OPS = (ATTENTION, "aten.linear", "aten.matmul", "aten.mm", "aten.bmm")
+_HEAVY_OPS = (ATTENTION, *PROJECTIONS, "aten.matmul", "aten.mm", "aten.bmm")
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class OffloadToKernels:
                 if name_of(op) in ("aten.embedding", LOOKUP):
                     offload_embedding(op, calls)
                 else:
-                    projections += offload_linear(op, calls)
+                    projections += offload_linear(op, calls) or offload_experts(op, calls)
         calls.define(module, find_architecture(self.arch))
         log.info(
             "%s: %d attention blocks and %d projections use %s kernels",

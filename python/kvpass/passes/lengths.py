@@ -1,0 +1,33 @@
+"""What the parts of a function that depend on no token would compute, for a given number of tokens."""
+
+from typing import Any
+
+import torch
+from iree.compiler import ir
+
+from kvpass.ir.graph import ancestors, literal, name_of, ops_in, producer
+from kvpass.ir.signature import find_argument
+from kvpass.ir.tensors import DYNAMIC, shape_of
+
+
+def is_size(op: ir.Operation) -> bool:
+    return name_of(op) == "aten.size.int"
+
+
+def _needs_inputs(value: ir.Value) -> bool:
+    ops = ancestors([value], stop=is_size)
+    return producer(value) is None or any(
+        producer(operand) is None for op in ops if not is_size(op) for operand in op.operands
+    )
+
+
+def known_at(function: ir.Operation, length: int) -> dict[ir.Value, Any]:
+    """The positions, and the sizes of tensors that only a real call could compute."""
+    known: dict[ir.Value, Any] = {}
+    if (positions := find_argument(function, "positions")) is not None:
+        known[positions] = torch.arange(length).reshape(shape_of(positions))
+    for op in ops_in(function, "aten.size.int"):
+        if _needs_inputs(op.operands[0]):
+            size = shape_of(op.operands[0])[literal(op.operands[1])]
+            known[op.result] = length if size == DYNAMIC else size
+    return known

@@ -1,0 +1,196 @@
+"""Copies disappear, and ops that only move elements become the few that `ir/layout.py` follows."""
+
+from typing import Any
+
+import numpy as np
+from iree.compiler import ir
+
+from kvpass.ir.builder import Builder
+from kvpass.ir.graph import UNKNOWN, items_of, literal, name_of, produced_by, producer
+from kvpass.ir.layout import origin
+from kvpass.ir.parameters import is_constant
+from kvpass.ir.tensors import DTYPE_CODES, DYNAMIC, is_tensor, shape_of, type_of
+from kvpass.passes.spellings import Pattern, Replacement, for_each
+
+_END_OF_ANY_AXIS = 2**62
+
+
+def _copy(op: ir.Operation) -> Replacement:
+    return [op.operands[0]] if op.operands[0].type == op.result.type else None
+
+
+def _dropout(op: ir.Operation) -> Replacement:
+    return _copy(op) if literal(op.operands[2]) is False else None
+
+
+def _overwrite(op: ir.Operation) -> Replacement:
+    return [op.operands[1]] if op.operands[1].type == op.result.type else None
+
+
+def _conversion(op: ir.Operation) -> Replacement:
+    dtype = type_of(op.result).dtype
+    if name_of(op) == "aten.to.dtype" or dtype not in DTYPE_CODES:
+        return _copy(op)
+    return [Builder(op).convert(op.operands[0], dtype)]
+
+
+def _cut(builder: Builder, value: ir.Value, axis: int, start: int, end: int) -> list[ir.Value]:
+    """Pieces that make up a slice. A `cat` gives its own, so that what is cut away is not computed."""
+    cat, size = produced_by(value, "aten.cat"), shape_of(value)[axis]
+    if start >= end:
+        return []
+    if cat is None or literal(cat.operands[1]) not in (axis, axis - type_of(value).rank):
+        return [value if end - start == size else builder.slice(value, axis, start, end)]
+    pieces = []
+    for piece in items_of(cat.operands[0]):
+        size = shape_of(piece)[axis]
+        pieces += _cut(
+            builder, builder.convert(piece, type_of(value).dtype), axis, max(start, 0), min(end, size)
+        )
+        start, end = start - size, end - size
+    return pieces
+
+
+def _slice(op: ir.Operation) -> Replacement:
+    axis, start, end, step = (literal(operand) for operand in op.operands[1:])
+    if UNKNOWN in (axis, start, end, step):
+        return None
+    to_the_end = end is None or end >= _END_OF_ANY_AXIS
+    is_whole = shape_of(op.result)[axis] != DYNAMIC or (not start and to_the_end and step == 1)
+    return _copy(op) if is_whole else None
+
+
+def _slice_scatter(op: ir.Operation) -> Replacement:
+    target, source = op.operands[:2]
+    axis, start, end, step = (literal(operand) for operand in op.operands[2:])
+    if UNKNOWN in (axis, start, end) or step != 1 or type_of(source).dtype != type_of(target).dtype:
+        return None
+    builder, size, axis = Builder(op), shape_of(target)[axis], axis % type_of(target).rank
+    if size == DYNAMIC:
+        return None
+    written = range(size)[start:end]
+    before, after = (
+        _cut(builder, target, axis, 0, written.start),
+        _cut(builder, target, axis, written.stop, size),
+    )
+    return [builder.cat([*before, source, *after], axis)] if written else None
+
+
+def _repeat_interleave(op: ir.Operation) -> Replacement:
+    source, repeats, axis = op.operands[0], literal(op.operands[1]), literal(op.operands[2])
+    if not isinstance(repeats, int) or not isinstance(axis, int) or shape_of(source)[axis] == DYNAMIC:
+        return None
+    return [Builder(op).take(source, axis, np.arange(shape_of(source)[axis]).repeat(repeats).tolist())]
+
+
+def _repeat(op: ir.Operation) -> Replacement:
+    value, repeats = op.operands[0], literal(op.operands[1])
+    if not isinstance(repeats, list) or len(repeats) != type_of(value).rank:
+        return None
+    if any(
+        count is UNKNOWN or (size == DYNAMIC and count != 1)
+        for size, count in zip(shape_of(value), repeats, strict=True)
+    ):
+        return None
+    for axis, count in enumerate(repeats):
+        if count != 1:
+            value = Builder(op).take(value, axis, [*range(shape_of(value)[axis])] * count)
+    return [value]
+
+
+def _stack(op: ir.Operation) -> Replacement:
+    builder, axis, result = Builder(op), literal(op.operands[1]), type_of(op.result)
+    pieces = items_of(op.operands[0])
+    if axis is UNKNOWN or len(result.dynamic_axes) > 1 or not all(map(is_tensor, pieces)):
+        return None
+    shape = result.with_size(axis, 1).shape
+    return [builder.cat([builder.view(builder.convert(each, result.dtype), shape) for each in pieces], axis)]
+
+
+def _table_rows(op: ir.Operation) -> Replacement:
+    """`table[positions]`. Other indices might be negative, which an embedding does not count from the end."""
+    table, (ids, *others) = op.operands[0], items_of(op.operands[1])
+    if others or not is_tensor(ids) or type_of(ids).dtype != "si64" or type_of(table).rank != 2:
+        return None
+    source = origin(ids)[0]
+    if not is_constant(table) or not (producer(source) is None or produced_by(source, "aten.arange")):
+        return None
+    return [Builder(op).aten("embedding", type_of(op.result), table, ids, -1, False, False)]
+
+
+def _reversed_axes(op: ir.Operation) -> Replacement:
+    return [Builder(op).permute(op.operands[0], range(type_of(op.result).rank)[::-1])]
+
+
+def _transpose(op: ir.Operation) -> Replacement:
+    order = list(range(type_of(op.result).rank))
+    first, second = [literal(operand) for operand in op.operands[1:]] or (-2, -1)
+    if UNKNOWN in (first, second) or len(order) < 2:
+        return None
+    order[first], order[second] = order[second], order[first]
+    return [Builder(op).permute(op.operands[0], order)]
+
+
+def _permute(op: ir.Operation) -> Replacement:
+    inner = produced_by(op.operands[0], "aten.permute")
+    return None if inner is None else [Builder(op).permute(op.operands[0], literal(op.operands[1]))]
+
+
+def _view(op: ir.Operation) -> Replacement:
+    """With -1 for the token count, a view is right for any number of tokens and needs no size ops."""
+    shape, source = shape_of(op.result), op.operands[0]
+    if shape.count(DYNAMIC) > 1:
+        return None
+    if inner := produced_by(source, "aten.view"):
+        source = inner.operands[0]
+    elif name_of(op) == "aten.view" and literal(op.operands[1]) == list(shape) != list(shape_of(source)):
+        return None
+    return [Builder(op).view(source, shape)]
+
+
+def _cat(op: ir.Operation) -> Replacement:
+    pieces, axis = items_of(op.operands[0]), literal(op.operands[1])
+    filled = [piece for piece in pieces if is_tensor(piece) and 0 not in shape_of(piece)]
+    is_plain = axis is not UNKNOWN and all(map(is_tensor, pieces)) and shape_of(op.result)[axis] != DYNAMIC
+    return [Builder(op).cat(filled, axis)] if is_plain and 0 < len(filled) < len(pieces) else None
+
+
+def _unpacked(op: ir.Operation) -> Replacement:
+    if unbind := produced_by(op.operands[0], "aten.unbind.int"):
+        source, along = unbind.operands
+        return [
+            Builder(op).aten("select.int", type_of(result), source, along, index)
+            for index, result in enumerate(op.results)
+        ]
+    split = produced_by(
+        op.operands[0], "aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes", "aten.chunk"
+    )
+    axis: Any = UNKNOWN if split is None else literal(split.operands[2])
+    if split is None or axis is UNKNOWN or shape_of(split.operands[0])[axis] == DYNAMIC:
+        return None
+    pieces, start = [], 0
+    for result in op.results:
+        pieces.append(Builder(op).slice(split.operands[0], axis, start, start + shape_of(result)[axis]))
+        start += shape_of(result)[axis]
+    return pieces
+
+
+PATTERNS: dict[str, Pattern] = {
+    **for_each("alias clone contiguous detach expand expand_as lift_fresh_copy", _copy),
+    **for_each("to.device to.dtype to.dtype_layout to.other _to_copy type_as", _conversion),
+    **for_each("view reshape _unsafe_view view_as flatten.using_ints unflatten.int squeeze.dims", _view),
+    **for_each("transpose.int t mT", _transpose),
+    "aten.cat": _cat,
+    "aten.copy": _overwrite,
+    "aten.dropout": _dropout,
+    "aten.index.Tensor": _table_rows,
+    "aten.numpy_T": _reversed_axes,
+    "aten.permute": _permute,
+    "aten.repeat": _repeat,
+    "aten.repeat_interleave.self_int": _repeat_interleave,
+    "aten.slice.Tensor": _slice,
+    "aten.slice_scatter": _slice_scatter,
+    "aten.stack": _stack,
+    "prims.convert_element_type": _conversion,
+    "prim.ListUnpack": _unpacked,
+}

@@ -1,0 +1,62 @@
+"""A tiny config for each family that docs/models.md lists."""
+
+from support.tiny_models import ABSENT
+
+MHA = {"num_key_value_heads": ABSENT}
+# The original context is short, so that the scaling changes the logits of a short text.
+_STRETCHED = {"rope_theta": 100.0, "factor": 4.0, "original_max_position_embeddings": 24}
+_ONE_SLIDING = {"head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+_LATENT = {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 20,
+    "q_lora_rank": 14,
+    "qk_nope_head_dim": 10,
+    "qk_rope_head_dim": 6,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 22,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+}
+
+# name: (model type, config)
+FAMILIES = {
+    "llama": ("llama", {}),
+    "llama, llama3 scaling": (
+        "llama",
+        {
+            "rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+            | _STRETCHED
+        },
+    ),
+    "llama, linear scaling": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+    "llama, YaRN": ("llama", {"rope_parameters": {"rope_type": "yarn"} | _STRETCHED}),
+    "mistral": ("mistral", {"sliding_window": 7}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 20}),
+    "phi": ("phi", {}),
+    "phi3": ("phi3", {}),
+    "gemma2": ("gemma2", _ONE_SLIDING | {"attn_logit_softcapping": 3.0, "query_pre_attn_scalar": 12}),
+    "gemma3": ("gemma3_text", _ONE_SLIDING | {"query_pre_attn_scalar": 12}),
+    "opt": ("opt", MHA | {"ffn_dim": 74}),
+    "opt, 350M layout": (
+        "opt",
+        MHA | {"ffn_dim": 74, "word_embed_proj_dim": 20, "do_layer_norm_before": False},
+    ),
+    "codegen": ("codegen", MHA | {"num_attention_heads": 8, "rotary_dim": 4}),
+    "gpt2": ("gpt2", MHA),
+    "gptj": ("gptj", MHA | {"rotary_dim": 4}),
+    "gpt_neox": ("gpt_neox", MHA),
+    "falcon, multi-query": ("falcon", MHA),
+    "falcon, new decoder": ("falcon", MHA | {"new_decoder_architecture": True, "num_kv_heads": 2}),
+    "gpt_bigcode": ("gpt_bigcode", MHA),
+    "starcoder2": ("starcoder2", {"sliding_window": 30}),
+    "bloom": ("bloom", MHA),
+    "mpt": ("mpt", MHA | {"max_seq_len": 96}),
+    "mixtral": ("mixtral", {"num_local_experts": 5}),
+    "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 22, "num_experts": 7, "num_experts_per_tok": 3}),
+    "deepseek_v3": ("deepseek_v3", _LATENT),
+    "gpt_oss": ("gpt_oss", _ONE_SLIDING | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+}
