@@ -13,14 +13,13 @@ import numpy as np
 
 from kvpass.artifact.manifest import read_manifest
 from kvpass.errors import KVPassError
+from kvpass.runtime.arguments import token_ids, whole_number
+from kvpass.runtime.batch import Batch, chunk_tokens
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generation import Token, generate_tokens
 from kvpass.runtime.sampling import Sampler
-from kvpass.runtime.sequence import Sequence, whole_number
+from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.tokenizer import Tokenizer
-
-# Bounds the activations' memory, whatever the prompt's length.
-CHUNK_TOKENS = 512
 
 
 class Model:
@@ -63,7 +62,7 @@ class Model:
         listed, ids = list(sequences), self._token_ids(next_ids)
         if len(listed) != len(ids) or len({id(each) for each in listed}) != len(listed):
             raise KVPassError("step needs one token for each sequence, and no sequence twice")
-        return self._append(listed, [[token] for token in ids], all_logits=True)
+        return self._append([(sequence, [token], 1) for sequence, token in zip(listed, ids, strict=True)])
 
     def generate(
         self,
@@ -120,15 +119,7 @@ class Model:
                 del self._slots[sequence._slot]
 
     def _token_ids(self, ids: Iterable[int]) -> list[int]:
-        try:
-            listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
-        except TypeError:
-            listed = None
-        if not isinstance(listed, list) or isinstance(ids, str | bytes):
-            raise KVPassError(f"token ids must be a list of whole numbers, not {ids!r:.40}")
-        if not listed:
-            raise KVPassError("there are no tokens to run; give at least one")
-        return [whole_number(token, "a token id", 0, self._interface.vocab_size - 1) for token in listed]
+        return token_ids(ids, self._interface.vocab_size)
 
     def _check_room(self, held: int, new: int) -> None:
         if held + new > self.context:
@@ -137,33 +128,20 @@ class Model:
                 "export with a larger --context"
             )
 
-    def _append(self, sequences: list[Sequence], ids: list[Iterable[int]], all_logits: bool) -> np.ndarray:
-        """Runs each sequence's new tokens as one flat batch. Lengths change only if all of it succeeds."""
-        runs = [self._token_ids(each) for each in ids]
-        with self._using(*sequences):
-            tokens: list[int] = []
-            slots: list[int] = []
-            indices: list[int] = []
-            for sequence, run in zip(sequences, runs, strict=True):
-                self._check_room(len(sequence), len(run))
-                tokens += run
-                slots += [sequence._slot] * len(run)
-                indices += range(len(sequence), len(sequence) + len(run))
-            results = []
-            for start in range(0, len(tokens), CHUNK_TOKENS):
-                chunk, count = slice(start, start + CHUNK_TOKENS), min(CHUNK_TOKENS, len(tokens) - start)
-                rows = range(0 if all_logits else count - 1, count)
-                results.append(
-                    self._engine.forward(tokens[chunk], slots[chunk], indices[chunk], indices[chunk], rows)
-                )
-            logits = np.concatenate(results) if all_logits and len(results) > 1 else results[-1]
-            # A NaN anywhere inside reaches every logit of its token.
-            if np.isnan(logits[:, 0]).any():
-                raise KVPassError(
-                    "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
-                )
-            for sequence, run in zip(sequences, runs, strict=True):
-                sequence._length += len(run)
+    def _append(self, runs: list[tuple[Sequence, list[int], int]]) -> np.ndarray:
+        """Runs (sequence, new tokens, how many of their last logits are wanted) as one flat batch.
+
+        Lengths change only if all of it succeeds.
+        """
+        with self._using(*(sequence for sequence, _, _ in runs)):
+            for sequence, new, _ in runs:
+                self._check_room(len(sequence), len(new))
+            batch = Batch()
+            for sequence, new, wanted in runs:
+                sequence._join(batch, new, wanted)
+            logits = batch.run(self._engine, chunk_tokens(self._interface))
+            for sequence, new, _ in runs:
+                sequence._commit(new)
             return logits
 
 

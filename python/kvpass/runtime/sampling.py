@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from kvpass.errors import KVPassError
-from kvpass.runtime.sequence import whole_number
+from kvpass.runtime.arguments import whole_number
 
 _FIRST_GUESS_AT_NUCLEUS = 256
 _NUMBER = (int, float, np.floating)

@@ -11,7 +11,7 @@ from iree.runtime._binding import create_hal_driver
 from iree.runtime.flags import parse_flags
 
 from kvpass.artifact.host import host_cores
-from kvpass.runtime.sequence import whole_number
+from kvpass.runtime.arguments import whole_number
 
 MAX_THREADS_PER_DEVICE = 255  # IREE counts a dispatch's workers in one byte
 _SPIN_MICROSECONDS = 100

@@ -1,0 +1,30 @@
+"""Checks on what callers pass."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from kvpass.errors import KVPassError
+
+
+def whole_number(value: Any, what: str, lowest: int, highest: int | None = None) -> int:
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or number < lowest or (highest is not None and number > highest):
+        allowed = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
+        raise KVPassError(f"{what} must be a whole number {allowed}, not {value!r:.40}")
+    return number
+
+
+def token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
+    try:
+        listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+    except TypeError:
+        listed = None
+    if not isinstance(listed, list) or isinstance(ids, str | bytes):
+        raise KVPassError(f"token ids must be a list of whole numbers, not {ids!r:.40}")
+    if not listed:
+        raise KVPassError("there are no tokens to run; give at least one")
+    return [whole_number(token, "a token id", 0, vocab_size - 1) for token in listed]
