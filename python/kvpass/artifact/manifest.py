@@ -42,6 +42,7 @@ class Interface:
     devices: int
     ring: int = 0  # the tokens in the shortest ring cache; 0 if every layer holds the whole context
     ring_slack: int = 0  # with rings, a call takes at most this many tokens and one
+    rope_switch: int = 0  # the length beyond which the model changes its RoPE table; `context` stops there
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class Target:
 class TextSettings:
     end_tokens: list[int]
     special_tokens: dict[str, str]  # what a chat template may name
+    content_in_parts: bool = False  # the template takes a message's content as a list of text and images
 
 
 @dataclass(frozen=True)
