@@ -12,37 +12,13 @@ from kvpass.artifact.manifest import read_manifest
 from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.tokenizer import Tokenizer
 from support.commands import run_kvpass
-from support.tiny_models import VOCABULARY, load_reference
-
-TEMPLATE = "{{ bos_token }}{{ messages[0].content }}{% if add_generation_prompt %} w7{% endif %}"
-
-
-@pytest.fixture(scope="module")
-def talking(tiny, tmp_path_factory):
-    """A checkpoint with a tokenizer of the words w0 to w100, and a chat template."""
-    folder = shutil.copytree(tiny(), tmp_path_factory.mktemp("talking"), dirs_exist_ok=True)
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCABULARY)}, "w0"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, bos_token="w100", chat_template=TEMPLATE
-    )
-    tokenizer.save_pretrained(folder)
-    return folder
-
-
-def greedy(folder, ids, count):
-    return (
-        load_reference(folder)
-        .generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)[0, len(ids) :]
-        .tolist()
-    )
+from support.texts import greedy
+from support.tiny_models import VOCABULARY
 
 
 @pytest.mark.parametrize(("flags", "ids"), [([], [100, 3, 4, 7]), (["--raw"], [3, 4])])
-def test_text_goes_through_the_chat_template_unless_raw(talking, compiled, capsys, flags, ids):
-    status, out, err = run_kvpass(
-        capsys, "generate", compiled(talking), "--prompt", "w3 w4", "--max-tokens", 9, *flags
-    )
+def test_text_goes_through_the_chat_template_unless_raw(talking, talker, capsys, flags, ids):
+    status, out, err = run_kvpass(capsys, "generate", talker, "--prompt", "w3 w4", "--max-tokens", 9, *flags)
     assert status == 0
     assert out.split() == [f"w{token}" for token in greedy(talking, ids, 9) if token != 100]
     assert err.startswith("9 tokens")
@@ -110,21 +86,21 @@ def test_samples_follow_transformers_distribution(top_k, top_p):
         (["--prompt", "w1 " * 200], "context of 96 tokens is full"),
     ],
 )
-def test_bad_requests(talking, compiled, capsys, flags, message):
-    status, out, err = run_kvpass(capsys, "generate", compiled(talking), "--prompt", "w1", *flags)
+def test_bad_requests(talker, capsys, flags, message):
+    status, out, err = run_kvpass(capsys, "generate", talker, "--prompt", "w1", *flags)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert message in err
 
 
-def test_a_chat_template_runs_in_a_sandbox(talking, compiled, tmp_path):
-    folder = shutil.copytree(compiled(talking), tmp_path / "artifact")
+def test_a_chat_template_runs_in_a_sandbox(talker, tmp_path):
+    folder = shutil.copytree(talker, tmp_path / "artifact")
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
     with kvpass.load(folder) as model, pytest.raises(kvpass.KVPassError, match=r"unsafe.*--raw"):
         model.generate("w1")
 
 
-def test_text_streams_whole_from_byte_tokens(talking, compiled, tmp_path):
-    folder = shutil.copytree(compiled(talking), tmp_path / "artifact")
+def test_text_streams_whole_from_byte_tokens(talker, tmp_path):
+    folder = shutil.copytree(talker, tmp_path / "artifact")
     vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)} | {"a": 256}
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [], byte_fallback=True))
     backend.decoder = tokenizers.decoders.Sequence(

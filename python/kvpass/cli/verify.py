@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
-from kvpass.cli.generate import add_threads_argument
+from kvpass.cli.running import add_threads_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import token_ids, whole_number
 from kvpass.runtime.batch import Batch, chunk_tokens
 from kvpass.runtime.engine import Engine
-from kvpass.runtime.generation import Token, generate_tokens
+from kvpass.runtime.generation import Generation, Tally, generate_tokens
 from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.tokenizer import Tokenizer
@@ -26,7 +26,7 @@ class Model:
     """A loaded artifact. Calls from several threads take turns."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
-        self._folder = folder
+        self._folder, self._threads = folder, threads
         self._manifest = read_manifest(folder)
         self._interface = self._manifest.interface
         self._engine = Engine(folder, self._manifest, threads)
@@ -74,19 +74,23 @@ class Model:
         top_p: float = 1.0,
         seed: int | None = None,
         raw: bool = False,
-    ) -> Iterator[Token]:
+        draft: "Model | str | os.PathLike[str] | None" = None,
+        prompt_lookup: bool = False,
+    ) -> Generation:
         """Yields tokens until an end token, which is not yielded, or `max_tokens`.
 
         Text goes through the model's chat template, if it has one, unless `raw`. Token ids go in as they are.
+        A `draft`, which is a loaded model or an artifact's folder, and `prompt_lookup` change only the speed.
         """
         sampler = Sampler(temperature, top_k, top_p, seed)
         max_tokens = whole_number(max_tokens, "--max-tokens", 0)
-        ids = self._token_ids(self._tokenizer.encode(prompt, raw=raw) if isinstance(prompt, str) else prompt)
-        with self._using():
-            self._check_room(0, len(ids))
-        return generate_tokens(
-            self, ids, sampler, max_tokens, self._manifest.text.end_tokens, self._tokenizer
-        )
+        ids = self._prompt_ids(prompt, raw)
+        if draft is not None and prompt_lookup:
+            raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
+        if draft is not None and not isinstance(draft, Model):
+            draft = load(draft, threads=self._threads)
+        tally = Tally()
+        return Generation(generate_tokens(self, ids, sampler, max_tokens, draft, prompt_lookup, tally), tally)
 
     def close(self) -> None:
         with self._lock:
@@ -120,6 +124,12 @@ class Model:
 
     def _token_ids(self, ids: Iterable[int]) -> list[int]:
         return token_ids(ids, self._interface.vocab_size)
+
+    def _prompt_ids(self, prompt: str | Iterable[int], raw: bool) -> list[int]:
+        ids = self._token_ids(self._tokenizer.encode(prompt, raw=raw) if isinstance(prompt, str) else prompt)
+        with self._using():
+            self._check_room(0, len(ids))
+        return ids
 
     def _check_room(self, held: int, new: int) -> None:
         if held + new > self.context:

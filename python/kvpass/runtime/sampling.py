@@ -1,6 +1,7 @@
 """Chooses the next token from logits."""
 
 import math
+from collections import deque
 
 import numpy as np
 
@@ -18,9 +19,15 @@ def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
 
 
 class Sampler:
-    """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy."""
+    """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy.
 
-    def __init__(self, temperature: float, top_k: int | None, top_p: float, seed: int | None) -> None:
+    A sample is the winner of a race: each token's weight over its own exponential noise. A draft model can
+    run the same race ahead of time, and mostly finds the same winner, without having any say in it.
+    """
+
+    def __init__(
+        self, temperature: float = 0.0, top_k: int | None = None, top_p: float = 1.0, seed: int | None = None
+    ) -> None:
         if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
             raise KVPassError(f"--temperature must be 0 or more, not {temperature!r}")
         if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
@@ -28,13 +35,27 @@ class Sampler:
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
         self._random = np.random.default_rng(None if seed is None else whole_number(seed, "--seed", 0))
+        self._noises: deque[np.ndarray] = deque()  # for the next choices, in order
 
     def choose(self, logits: np.ndarray) -> int:
         if self._temperature == 0:
             return int(logits.argmax())
+        tokens, scores = self._race(logits, 0)
+        self._noises.popleft()
+        return int(tokens[scores.argmax()])
+
+    def foresee(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
+        """What `choose` would make of `logits` after `ahead` other choices, and how clearly, up to 1."""
+        if self._temperature == 0:
+            return int(logits.argmax()), float(1 / np.exp(logits - logits.max()).sum())
+        tokens, scores = self._race(logits, ahead)
+        return int(tokens[scores.argmax()]), float(scores.max() / scores.sum())
+
+    def _race(self, logits: np.ndarray, ahead: int) -> tuple[np.ndarray, np.ndarray]:
+        while len(self._noises) <= ahead:
+            self._noises.append(self._random.standard_exponential(len(logits)))
         tokens, weights = self._candidates(logits)
-        cumulative = np.cumsum(weights)
-        return int(tokens[np.searchsorted(cumulative, self._random.random() * cumulative[-1], side="right")])
+        return tokens, weights / self._noises[ahead][tokens]
 
     def _candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         tokens = _most_likely(logits, self._top_k) if self._top_k else np.arange(len(logits))

@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from kvpass.runtime.model import Model
 
 
+def common_length(first: list[int], second: list[int]) -> int:
+    if first[: len(second)] == second[: len(first)]:  # the usual case, at C's speed
+        return min(len(first), len(second))
+    return next(at for at, (one, other) in enumerate(zip(first, second, strict=False)) if one != other)
+
+
 class Sequence:
     """Made by `Model.new_sequence`. The cache is the module's, so forgetting tokens moves no data."""
 
@@ -51,6 +57,11 @@ class Sequence:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _crop_to(self, tokens: list[int], wanted: int = 1) -> list[int]:
+        """Keeps what the sequence shares with `tokens`. Gives the rest, and at least the last `wanted`."""
+        self.truncate(min(common_length(self._tokens, tokens), max(len(tokens) - wanted, 0)))
+        return tokens[len(self) :]
 
     def _join(self, batch: Batch, new: list[int], wanted: int) -> None:
         """Adds `new` to the batch, after any of the sequence's tokens that the cache has lost."""

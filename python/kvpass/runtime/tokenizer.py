@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -69,19 +70,53 @@ class Tokenizer:
                 f"the tokenizer in {folder} is damaged ({error}); export the model again"
             ) from error
 
+    @property
+    def exists(self) -> bool:
+        return self._backend is not None
+
+    @cached_property
+    def fingerprint(self) -> int:
+        """Equal for two tokenizers whose ids mean the same."""
+        return hash(frozenset(self._needed().get_vocab().items()))
+
     def encode(self, prompt: str, *, raw: bool) -> list[int]:
-        if self._backend is None:
-            raise KVPassError("the artifact has no tokenizer, so the prompt must be token ids")
+        self._needed()
         if not prompt:
             raise KVPassError("the prompt is empty")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise KVPassError(f"the prompt is not UTF-8 text (at character {error.start})") from error
         if raw or self._template is None:
-            return list(self._backend.encode(prompt).ids)
-        chat = _render_chat(self._template, [{"role": "user", "content": prompt}], self._special_tokens)
-        return list(self._backend.encode(chat, add_special_tokens=False).ids)
+            return self._encode(prompt, add_special_tokens=True)
+        return self.encode_chat([{"role": "user", "content": prompt}])
+
+    def render_chat(self, messages: list[dict[str, str]]) -> str:
+        """Up to where the model's answer starts. Without a template, the turns are lines of one text."""
+        if self._template is None:
+            return "\n".join(message["content"] for message in messages)
+        return _render_chat(self._template, messages, self._special_tokens)
+
+    def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
+        return self._encode(self.render_chat(messages), add_special_tokens=self._template is None)
+
+    def encode_after(self, tokens: list[int], text: str) -> list[int]:
+        """`text` as it goes on from `tokens`. On its own, some tokenizers would start it with a space."""
+        before = self.decode(tokens[-_DECODING_CONTEXT:])
+        known, whole = self._encode(before), self._encode(before + text)
+        return whole[len(known) :] if whole[: len(known)] == known else self._encode(text)
+
+    def decode(self, tokens: list[int]) -> str:
+        """Without the special tokens."""
+        return str(self._needed().decode(tokens))
+
+    def _needed(self) -> Any:
+        if self._backend is None:
+            raise KVPassError("the artifact has no tokenizer, so the prompt must be token ids")
+        return self._backend
+
+    def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise KVPassError(f"the prompt is not UTF-8 text: it has {text[error.start]!a}") from error
+        return list(self._needed().encode(text, add_special_tokens=add_special_tokens).ids)
 
     def stream(self, prompt: list[int]) -> Callable[[int], str]:
         """A function from each next token to the text that it completes."""

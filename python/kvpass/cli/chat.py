@@ -1,0 +1,55 @@
+"""Talk to a model, a line of input for each turn. Only each turn's new tokens are processed."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Iterator
+
+import kvpass
+from kvpass.cli.export import add_export_options
+from kvpass.cli.running import (
+    add_model_argument,
+    add_sampling_arguments,
+    add_threads_argument,
+    artifact_of,
+    print_tokens,
+    sampling_keywords,
+)
+from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.chat import Chat
+from kvpass.runtime.sampling import Sampler
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_argument(parser)
+    parser.add_argument("--system", metavar="TEXT", help="the system message")
+    add_sampling_arguments(parser)
+    add_threads_argument(parser)
+    add_export_options(parser)
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        try:
+            line = sys.stdin.readline()
+        except UnicodeDecodeError as error:
+            raise kvpass.KVPassError(f"the input is not {error.encoding} text") from error
+        if not line:
+            return
+        if text := line.removeprefix("\ufeff").strip():
+            yield text
+
+
+def run(arguments: argparse.Namespace) -> int:
+    sampler = Sampler(**sampling_keywords(arguments))
+    max_tokens = whole_number(arguments.max_tokens, "--max-tokens", 1)
+    with kvpass.load(artifact_of(arguments), threads=arguments.threads) as model:
+        chat = Chat(model.new_sequence(), sampler, arguments.system)
+        for text in _turns():
+            statistics = print_tokens(chat.answer(text, max_tokens))
+            log.info("read %d new tokens; wrote %s", chat.new_tokens, statistics)
+    return 0

@@ -1,0 +1,73 @@
+"""What the commands that run a model share: finding its artifact, the sampling flags, and output."""
+
+import argparse
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import kvpass
+from kvpass.artifact.manifest import MANIFEST_FILE
+from kvpass.cli.export import export_keywords
+from kvpass.errors import KVPassError
+from kvpass.runtime.generation import Token
+
+SAMPLING = ("temperature", "top_k", "top_p", "seed")
+
+
+def add_model_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL|DIR", help="a hub id, a model's folder or an artifact")
+
+
+def add_threads_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--threads", type=int, metavar="N", help="for all devices together (default: the host's cores)"
+    )
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--max-tokens", type=int, default=256, metavar="N", help="default: 256")
+    parser.add_argument(
+        "--temperature", "--temp", type=float, default=0.0, metavar="T", help="default: 0, greedy"
+    )
+    parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
+    parser.add_argument(
+        "--top-p", type=float, default=1.0, metavar="P", help="sample among those that add up to P"
+    )
+    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
+
+
+def sampling_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in SAMPLING}
+
+
+def find_artifact(model: str, **keywords: Any) -> Path:
+    """An artifact as it is, or a model's export, which is made on first use."""
+    folder = Path(model)
+    if not (folder / MANIFEST_FILE).exists() or (folder / "config.json").exists():
+        return kvpass.export_model(model, **keywords)
+    if keywords:
+        flag = "--" + next(iter(keywords)).replace("_", "-")
+        raise KVPassError(f"{folder} is already compiled, so {flag} cannot apply; give the model instead")
+    return folder
+
+
+def artifact_of(arguments: argparse.Namespace) -> Path:
+    return find_artifact(arguments.model, **export_keywords(arguments))
+
+
+def print_tokens(tokens: Iterator[Token], *, as_ids: bool = False) -> str:
+    """Streams them to stdout, and gives a line of statistics."""
+    start = first = last = time.perf_counter()
+    count = 0
+    try:
+        for count, token in enumerate(tokens, 1):
+            last = time.perf_counter()
+            first = last if count == 1 else first
+            print(f"{token.id} " if as_ids else token.text, end="", flush=True)
+    finally:
+        print(flush=True)
+    if count < 2:
+        return f"{count} token{'' if count else 's'}"
+    rate = (count - 1) / (last - first)
+    return f"{count} tokens: the first after {first - start:.2f} s, then {rate:.1f} a second"

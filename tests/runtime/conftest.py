@@ -1,0 +1,53 @@
+import json
+import shutil
+
+import pytest
+
+from kvpass.runtime.engine import Engine
+from support.texts import with_words
+from support.tiny_models import VOCABULARY
+
+
+@pytest.fixture(scope="session")
+def talking(tiny, tmp_path_factory):
+    """tiny() with a tokenizer of the words w0 to w100, and a chat template."""
+    return with_words(tiny(), tmp_path_factory.mktemp("talking"), [f"w{n}" for n in range(VOCABULARY)])
+
+
+@pytest.fixture(scope="session")
+def talker(talking, compiled):
+    return compiled(talking, max_sequences=3)
+
+
+@pytest.fixture(scope="session")
+def mixed(tiny):
+    """A sliding layer, whose ring holds 24 tokens, and a full one."""
+    layers = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+    return tiny("qwen2", sliding_window=8, **layers)
+
+
+@pytest.fixture
+def ending_at(tmp_path):
+    """ending_at(artifact, token) is a copy whose end token is that one."""
+
+    def make(artifact, token):
+        folder = shutil.copytree(artifact, tmp_path / f"ending-at-{token}", dirs_exist_ok=True)
+        manifest = json.loads((folder / "manifest.json").read_text())
+        manifest["text"]["end_tokens"] = [token]
+        (folder / "manifest.json").write_text(json.dumps(manifest))
+        return folder
+
+    return make
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """For each call of any module, the slot of each of its tokens."""
+    recorded, forward = [], Engine.forward
+
+    def recording(engine, tokens, slots, *others):
+        recorded.append(list(slots))
+        return forward(engine, tokens, slots, *others)
+
+    monkeypatch.setattr(Engine, "forward", recording)
+    return recorded
