@@ -1,6 +1,6 @@
 """Compiles Hugging Face language models to IREE, with a KV cache sized for each device.
 
-The names in `__all__` are the public interface; every submodule is private.
+The names in `__all__` are the public interface, with those of `kvpass.hf`; other submodules are private.
 """
 
 from importlib import import_module
@@ -24,6 +24,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "hf":
+        return import_module("kvpass.hf")
     if name not in _HOMES:
         raise AttributeError(f"module 'kvpass' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

@@ -14,8 +14,8 @@ from kvpass.artifact.manifest import TOKENIZER_FILE, Manifest, read_manifest
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import StoredWeights, load_model, refusing
-from kvpass.runtime.model import Model, load
 from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.model import Model, load
 from kvpass.runtime.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)

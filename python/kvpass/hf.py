@@ -1,0 +1,94 @@
+"""An artifact as a transformers model, for `generate`, pipelines and streamers."""
+
+import os
+from typing import Any, Self
+
+import torch
+import transformers
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.model import Model, load
+from kvpass.runtime.slot_pool import SlotPool
+
+__all__ = ["KVPassModelForCausalLM"]
+
+
+class _Config(transformers.PreTrainedConfig):
+    model_type = "kvpass"
+
+
+def _with_history(cache: Any, input_ids: torch.Tensor) -> torch.Tensor:
+    """transformers' cache is given the token ids in place of keys, so that it crops and reorders those."""
+    if cache.get_seq_length() and cache.layers[0].keys.dtype != torch.int64:
+        raise KVPassError("the cache is another model's")
+    as_keys = input_ids.to(torch.int64)[:, None, :, None]
+    return cache.update(as_keys, as_keys, 0)[0][:, 0, :, 0]
+
+
+class KVPassModelForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
+    """Each row of a batch, and each beam, takes one of the artifact's `--max-sequences`."""
+
+    config_class = _Config
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, model: Model) -> None:
+        sizes = {"vocab_size": model._interface.logit_count, "max_position_embeddings": model.context}
+        super().__init__(_Config(name_or_path=str(model._folder), num_hidden_layers=1, **sizes))
+        ends = model._manifest.text.end_tokens
+        self.generation_config = transformers.GenerationConfig(
+            eos_token_id=ends or None, pad_token_id=ends[0] if ends else None
+        )
+        self._model, self._pool = model, SlotPool(model)
+        self.eval()
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str], *, threads: int | None = None) -> Self:
+        """`path` is an artifact's folder, such as `kvpass.export_model` gives."""
+        return cls(load(path, threads=threads))
+
+    def save_pretrained(self, *arguments: object, **keywords: object) -> None:
+        raise KVPassError(f"the model is the artifact {self._model._folder}; copy that folder")
+
+    def close(self) -> None:
+        self._model.close()
+
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        cache: Any = None,
+        use_cache: bool | None = None,
+        logits_to_keep: int = 0,
+        return_dict: bool | None = None,
+        **others: Any,
+    ) -> Any:
+        """Masked tokens are left out of their row, and get logits of 0."""
+        cache = others.pop("past_key_values", None) if cache is None else cache
+        if asked := [name for name, value in others.items() if value is not None and value is not False]:
+            raise KVPassError(f"an artifact takes token ids and gives logits, so {asked[0]} cannot be used")
+        if input_ids is None or input_ids.dim() != 2 or input_ids.is_floating_point():
+            raise KVPassError("input_ids must be a [batch, tokens] tensor of integers")
+        if cache is not None and type(cache) is not transformers.DynamicCache:
+            raise KVPassError("the artifact has its own cache, so leave cache_implementation out")
+        cache = transformers.DynamicCache() if cache is None else cache
+        (batch, new), held = input_ids.shape, cache.get_seq_length()
+        if attention_mask is not None and attention_mask.shape != (batch, held + new):
+            raise KVPassError(f"attention_mask must be [{batch}, {held + new}]: the old tokens and the new")
+        is_real = torch.ones(batch, held + new) if attention_mask is None else attention_mask
+        is_real = is_real.bool()
+        is_wanted = is_real[:, -min(logits_to_keep or new, new) :]
+        ids = _with_history(cache, input_ids)
+        logits = torch.zeros(*is_wanted.shape, self.config.vocab_size)
+        try:
+            rows = [row[real].tolist() for row, real in zip(ids, is_real, strict=True)]
+            logits[is_wanted] = torch.from_numpy(self._pool.logits(rows, is_wanted.sum(1).tolist()))
+        except BaseException:
+            cache.crop(-new)
+            raise
+        output = CausalLMOutputWithPast(logits=logits, cache=None if use_cache is False else cache)
+        return output.to_tuple() if return_dict is False else output
+
+
+# Or pipelines report that they do not know the class.
+transformers.AutoModelForCausalLM.register(_Config, KVPassModelForCausalLM, exist_ok=True)
