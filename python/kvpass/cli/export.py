@@ -8,8 +8,18 @@ from kvpass.exporter.export_model import export_model
 from kvpass.exporter.options import STAGES, TARGETS, WEIGHT_TYPES
 
 
+def add_trust_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trust-remote-code",
+        action="store_true",
+        default=None,
+        help="run the Python code that a model comes with",
+    )
+
+
 def add_export_options(parser: argparse.ArgumentParser) -> None:
     add_placement_arguments(parser)
+    add_trust_argument(parser)
     group = parser.add_argument_group("compilation")
     group.add_argument("--target", metavar="|".join(TARGETS), help="the kind of device (default: cpu)")
     group.add_argument(
@@ -25,7 +35,10 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
 
 def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The export options that the user gave."""
-    given = {name: getattr(arguments, name) for name in ("target", "arch", "weights", "no_kernels")}
+    given = {
+        name: getattr(arguments, name)
+        for name in ("target", "arch", "weights", "no_kernels", "trust_remote_code")
+    }
     return placement_keywords(arguments) | {name: value for name, value in given.items() if value is not None}
 
 

@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
+from kvpass.cli.export import add_trust_argument
 from kvpass.cli.running import add_threads_argument
 
 
@@ -14,13 +15,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--tokens", type=int, default=192, metavar="N", help="how many to compare (default: 192)"
     )
     add_threads_argument(parser)
+    add_trust_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     read_manifest(arguments.artifact)  # refuses a wrong folder before torch is imported
     from kvpass.exporter.verify import verify
 
-    verdict = verify(arguments.artifact, arguments.model, arguments.tokens, arguments.threads)
+    verdict = verify(
+        arguments.artifact,
+        arguments.model,
+        arguments.tokens,
+        arguments.threads,
+        bool(arguments.trust_remote_code),
+    )
     print(f"{'':16}{'largest logit error':>21}{'mean KL':>10}{'token agreement':>17}")
     for phase, result in verdict.phases.items():
         agreement = f"{result.agreeing_tokens}/{result.tokens}"

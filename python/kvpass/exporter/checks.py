@@ -1,5 +1,6 @@
 """Holds the config's reading against the traced IR. Neither is trusted alone."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -7,6 +8,7 @@ from iree.compiler import ir
 
 from kvpass.artifact.manifest import Interface
 from kvpass.errors import KVPassError
+from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.ir.attention import Attention, attention_ops, decoder_function
 from kvpass.ir.builder import device_of
 from kvpass.ir.diagnostics import RefusalError
@@ -14,6 +16,8 @@ from kvpass.ir.graph import terminator
 from kvpass.ir.tensors import shape_of
 from kvpass.planning.cache import tokens_kept
 from kvpass.planning.plan import Plan
+
+log = logging.getLogger(__name__)
 
 _COMPARED = {
     "query_heads": "query heads",
@@ -25,7 +29,17 @@ _COMPARED = {
 
 def check_exportable(plan: Plan) -> None:
     if kinds := sorted(plan.uncached_layer_kinds - {"attention-free"}):
-        raise KVPassError(f"the model has {' and '.join(kinds)} layers, which cannot be exported")
+        name = plan.as_dict(weights=False)["model_type"] or "the model"
+        raise KVPassError(f"{name} has {' and '.join(kinds)} layers, whose state a KV cache does not hold")
+
+
+def warn_of_limits(checkpoint: Checkpoint, plan: Plan) -> None:
+    if usable_context(plan) < plan.context:
+        log.warning(
+            "the model changes its RoPE table beyond %d tokens, so sequences stop there", plan.rope_switch
+        )
+    if checkpoint.has_own_code and not checkpoint.is_trusted:
+        log.warning("the model comes with code of its own, which is not run without --trust-remote-code")
 
 
 def check_against_plan(module: ir.Operation, plan: Plan) -> None:
@@ -63,18 +77,42 @@ def check_cache_bytes(module: ir.Operation, plan: Plan) -> None:
         raise KVPassError(f"the plan gives caches of {list(plan.cache_bytes)} bytes, but the IR has {sizes}")
 
 
+def check_windows(module: ir.Operation, plan: Plan) -> None:
+    """A ring sized for another window would lose keys that are still needed."""
+    for op, layer in zip(attention_ops(module), plan.cached_layers, strict=True):
+        window = Attention.read(op).window
+        if shortest_ring(plan) and tokens_kept(plan.context, window) != tokens_kept(
+            plan.context, layer.window
+        ):
+            raise RefusalError(
+                op,
+                f"by the config, layer {layer.index} has window {layer.window}, but its mask has {window}",
+            )
+
+
+def shortest_ring(plan: Plan) -> tuple[int, int] | None:
+    """Its tokens and its slack."""
+    window = min(layer.window or plan.context for layer in plan.cached_layers)
+    ring = tokens_kept(plan.context, window)
+    return (ring, ring - window) if ring < plan.context else None
+
+
+def usable_context(plan: Plan) -> int:
+    return min(plan.context, plan.rope_switch or plan.context)
+
+
 def interface_of(module: ir.Operation, model: Any, plan: Plan) -> Interface:
     vocab_size, width = model.get_input_embeddings().weight.shape
     logit_count = shape_of(terminator(decoder_function(module)).operands[0])[-1]
-    sizes = (
+    ring, ring_slack = shortest_ring(plan) or (0, 0)
+    return Interface(
         vocab_size,
         logit_count,
         width,
-        plan.context,
+        usable_context(plan),
         plan.placement.max_sequences,
         plan.placement.devices,
+        ring=ring,
+        ring_slack=ring_slack,
+        rope_switch=plan.rope_switch or 0,
     )
-    window = min(layer.window or plan.context for layer in plan.cached_layers)
-    if (ring := tokens_kept(plan.context, window)) < plan.context:
-        return Interface(*sizes, ring, ring - window)
-    return Interface(*sizes)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from kvpass.artifact.folder import check_replaceable, default_folder, holds_export
@@ -30,6 +31,7 @@ def export_model(
     weights: str = "checkpoint",
     no_kernels: bool = False,
     compile_to: str = "vmfb",
+    trust_remote_code: bool = False,
 ) -> Path:
     """Compiles `model`, a hub id or a folder, and returns the artifact's folder.
 
@@ -45,7 +47,8 @@ def export_model(
         log.warning("this installation has no %s kernels, so the model will be slow", architecture.name)
     options = ExportOptions(placement, target, architecture, weights, kernels)
 
-    checkpoint = find_checkpoint(model)
+    checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+    options = replace(options, trust_remote_code=checkpoint.runs_own_code)
     source = Source(checkpoint.name, checkpoint.revision or "", checkpoint.identity())
     digest = export_hash(source.identity, options)
     folder = default_folder(checkpoint.name, digest) if output is None else Path(output).expanduser()

@@ -27,6 +27,7 @@ class ExportOptions:
     architecture: Architecture
     weights: str
     kernels: bool
+    trust_remote_code: bool = False  # and the model has some
 
     def __post_init__(self) -> None:
         check_choice("--target", self.target, TARGETS)
@@ -34,7 +35,12 @@ class ExportOptions:
 
     def as_dict(self) -> dict[str, Any]:
         chosen = {"target": self.target, "arch": self.architecture.name, "weights": self.weights}
-        return {**asdict(self.placement), **chosen, "no_kernels": not self.kernels}
+        return {
+            **asdict(self.placement),
+            **chosen,
+            "no_kernels": not self.kernels,
+            "trust_remote_code": self.trust_remote_code,
+        }
 
 
 def check_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from iree.compiler import ir
+
 from kvpass.artifact.flag_files import write_flag_files
 from kvpass.artifact.folder import staging, write_whole
 from kvpass.artifact.manifest import (
@@ -13,15 +15,26 @@ from kvpass.artifact.manifest import (
     Source,
     Target,
 )
-from kvpass.exporter.checks import check_against_plan, check_cache_bytes, check_exportable, interface_of
+from kvpass.exporter.checks import (
+    check_against_plan,
+    check_cache_bytes,
+    check_exportable,
+    check_windows,
+    interface_of,
+    shortest_ring,
+    usable_context,
+    warn_of_limits,
+)
 from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.progress import stage
+from kvpass.exporter.vision import export_vision_tower
 from kvpass.frontend.checkpoint import Checkpoint
-from kvpass.frontend.hf_model import StoredWeights, file_dtypes, load_config, load_model
-from kvpass.frontend.importer import import_program
+from kvpass.frontend.hf_model import StoredWeights, file_dtypes, load_model
+from kvpass.frontend.hollow_model import hollow_model
+from kvpass.frontend.importer import import_text_model
 from kvpass.frontend.text import save_text_files
 from kvpass.frontend.trace import check_default_positions, trace
-from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
+from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
@@ -39,17 +52,24 @@ from kvpass.targets.entry_points import add_entry_points
 from kvpass.weights.fold import FoldWeights
 
 
-def _rewrites(plan: Plan) -> list[Pass]:
+def _rewrite(module: ir.Operation, plan: Plan) -> None:
     placement = plan.placement
-    return [
-        InjectPositions(),
-        InjectCausalMask(plan.context),
-        ReduceAngles(),
-        InjectRows(),
-        ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
-        Shard(placement.devices, placement.split),
-        InjectKVCache(plan.context, placement.max_sequences, placement.kv_dtype, rings=True),
-    ]
+    run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
+    check_against_plan(module, plan)
+    run_passes(module, [InjectPositions(), InjectCausalMask(plan.context)])
+    check_windows(module, plan)
+    rings = shortest_ring(plan) is not None
+    run_passes(
+        module,
+        [
+            ReduceAngles(),
+            InjectRows(),
+            ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
+            Shard(placement.devices, placement.split),
+            InjectKVCache(plan.context, placement.max_sequences, placement.kv_dtype, rings),
+        ],
+    )
+    check_cache_bytes(module, plan)
 
 
 def run_pipeline(
@@ -57,19 +77,18 @@ def run_pipeline(
 ) -> None:
     plan = make_plan(checkpoint.folder, options.placement)
     check_exportable(plan)
+    warn_of_limits(checkpoint, plan)
     model = load_model(checkpoint)
     weights = StoredWeights(model, options.weights, file_dtypes(checkpoint))
     with mlir_context():
         with stage("tracing"):
             check_default_positions(model)
-            owner = import_program(trace(load_config(checkpoint), plan.context), weights)
+            hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
+            owner = import_text_model(trace(hollow, usable_context(plan)), weights)
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):
-                run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
-                check_against_plan(module, plan)
-                run_passes(module, _rewrites(plan))
-                check_cache_bytes(module, plan)
+                _rewrite(module, plan)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
@@ -85,6 +104,7 @@ def run_pipeline(
                 add_entry_points(module, interface)
             with stage("compiling"):
                 compile_module(module, options.architecture, new / MODULE_FILE)
+            export_vision_tower(hollow, weights, options, new)
             write_flag_files(new, interface)
             architecture, planned = options.architecture, plan.as_dict(weights=False)
             Manifest(

@@ -102,12 +102,13 @@ def _reference_logits(reference: Any, ids: list[int], cache_dtype: torch.dtype |
         return np.asarray(reference(torch.tensor([ids]), **cache).logits[0].numpy())
 
 
-def _load_reference(manifest: Manifest, model: str | None) -> Any:
-    source = manifest.source
+def _load_reference(manifest: Manifest, model: str | None, trust_remote_code: bool) -> Any:
+    source, ran_own_code = manifest.source, manifest.options.get("trust_remote_code") is True
+    if ran_own_code and not trust_remote_code:  # a manifest cannot give that consent
+        raise KVPassError("the reference is the model's own code, which only --trust-remote-code runs")
     try:
-        checkpoint = (
-            find_checkpoint(model) if model else find_checkpoint(source.model, source.revision or None)
-        )
+        where = (model, None) if model else (source.model, source.revision or None)
+        checkpoint = find_checkpoint(*where, trust_remote_code=ran_own_code)
     except KVPassError as error:
         raise KVPassError(f"{error}; --model says where the artifact's checkpoint is") from error
     if checkpoint.identity() != source.identity:
@@ -121,10 +122,16 @@ def _load_reference(manifest: Manifest, model: str | None) -> Any:
     return reference
 
 
-def verify(folder: Path, model: str | None = None, tokens: int = 192, threads: int | None = None) -> Verdict:
+def verify(
+    folder: Path,
+    model: str | None = None,
+    tokens: int = 192,
+    threads: int | None = None,
+    trust_remote_code: bool = False,
+) -> Verdict:
     manifest = read_manifest(folder)
     ids = _sample_ids(folder, manifest, min(whole_number(tokens, "--tokens", 1), manifest.interface.context))
-    reference = _load_reference(manifest, model)
+    reference = _load_reference(manifest, model, trust_remote_code)
     expected = _reference_logits(reference, ids)
     if expected.shape[1] != manifest.interface.logit_count:
         raise KVPassError("the checkpoint and the artifact have different vocabularies")

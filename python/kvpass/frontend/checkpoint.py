@@ -5,11 +5,14 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from kvpass.errors import KVPassError
+from kvpass.planning.config_file import read_config
 
 _TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+_CODE_FILES = "*.py"
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 
 
@@ -19,10 +22,21 @@ class Checkpoint:
     revision: str | None  # the hub's commit
     folder: Path
     weight_files: tuple[Path, ...]
+    is_trusted: bool = False
+
+    @cached_property
+    def has_own_code(self) -> bool:
+        classes = read_config(self.folder).get("auto_map")
+        return isinstance(classes, dict) and "AutoModelForCausalLM" in classes
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.is_trusted and self.has_own_code
 
     def identity(self) -> str:
-        """A digest of the weights, the config and the tokenizer."""
-        texts = [path for pattern in _TEXT_FILES for path in self.folder.glob(pattern) if path.is_file()]
+        """A digest of the weights, the config, the tokenizer and any code that is run."""
+        patterns = (*_TEXT_FILES, _CODE_FILES) if self.runs_own_code else _TEXT_FILES
+        texts = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
         digests = [(path.name, _digest(path)) for path in sorted([*self.weight_files, *texts])]
         return hashlib.sha256(repr(digests).encode()).hexdigest()
 
@@ -55,11 +69,11 @@ def _weight_files(folder: Path) -> tuple[Path, ...]:
     return ()
 
 
-def _download(hub_id: str, revision: str | None) -> Path:
+def _download(hub_id: str, revision: str | None, is_trusted: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     for name in _WEIGHT_NAMES:
-        wanted = [*_TEXT_FILES, name.replace(".", "*.")]
+        wanted = [*_TEXT_FILES, name.replace(".", "*."), *[_CODE_FILES] * is_trusted]
         try:
             folder = Path(
                 snapshot_download(hub_id, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
@@ -72,14 +86,18 @@ def _download(hub_id: str, revision: str | None) -> Path:
     return folder
 
 
-def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+def find_checkpoint(
+    model: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
+) -> Checkpoint:
+    if not isinstance(trust_remote_code, bool):  # the text "no" would count as true
+        raise KVPassError(f"trust_remote_code must be True or False, not {trust_remote_code!r}")
     if not isinstance(model, str | os.PathLike) or model == "":
         raise KVPassError(f"the model must be a hub id or a folder, not {model!r}")
     path = Path(model).expanduser()
     if path.is_dir():
         name, revision, folder = str(path.resolve()), None, path.resolve()
     elif isinstance(model, str) and not path.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-        folder = _download(model, revision)
+        folder = _download(model, revision, trust_remote_code)
         name, revision = model, folder.name
     else:
         raise KVPassError(f"{model} is neither a folder nor a hub id")
@@ -89,4 +107,4 @@ def find_checkpoint(model: str | os.PathLike[str], revision: str | None = None) 
         raise KVPassError(
             f"{model} holds no weights: no model.safetensors, pytorch_model.bin or index of shards"
         )
-    return Checkpoint(name, revision, folder, weight_files)
+    return Checkpoint(name, revision, folder, weight_files, trust_remote_code)

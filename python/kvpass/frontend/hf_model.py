@@ -10,12 +10,15 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.planning.config_file import read_config
 
 log = logging.getLogger(__name__)
+
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -41,20 +44,34 @@ def refusing(what: str) -> Iterator[None]:
             hf_logging.enable_progress_bar()
 
 
+def _own_code_refusal(checkpoint: Checkpoint, reason: str) -> KVPassError:
+    way_out = (
+        "; it has code of its own, which --trust-remote-code would run" if checkpoint.has_own_code else ""
+    )
+    return KVPassError(reason + way_out)
+
+
 def load_config(checkpoint: Checkpoint) -> Any:
     values = read_config(checkpoint.folder)
     model_type = values.get("model_type")
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise KVPassError(
-            f"transformers has no model of type {model_type!r}, and a model's own code is not run"
-        )
     if values.get("quantization_config"):
         raise KVPassError("quantised checkpoints are not supported; export the original model")
+    if checkpoint.runs_own_code and (name := values["auto_map"].get("AutoConfig")):
+        with refusing("the model's own code rejects the config"):
+            return get_class_from_dynamic_module(name, checkpoint.folder).from_dict(values)
+    if model_type not in transformers.CONFIG_MAPPING:
+        raise _own_code_refusal(checkpoint, f"transformers has no model of type {model_type!r}")
     with refusing("transformers rejects the config"):
-        config = transformers.CONFIG_MAPPING[model_type].from_dict(values)
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise KVPassError(f"transformers has no causal language model of type {model_type!r}")
-    return config
+        return transformers.CONFIG_MAPPING[model_type].from_dict(values)
+
+
+def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
+    if checkpoint.runs_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.AutoModelForImageTextToText
+    reason = f"transformers has no causal language model of type {config.model_type!r}"
+    raise _own_code_refusal(checkpoint, reason)
 
 
 def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
@@ -78,15 +95,16 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
     config = load_config(checkpoint)
     with refusing(f"cannot load the weights of {checkpoint.name}"):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = auto_class(checkpoint, config).from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=dtype or reduce(torch.promote_types, file_dtypes(checkpoint)),
-            attn_implementation="eager",
-            experts_implementation="eager",
+            trust_remote_code=checkpoint.runs_own_code,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
+            **EAGER,
         )
+        model.get_input_embeddings()  # a model's own code may not say which they are
     # transformers would fill these with random numbers.
     if missing := sorted(report["missing_keys"]):
         raise KVPassError(

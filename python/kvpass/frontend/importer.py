@@ -1,4 +1,4 @@
-"""Imports a trace with torch-mlir, as the two functions `embedder` and `decoder`."""
+"""Imports a trace with torch-mlir, into the current IREE context."""
 
 import io
 from typing import Any
@@ -11,7 +11,8 @@ from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_importer import FxImporter, FxImporterHooks
 
 from kvpass.frontend.hf_model import StoredWeights, refusing
-from kvpass.frontend.trace import ARGUMENT_ROLES, KEY_PREFIX
+from kvpass.frontend.programs import KEY_PREFIX
+from kvpass.frontend.trace import ARGUMENT_ROLES
 from kvpass.ir.builder import Builder, to_attribute
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import block_of, erase_dead_ops, functions, name_of, terminator, users
@@ -76,8 +77,14 @@ def _keep_only(function: ir.Operation, name: str, result: int, kept_roles: tuple
     update_signature(function, list(kept_roles))
 
 
-def import_program(program: Any, weights: StoredWeights) -> ir.Module:
-    """The module, in the current IREE context."""
+def import_function(program: Any, weights: StoredWeights, name: str) -> ir.Module:
+    module = ir.Module.parse(_import(program, weights))
+    functions(module.operation)[0].attributes["sym_name"] = to_attribute(name)
+    return module
+
+
+def import_text_model(program: Any, weights: StoredWeights) -> ir.Module:
+    """As the two functions `embedder` and `decoder`."""
     module = ir.Module.parse(_import(program, weights))
     (decoder,) = functions(module.operation)
     embedder = decoder.clone(ir.InsertionPoint(decoder)).operation

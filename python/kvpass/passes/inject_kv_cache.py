@@ -12,16 +12,16 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.attention import ATTENTION, Attention, Cache, decoder_function
 from kvpass.ir.builder import device_of
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
-from kvpass.ir.graph import ops_in
+from kvpass.ir.graph import literal, name_of, ops_in
 from kvpass.ir.signature import ensure_argument, find_argument
-from kvpass.ir.tensors import shape_of
+from kvpass.ir.tensors import carries_tokens, shape_of
+from kvpass.passes.lengths import known_at
 from kvpass.passes.token_locality import check_token_locality
 from kvpass.planning.cache import cache_capacity, tokens_kept
 from kvpass.planning.placement import Placement
@@ -30,14 +30,18 @@ log = logging.getLogger(__name__)
 
 
 def _check_position_tables(function: ir.Operation, context: int) -> None:
-    """Learned positions end with their table, and generated code would read on past it."""
+    """A table of positions ends somewhere, and generated code would read on past it."""
     positions = find_argument(function, "positions")
-    for op in ops_in(function, "aten.embedding") if positions is not None else ():
+    for op in ops_in(function, "aten.embedding", "aten.index_select") if positions is not None else ():
+        is_embedding = name_of(op) == "aten.embedding"
+        ids, axis = (op.operands[1], 0) if is_embedding else (op.operands[2], literal(op.operands[1]))
+        if not carries_tokens(ids) or carries_tokens(op.operands[0]):
+            continue
         try:
-            last_row = int(evaluate(op.operands[1], {positions: torch.tensor([[context - 1]])}).max())
+            last_row = int(evaluate(ids, known_at(function, context)).max())
         except RefusalError:
             continue  # it looks up something other than positions
-        if (excess := last_row + 1 - shape_of(op.operands[0])[0]) > 0:
+        if (excess := last_row + 1 - shape_of(op.operands[0])[axis]) > 0:
             limit = context - excess
             raise RefusalError(
                 op, f"the model has learned only {limit} positions; use --context {limit} or less"

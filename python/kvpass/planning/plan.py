@@ -46,6 +46,11 @@ class Plan:
     def model_context(self) -> int | None:
         return self._topology.context
 
+    @property
+    def rope_switch(self) -> int | None:
+        """The length beyond which the model changes its RoPE table. No sequence may cross it."""
+        return self._topology.rope_switch
+
     @cached_property
     def fit(self) -> Fit | None:
         """The verdict on `memory`, if one was given."""
@@ -125,6 +130,11 @@ class Plan:
         warnings = []
         if self.model_context is not None and self.context > self.model_context:
             warnings.append(f"a context of {self.context} is beyond the model's own {self.model_context}")
+        if self.rope_switch is not None and self.context > self.rope_switch:
+            warnings.append(
+                f"the model changes its RoPE table beyond {self.rope_switch} tokens, so sequences stop "
+                f"there; --context {self.rope_switch} saves the rest of the cache"
+            )
         for kind, what in _NOT_COUNTED.items():
             if kind in self._topology.uncached:
                 warnings.append(f"{what} not counted")
@@ -141,7 +151,9 @@ _NOT_COUNTED = {
 def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
     config = read_config(model)
     topology = read_topology(config)
-    context = placement.context or min(topology.context or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    context = placement.context or min(
+        filter(None, [topology.context, topology.rope_switch, DEFAULT_CONTEXT])
+    )
     cache_bytes = cache_per_device(topology.cached_layers, placement, context)
     return Plan(placement, context, cache_bytes, topology, config)
 

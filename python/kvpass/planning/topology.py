@@ -11,6 +11,7 @@ from kvpass.planning import spellings
 from kvpass.planning.layer_kinds import cache_order, read_layer_kinds
 from kvpass.planning.layer_shape import CachedLayer, LayerReader
 from kvpass.planning.limits import MAX_CONTEXT, MAX_LAYERS
+from kvpass.planning.rope import read_rope_switch
 from kvpass.planning.settings import Settings
 from kvpass.planning.text_model import find_text_model
 
@@ -28,6 +29,7 @@ class Topology:
     cached_layers: tuple[CachedLayer, ...]
     uncached: Mapping[str, int]  # how many layers do each thing that a KV cache does not cover
     context: int | None
+    rope_switch: int | None
     sources: Mapping[str, str]
     assumptions: tuple[str, ...]
     config: Any = field(compare=False, repr=False)  # transformers' config object, if it has one
@@ -90,6 +92,7 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
         cached_layers=tuple(cached),
         uncached=dict(Counter(kind.uncached for kind in kinds if kind.uncached)),
         context=context,
+        rope_switch=read_rope_switch(settings),
         sources={fact: "; ".join(dict.fromkeys(found)) for fact, found in sources.items() if found},
         assumptions=(*model.assumptions, *_doubts(settings, layers, cached)),
         config=model.whole_config,

@@ -16,12 +16,12 @@ from kvpass.targets.cpu.architectures import Architecture
 from kvpass.targets.scratch import PreallocateScratch
 
 
-def compile_flags(architecture: Architecture, devices: int) -> list[str]:
+def compile_flags(architecture: Architecture, devices: int, input_type: str = "none") -> list[str]:
     flags = [
         *(f"--iree-hal-target-device={device_name(device)}=local[{device}]" for device in range(devices)),
         "--iree-hal-local-target-device-backends=llvm-cpu",
         f"--iree-llvmcpu-target-cpu={architecture.llvm_cpu}",
-        "--iree-input-type=none",
+        f"--iree-input-type={input_type}",
         # Hoisting would widen 16-bit weights at load, and keep the f32 copy.
         "--iree-opt-const-expr-hoisting=false",
         "--iree-opt-const-eval=false",
@@ -52,6 +52,11 @@ def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
     finally:
         if not keep:
             shutil.rmtree(folder)
+
+
+def compile_function(module: ir.Operation, architecture: Architecture, output: Path) -> None:
+    """For one device, and with the torch function itself as the entry point."""
+    _iree_compile(module, compile_flags(architecture, 1, "torch"), output)
 
 
 def compile_module(module: ir.Operation, architecture: Architecture, output: Path) -> None:

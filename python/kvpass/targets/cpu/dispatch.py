@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from math import prod
 
 from iree.compiler import ir
 
@@ -65,7 +66,7 @@ class KernelCalls:
     ) -> ir.Operation:
         bound = {name: value for name, value in inputs.items() if value is not None}
         arguments = [builder.to_builtin(value) if is_tensor(value) else value for value in bound.values()]
-        (tokens,) = builder.dynamic_sizes(arguments[0])
+        (tokens,) = builder.dynamic_sizes(arguments[0]) or [builder.index(prod(arguments[0].type.shape[:-1]))]
         index = ir.IndexType.get()
         workers = builder.create(
             "util.global.load", [index], [], {"global": ir.FlatSymbolRefAttr.get("workers")}

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.devices import LOOKUP
 from kvpass.ir.graph import name_of, produced_by, replace_op, users
-from kvpass.ir.layout import is_row_per_token, numbered, origin, origins
+from kvpass.ir.layout import is_row_per_token, origin, origins
 from kvpass.ir.parameters import is_constant
-from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
+from kvpass.ir.tensors import DYNAMIC, carries_tokens, is_tensor, shape_of, type_of
 from kvpass.targets.cpu import kernel_abi
 from kvpass.targets.cpu.dispatch import KernelCalls
 from kvpass.targets.cpu.kernel_abi import Activation, NormKind
@@ -27,14 +28,17 @@ class _Projection:
 def fits_kernel(linear: ir.Operation) -> bool:
     source, weight, bias = linear.operands
     are_constant = is_constant(weight) and (not is_tensor(bias) or is_constant(bias))
-    return is_row_per_token(source) and type_of(source).dtype == "f32" and are_constant
+    is_fixed_size = not carries_tokens(source) and type_of(source).rank > 1 and not is_constant(source)
+    return (is_row_per_token(source) or is_fixed_size) and type_of(source).dtype == "f32" and are_constant
 
 
 def _columns(value: ir.Value, device: int | None) -> Columns | None:
     """The projection that a row is cut from, if it is on this device."""
+    if not is_row_per_token(value):
+        return None
     source, columns = origin(value)
     linear = produced_by(source, "aten.linear")
-    if linear is None or not is_row_per_token(value) or not fits_kernel(linear):
+    if linear is None or not fits_kernel(linear):
         return None
     return (linear, columns) if device_of(linear) == device else None
 
@@ -47,7 +51,7 @@ def _is_only_use(value: ir.Value) -> bool:
 def _match(op: ir.Operation) -> _Projection | None:
     device, name = device_of(op), name_of(op)
     if name == "aten.linear":
-        return _Projection([(op, numbered(op.result))]) if fits_kernel(op) else None
+        return _Projection([(op, np.arange(shape_of(op.result)[-1]))]) if fits_kernel(op) else None
     if name == "aten.add.Tensor":
         for residual, projected in both_orders(op):
             is_same_type = type_of(residual) == type_of(projected) == type_of(op.result)

@@ -33,6 +33,8 @@ def is_in_order(source: ir.Value, elements: np.ndarray) -> bool:
 
 def plain_row(row: ir.Value) -> ir.Value:
     """The earliest value with the same bytes as a row per token, so that no view needs computing."""
+    if not is_row_per_token(row):
+        return row
     return [
         each for each, elements in origins(row) if is_row_per_token(each) and is_in_order(each, elements)
     ][-1]

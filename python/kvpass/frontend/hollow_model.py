@@ -1,0 +1,40 @@
+"""The model that is traced: in f32, with real buffers, and parameters whose memory is never touched."""
+
+from typing import Any
+
+import torch
+from transformers.initialization import no_init_weights
+
+from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.experts import use_traceable_experts
+from kvpass.frontend.hf_model import EAGER, auto_class, load_config, refusing
+from kvpass.planning.rope import depends_on_length
+
+
+def _hold_first_rope_tables(model: Any) -> None:
+    """A RoPE module starts with the table for short texts. As a default one, it never looks for another."""
+
+    def held(kind: Any) -> Any:
+        if isinstance(kind, dict):
+            return {layer_type: held(each) for layer_type, each in kind.items()}
+        return "default" if depends_on_length(kind) else kind
+
+    for module in model.modules():
+        if hasattr(module, "rope_type"):
+            module.rope_type = held(module.rope_type)
+
+
+def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool) -> Any:
+    config = load_config(checkpoint)
+    with refusing("transformers cannot build the model"), no_init_weights():
+        model = auto_class(checkpoint, config).from_config(
+            config, dtype=torch.float32, trust_remote_code=checkpoint.runs_own_code, **EAGER
+        )
+        use_traceable_experts(model)
+    if stops_at_rope_switch:
+        _hold_first_rope_tables(model)
+    # Untied: only the loaded model knows which weights really are the same.
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, torch.nn.Parameter(torch.empty_like(parameter), requires_grad=False))
+    return model.eval()

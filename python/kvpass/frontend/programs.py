@@ -1,0 +1,64 @@
+"""Runs `torch.export`, and leaves a program that torch-mlir can import."""
+
+import re
+import traceback
+import warnings
+from collections.abc import Callable
+from pathlib import PurePath
+from typing import Any
+
+import torch
+
+from kvpass.errors import KVPassError
+from kvpass.frontend.hf_model import refusing
+
+KEY_PREFIX = "model."  # what is traced holds the model as its attribute `model`
+
+_IMPORTABLE = {torch.sym_max: torch.ops.prim.max.int, torch.sym_min: torch.ops.prim.min.int}
+
+
+def _needs_functionalising(program: Any) -> bool:
+    targets = [node.target for node in program.graph.nodes if node.op == "call_function"]
+    mutating = [
+        each for each in targets if isinstance(each, torch._ops.OpOverload) and each._schema.is_mutable
+    ]
+    return bool(mutating) or any(isinstance(each, torch._ops.HigherOrderOperator) for each in targets)
+
+
+def _failure(error: Exception) -> KVPassError:
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if {"transformers", "transformers_modules"} & set(PurePath(frame.filename).parts)
+    ]
+    where = f" (at {PurePath(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
+    reason = re.split(r"\n|\. ", str(error).strip())[0][:200]
+    return KVPassError(f"cannot trace the model: {reason}{where}")
+
+
+def export_program(
+    module: torch.nn.Module,
+    example: tuple[Any, ...],
+    dynamic_shapes: Any = None,
+    check: Callable[[Any], None] = lambda program: None,
+) -> Any:
+    """`check` sees the program while it has the guards of the model's own code."""
+    with refusing("cannot trace the model"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
+        try:
+            program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
+        except Exception as error:
+            raise _failure(error) from error
+        check(program)
+        if _needs_functionalising(program):
+            program = program.run_decompositions({})
+    if changed := list(program.graph_signature.buffers_to_mutate.values()):
+        raise KVPassError(
+            f"cannot export a model that rewrites {changed[0].removeprefix(KEY_PREFIX)} as it runs"
+        )
+    for node in list(program.graph.nodes):
+        # Checks on types and sizes have no users, and would keep their operands alive.
+        if str(node.target).startswith(("aten._assert_", "aten.sym_constrain_")):
+            program.graph.erase_node(node)
+        elif node.target in _IMPORTABLE:
+            node.target = _IMPORTABLE[node.target]
+    return program
