@@ -231,7 +231,7 @@ func.func @fixed_length(%q: !q) -> !q {
   %none = torch.constant.none
   %false = torch.constant.bool false
   %true = torch.constant.bool true
-  // expected-error @+2 {{only the token count dynamic}}
+  // expected-error @+2 {{the token count, and nothing else, dynamic}}
   %dropout = torch.constant.float 0.0
   %out = torch.aten.scaled_dot_product_attention %q, %q, %q, %none, %dropout, %true, %none, %false
       : !q, !q, !q, !torch.none, !torch.float, !torch.bool, !torch.none, !torch.bool -> !q

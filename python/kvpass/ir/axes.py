@@ -21,7 +21,7 @@ POINTWISE = frozenset(
     f"aten.{name}"
     for name in """
     abs add.Scalar add.Tensor bitwise_and.Tensor bitwise_not bitwise_or.Tensor clamp clamp_max clamp_min cos
-    div.Scalar div.Scalar_mode div.Tensor div.Tensor_mode elu eq.Scalar eq.Tensor erf exp expm1 floor
+    div.Scalar div.Scalar_mode div.Tensor div.Tensor_mode elu eq.Scalar eq.Tensor erf exp expm1 floor full_like
     ge.Scalar ge.Tensor gelu gt.Scalar gt.Tensor hardtanh le.Scalar le.Tensor leaky_relu log log1p
     logical_and logical_not logical_or lt.Scalar lt.Tensor masked_fill.Scalar masked_fill.Tensor maximum
     minimum mish mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg ones_like pow.Scalar pow.Tensor_Scalar
@@ -108,8 +108,8 @@ def _attention(op: ir.Operation, axis: int) -> Axes | None:
     )
 
 
-_REDUCTIONS = ("mean.dim", "sum.dim_IntList", "amax", "var.correction", "var.dim")
-_ALONG_ONE_AXIS = ("slice.Tensor", "select.int", "cat", "softmax.int", "_softmax")
+_REDUCTIONS = ("mean.dim", "sum.dim_IntList", "amax", "var.correction", "var.dim", "var_mean.correction")
+_ALONG_ONE_AXIS = ("slice.Tensor", "select.int", "cat", "softmax.int", "_softmax", "_safe_softmax")
 _RULES: dict[str, Callable[[ir.Operation, int], Axes | None]] = {
     **dict.fromkeys(POINTWISE, _broadcast),
     **dict.fromkeys(VIEWS, _view),

@@ -4,6 +4,7 @@ Any chain of views, transposes and slices is handled alike, so a fused QKV layou
 The token axis counts as one element; only ops that leave it whole are followed.
 """
 
+import re
 from collections.abc import Iterator
 from math import prod
 
@@ -15,6 +16,15 @@ from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 
 VIEWS = ("aten.view", "aten.unsqueeze", "aten.squeeze.dim")
 MOVES = (*VIEWS, "aten.permute", "aten.expand", "aten.slice.Tensor", "aten.select.int", "aten.index_select")
+_RESOURCE_DTYPES = {
+    "i1": "?",
+    "ui8": "u1",
+    "si32": "<i4",
+    "si64": "<i8",
+    "f16": "<f2",
+    "f32": "<f4",
+    "f64": "<f8",
+}
 
 
 def per_token(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -40,9 +50,16 @@ def keeps_tokens_apart(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
 
 def dense_array(value: ir.Value) -> np.ndarray | None:
     op = produced_by(value, "vtensor.literal")
-    if op is None or not isinstance(op.attributes["value"], ir.DenseElementsAttr):
+    if op is not None and isinstance(op.attributes["value"], ir.DenseElementsAttr):
+        return np.array(op.attributes["value"]).reshape(shape_of(value))
+    if op is None or (dtype := _RESOURCE_DTYPES.get(type_of(value).dtype)) is None:
         return None
-    return np.array(op.attributes["value"]).reshape(shape_of(value))
+    # The bindings read no resource, but print it in hex, after its alignment, with an op that stands alone.
+    alone = op.clone(False)
+    blob = re.search(r'"0x[0-9A-F]{8}([0-9A-F]*)"', alone.get_asm())
+    alone.erase()
+    data = np.frombuffer(bytearray.fromhex(blob[1] if blob else ""), dtype)
+    return data.reshape(shape_of(value)) if data.size == prod(shape_of(value)) else None
 
 
 def move(op: ir.Operation, array: np.ndarray) -> np.ndarray | None:

@@ -111,11 +111,11 @@ def _lower_uncached(op: ir.Operation) -> None:
     weights = builder.aten("softmax.int", square, scores, -1, None)
     output = builder.aten("matmul", attention.result_types[0], weights, value)
     if attention.sinks is not None:  # a sink takes its share of the softmax, and gives nothing
-        lse = builder.aten("logsumexp", square.with_size(3, 1), scores, [-1], True)
-        lead = builder.pointwise(
-            "sub.Tensor", lse, builder.view(attention.sinks, (attention.query_heads, 1, 1)), 1
-        )
-        output = builder.pointwise("mul.Tensor", output, builder.pointwise("sigmoid", lead))
+        column, sinks = square.with_size(3, 1), builder.view(attention.sinks, (attention.query_heads, 1, 1))
+        leads = builder.pointwise("exp", builder.pointwise("sub.Tensor", scores, sinks, 1))
+        total = builder.aten("sum.dim_IntList", column, leads, [-1], True, None)
+        sinks_share = builder.pointwise("reciprocal", builder.pointwise("add.Scalar", total, 1, 1))
+        output = builder.pointwise("mul.Tensor", output, builder.pointwise("rsub.Scalar", sinks_share, 1, 1))
     replace_op(op, output)
 
 

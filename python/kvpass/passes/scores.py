@@ -95,8 +95,9 @@ def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
         return operands[0], replace(scores, factor=scores.factor * (by if "mul" in name else 1 / by))
     if name == "aten.tanh" and scores.soft_cap is None and scores.factor > 0:
         return operands[0], replace(scores, soft_cap=scores.factor)
-    if name == "aten.add.Tensor" and (alpha := _scalar(operands[2])) and not _holds_scores(operands[1]):
-        return operands[0], scores.masked(op, _Mask(operands[1], scores.factor * alpha))
+    sign = {"aten.add.Tensor": 1, "aten.sub.Tensor": -1}.get(name)
+    if sign and (alpha := _scalar(operands[2])) and not _holds_scores(operands[1]):
+        return operands[0], scores.masked(op, _Mask(operands[1], scores.factor * sign * alpha))
     if name.startswith("aten.masked_fill.") and (fill := _scalar(operands[2])) is not None:
         return operands[0], scores.masked(op, _Mask(operands[1], scores.factor * fill, visible_if=False))
     if name.startswith("aten.where.") and len(operands) == 3:
@@ -152,6 +153,14 @@ def _additive(builder: Builder, mask: _Mask) -> ir.Value:
     return builder.pointwise("where.Scalar", mask.value, *fills, dtype="f32")
 
 
+def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
+    """A factor on the keys would hide that they are copies of fewer heads."""
+    scaling = produced_by(_skip_batch_reshapes(value), "aten.mul.Scalar")
+    if scaling and scaling.operands[0].type == scaling.result.type and (by := _scalar(scaling.operands[1])):
+        return scaling.operands[0], by
+    return value, 1.0
+
+
 def _with_batch(builder: Builder, value: ir.Value) -> ir.Value:
     value = _skip_batch_reshapes(value)
     return builder.view(value, (1, *shape_of(value))) if type_of(value).rank == 3 else value
@@ -186,12 +195,13 @@ def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
 
     builder = Builder(matmul)
     masks = [_additive(builder, mask) for mask in scores.masks]
+    (query, query_factor), (key, key_factor) = (_unscaled(each) for each in product.operands)
     return Attention(
-        _with_batch(builder, product.operands[0]),
-        _with_batch(builder, _transposed(builder, product.operands[1])),
+        _with_batch(builder, query),
+        _with_batch(builder, _transposed(builder, key)),
         _with_batch(builder, matmul.operands[1]),
         head_map=(),
-        scale=scores.factor,
+        scale=scores.factor * query_factor * key_factor,
         original_kv_heads=0,
         soft_cap=scores.soft_cap,
         sinks=sinks and builder.take(builder.view(sinks[0], (numbered(sinks[0]).size,)), 0, sinks[1]),

@@ -9,7 +9,10 @@ from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 
 # These take the token count as part of a shape, and give every token the same values.
-_FILLS = ("aten.ones", "aten.zeros", "aten.full", "aten.new_ones", "aten.new_zeros", "aten.new_full")
+_FILLS = tuple(
+    f"aten.{name}"
+    for name in "ones zeros full new_ones new_zeros new_full empty_strided empty.memory_format".split()  # noqa: SIM905
+)
 
 
 def _is_only_a_shape(size: ir.Value) -> bool:

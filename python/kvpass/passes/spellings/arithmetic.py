@@ -1,4 +1,6 @@
-"""Products with weights become `linear`, and a GELU that is written out becomes `gelu`."""
+"""Products with weights become `linear`, and functions that are written out get their names back."""
+
+import math
 
 import torch
 from iree.compiler import ir
@@ -80,6 +82,23 @@ def _written_out_gelu(op: ir.Operation) -> Replacement:
     return None
 
 
+def _guarded_softmax(op: ir.Operation) -> Replacement:
+    """What SDPA decomposes into: a softmax, but zeros in a row that is all hidden."""
+    softmax = produced_by(op.operands[2], "aten._softmax", "aten.softmax.int")
+    zeros = produced_by(op.operands[1], "aten.full_like", "aten.zeros_like")
+    every = produced_by(op.operands[0], "aten.all.dim")
+    hidden = every and produced_by(every.operands[0], "aten.eq.Scalar")
+    if not (softmax and zeros and every and hidden) or (
+        name_of(zeros) == "aten.full_like" and literal(zeros.operands[1]) != 0
+    ):
+        return None
+    scores, axis = softmax.operands[:2]
+    tests_rows = [*map(literal, every.operands[1:])] == [literal(axis), True]
+    if not tests_rows or hidden.operands[0] != scores or literal(hidden.operands[1]) != -math.inf:
+        return None
+    return [Builder(op).aten("_safe_softmax", type_of(op.result), scores, axis, None)]
+
+
 PATTERNS: dict[str, Pattern] = {
     **for_each("mul.Scalar div.Scalar", _times_one),
     **for_each("matmul mm", _matmul),
@@ -88,4 +107,5 @@ PATTERNS: dict[str, Pattern] = {
     "aten.addmm": _addmm,
     "aten.baddbmm": _baddbmm,
     "aten.mul.Tensor": _written_out_gelu,
+    "aten.where.self": _guarded_softmax,
 }

@@ -107,13 +107,28 @@ def _stack(op: ir.Operation) -> Replacement:
     return [builder.cat([builder.view(builder.convert(each, result.dtype), shape) for each in pieces], axis)]
 
 
+def _counts_up(ids: ir.Value) -> bool:
+    """Whether they are an argument or a count, plus constants that are not negative."""
+    op = producer(origin(ids)[0])
+    if op is None or name_of(op) == "aten.arange":
+        return True
+    if name_of(op) == "aten.add.Scalar":
+        return _are_whole(*op.operands[1:]) and _counts_up(op.operands[0])
+    if name_of(op) == "aten.arange.start_step":
+        return _are_whole(op.operands[0], op.operands[2])
+    return name_of(op) == "aten.arange.start" and _are_whole(op.operands[0])
+
+
+def _are_whole(*values: ir.Value) -> bool:
+    return all(isinstance(number, int) and number >= 0 for number in map(literal, values))
+
+
 def _table_rows(op: ir.Operation) -> Replacement:
     """`table[positions]`. Other indices might be negative, which an embedding does not count from the end."""
     table, (ids, *others) = op.operands[0], items_of(op.operands[1])
     if others or not is_tensor(ids) or type_of(ids).dtype != "si64" or type_of(table).rank != 2:
         return None
-    source = origin(ids)[0]
-    if not is_constant(table) or not (producer(source) is None or produced_by(source, "aten.arange")):
+    if not is_constant(table) or not _counts_up(ids):
         return None
     return [Builder(op).aten("embedding", type_of(op.result), table, ids, -1, False, False)]
 
