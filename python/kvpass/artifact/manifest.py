@@ -1,7 +1,7 @@
 """manifest.json, and the names of the files beside it."""
 
 import json
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -24,6 +24,8 @@ ENTRY_POINTS = {
     "embed": "(tokens: ?xi64) -> ?xExf32",
     "forward_embeddings": "(embeddings: ?xExf32, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "cache_bytes": "() -> one integer per device",
+    "read_cache": "(number, slot: i64) -> that slot of that tensor of `caches`",
+    "write_cache": "(number, slot: i64, bytes: buffer)",
     "run_initialize": "(ids: 1x?xi64) -> 1x1xi64",
     "run_forward": "(id: 1x1xi64) -> 1x1xi64",
     "get_seq_step": "() -> integer",
@@ -42,6 +44,26 @@ class Interface:
     devices: int
     ring: int = 0  # the tokens in the shortest ring cache; 0 if every layer holds the whole context
     ring_slack: int = 0  # with rings, a call takes at most this many tokens and one
+    largest_shift: int = 0  # how much may be added to all of a sequence's positions, changing no logit
+
+
+@dataclass(frozen=True)
+class CacheTensor:
+    """What one slot of one of the module's cache tensors holds."""
+
+    layer: int  # among the layers that have a cache
+    device: int
+    layout: str  # "rows" is [capacity][heads][width]; "panels" is the kernels'
+    widths: dict[str, int]  # of "keys", "values" or both
+    kv_heads: list[int]  # as the model numbers them, before any copying
+    capacity: int
+    token_part: int  # it holds the tokens whose index % token_parts is this
+    token_parts: int
+    ring_window: int  # the layer's window if the tokens go round the rows, or else 0
+
+    @property
+    def elements(self) -> int:
+        return len(self.kv_heads) * self.capacity * sum(self.widths.values())
 
 
 @dataclass(frozen=True)
@@ -79,21 +101,28 @@ class Manifest:
     text: TextSettings
     tool_versions: dict[str, str]
     files: dict[str, int]  # name: size
+    caches: list[CacheTensor] = field(default_factory=list)
 
     def write(self, folder: Path) -> None:
         values = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
         (folder / MANIFEST_FILE).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
 
 
+def _is_required(each: Field) -> bool:
+    return each.default is MISSING and each.default_factory is MISSING
+
+
 def _typed(expected: Any, value: Any, where: str) -> Any:
     if is_dataclass(expected) and isinstance(value, dict):
-        given = [each for each in fields(expected) if each.name in value or each.default is MISSING]
+        given = [each for each in fields(expected) if each.name in value or _is_required(each)]
         parts = {each.name: _typed(each.type, value.get(each.name), each.name) for each in given}
         return expected(**parts)  # type: ignore[operator]
     if expected is not Any and type(value) is not (get_origin(expected) or expected):
         raise ValueError(f"{where} is missing or of the wrong type")
-    for item in (value.values() if isinstance(value, dict) else value) if get_args(expected) else ():
-        _typed(get_args(expected)[-1], item, where)
+    if get_origin(expected) is list:
+        return [_typed(get_args(expected)[0], item, where) for item in value]
+    if get_origin(expected) is dict:
+        return {key: _typed(get_args(expected)[1], item, where) for key, item in value.items()}
     return value
 
 

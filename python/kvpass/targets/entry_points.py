@@ -41,6 +41,7 @@ def add_entry_points(module: ir.Operation, interface: Interface) -> None:
         "vocabulary": interface.logit_count,
         "token_limit": interface.vocab_size,
         "context": interface.context,
+        "position_limit": interface.context + interface.largest_shift,
         "slots": interface.max_sequences,
         "devices": interface.devices,
         "longest_call": interface.ring_slack + 1 if interface.ring else None,

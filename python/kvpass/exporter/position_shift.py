@@ -1,0 +1,66 @@
+"""Finds out whether a model sees only the distances between positions, as it does with RoPE."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch
+from iree.compiler import ir
+
+from kvpass.ir.attention import ATTENTION, Attention, decoder_function
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.evaluate import evaluate
+from kvpass.ir.graph import name_of, ops_in
+from kvpass.ir.signature import find_argument
+from kvpass.ir.tensors import DYNAMIC, shape_of
+from kvpass.passes.lengths import is_size, known_at
+
+# An f32 angle is off by up to 0.008 there, as it is at the end of any model's context of that length.
+_LARGEST_SHIFT = 2**17
+_PROBES = (1, 0, 7, 1000, 10_007, _LARGEST_SHIFT - 1)
+_ANGLE_TOLERANCE = 0.05
+_WAVES = ("aten.sin", "aten.cos")
+
+
+def _reached(function: ir.Operation, sources: Iterable[ir.Value], *ends: str) -> list[ir.Operation]:
+    """The operations that depend on `sources`, up to and including those named in `ends`."""
+    values, reached = set(sources), []
+    for op in ops_in(function):
+        if not is_size(op) and not values.isdisjoint(op.operands):
+            reached.append(op)
+            values.update(() if name_of(op) in ends else op.results)
+    return reached
+
+
+def _is_proportional(angle: ir.Value, known: dict, read_parameter: Callable[[str], torch.Tensor]) -> bool:
+    try:
+        angles = evaluate(angle, known, read_parameter).double().movedim(shape_of(angle).index(DYNAMIC), -1)
+    except RefusalError:
+        return False
+    error = angles - angles[..., :1] * torch.tensor(_PROBES)
+    return bool((((error + math.pi) % math.tau - math.pi).abs() < _ANGLE_TOLERANCE).all())
+
+
+def largest_shift(module: ir.Operation, read_parameter: Callable[[str], torch.Tensor]) -> int:
+    """How much may be added to all of a sequence's positions without changing its logits.
+
+    That is 0 unless positions become only proportional angles, whose sines and cosines reach only queries
+    and keys, and both alike.
+    """
+    function = decoder_function(module)
+    positions = find_argument(function, "positions")
+    before = _reached(function, [positions], ATTENTION, *_WAVES)
+    waves = [op for op in before if name_of(op) in _WAVES]
+    after = _reached(function, [op.result for op in waves], ATTENTION)
+    if any(name_of(op) in (ATTENTION, "func.return") for op in before) or any(
+        name_of(op) in ("aten.linear", "func.return") for op in after
+    ):
+        return 0
+    turned = {result for op in after if name_of(op) != ATTENTION for result in op.results}
+    for attention in (Attention.read(op) for op in after if name_of(op) == ATTENTION):
+        if not {attention.query, attention.key} <= turned or (
+            attention.value in turned and not attention.latent
+        ):
+            return 0
+    known = known_at(function, len(_PROBES)) | {positions: torch.tensor([_PROBES])}
+    is_relative = all(_is_proportional(op.operands[0], known, read_parameter) for op in waves)
+    return _LARGEST_SHIFT if is_relative else 0
