@@ -93,7 +93,7 @@ def test_embeddings_stand_in_for_tokens_and_rows_come_in_any_order(tiny, call):
     ("position", "what"), list(enumerate(["token id", "slot", "index", "position", "row"]))
 )
 def test_the_module_refuses_numbers_out_of_range(call, count, position, what):
-    for wrong in (-1, [VOCABULARY, 1, 96, 96, count][position], 2**32):
+    for wrong in (-1, [VOCABULARY, 1, 96, 96 + 2**17, count][position], 2**32):
         lists = [[0] * count for _ in range(5)]
         lists[position][-1] = wrong
         with pytest.raises(Exception, match=f"an? {what} is"):

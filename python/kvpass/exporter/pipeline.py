@@ -1,5 +1,6 @@
 """The way from a checkpoint to an artifact."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from kvpass.artifact.flag_files import write_flag_files
@@ -15,6 +16,7 @@ from kvpass.artifact.manifest import (
 )
 from kvpass.exporter.checks import check_against_plan, check_cache_bytes, check_exportable, interface_of
 from kvpass.exporter.options import ExportOptions, tool_versions
+from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.progress import stage
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.hf_model import StoredWeights, file_dtypes, load_config, load_model
@@ -33,6 +35,7 @@ from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
 from kvpass.planning.plan import Plan, make_plan
+from kvpass.targets.cache_access import add_cache_access
 from kvpass.targets.compile import compile_module
 from kvpass.targets.cpu.offload import OffloadToKernels
 from kvpass.targets.entry_points import add_entry_points
@@ -74,7 +77,9 @@ def run_pipeline(
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
 
-        interface = interface_of(module, model, plan)
+        interface = replace(
+            interface_of(module, model, plan), largest_shift=largest_shift(module, weights.read)
+        )
         with staging(folder) as new:
             text = save_text_files(checkpoint, model, new)
             with stage("lowering"):
@@ -83,6 +88,7 @@ def run_pipeline(
                     module, [*offload, FoldWeights(weights.read, new / WEIGHTS_FILE), LowerAttention()]
                 )
                 add_entry_points(module, interface)
+                caches = add_cache_access(module, plan)
             with stage("compiling"):
                 compile_module(module, options.architecture, new / MODULE_FILE)
             write_flag_files(new, interface)
@@ -96,6 +102,7 @@ def run_pipeline(
                 plan=planned,
                 interface=interface,
                 entry_points=ENTRY_POINTS,
+                caches=caches,
                 target=Target(
                     options.target, architecture.name, architecture.machine, list(architecture.features)
                 ),
