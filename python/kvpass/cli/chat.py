@@ -25,6 +25,12 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
+    parser.add_argument(
+        "--sink-tokens",
+        type=int,
+        metavar="N",
+        help="when the context is full, keep the first N and the latest",
+    )
     add_sampling_arguments(parser)
     add_threads_argument(parser)
     add_export_options(parser)
@@ -48,7 +54,7 @@ def run(arguments: argparse.Namespace) -> int:
     sampler = Sampler(**sampling_keywords(arguments))
     max_tokens = whole_number(arguments.max_tokens, "--max-tokens", 1)
     with kvpass.load(artifact_of(arguments), threads=arguments.threads) as model:
-        chat = Chat(model.new_sequence(), sampler, arguments.system)
+        chat = Chat(model.new_sequence(sink_tokens=arguments.sink_tokens), sampler, arguments.system)
         for text in _turns():
             statistics = print_tokens(chat.answer(text, max_tokens))
             log.info("read %d new tokens; wrote %s", chat.new_tokens, statistics)

@@ -19,7 +19,7 @@ from kvpass.errors import KVPassError
 
 log = logging.getLogger(__name__)
 
-_FOR_ONE_PROMPT = ("draft", "prompt_lookup")
+_FOR_ONE_PROMPT = ("draft", "prompt_lookup", "prompt_cache")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drafting = parser.add_mutually_exclusive_group()
     drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
     drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
+    parser.add_argument("--prompt-cache", metavar="FILE", help="keeps the prompt's cache for later runs")
     add_threads_argument(parser)
     add_export_options(parser)
 
@@ -45,6 +46,7 @@ def _answer_one(arguments: argparse.Namespace) -> None:
             raw=arguments.raw,
             draft=None if arguments.draft is None else find_artifact(arguments.draft),
             prompt_lookup=arguments.prompt_lookup,
+            prompt_cache=arguments.prompt_cache,
             **sampling_keywords(arguments),
         )
         log.info("%s", print_tokens(tokens, as_ids=bool(arguments.prompt_ids)))

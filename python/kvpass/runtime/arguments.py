@@ -1,7 +1,9 @@
 """Checks on what callers pass."""
 
 import operator
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from kvpass.errors import KVPassError
@@ -28,3 +30,9 @@ def token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     if not listed:
         raise KVPassError("there are no tokens to run; give at least one")
     return [whole_number(token, "a token id", 0, vocab_size - 1) for token in listed]
+
+
+def file_path(path: Any, what: str) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise KVPassError(f"{what} must be a path, not {path!r:.40}")
+    return Path(path).expanduser()

@@ -51,4 +51,4 @@ class Batch:
                     "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
                 )
             results.append(logits if wanted else logits[:0].copy())
-        return np.concatenate(results) if len(results) > 1 else results[0]
+        return results[0] if len(results) == 1 else np.concatenate(results or [np.empty(0)])

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import iree.runtime as rt
 import numpy as np
@@ -39,33 +40,51 @@ class Engine:
         self._logit_count = manifest.interface.logit_count
 
     def cache_bytes(self) -> list[int]:
-        results = rt.VmVariantList(len(self._devices))
-        self._context.invoke(self._module.lookup_function("cache_bytes"), rt.VmVariantList(0), results)
+        results = self._call(self._module.lookup_function("cache_bytes"))
         return [results.get_variant(device) for device in range(len(results))]
 
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
-        device, arguments, results = self._devices[0], rt.VmVariantList(len(lists)), rt.VmVariantList(1)
-        for values in lists:
-            view = device.allocator.allocate_buffer_copy(
-                rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE,
-                rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING,
-                device,
-                np.array(values, np.int64),
-                rt.HalElementType.INT_64,
-            )
-            arguments.push_ref(view)
+        views = [self._upload(np.array(values, np.int64), rt.HalElementType.INT_64) for values in lists]
+        return _download(self._call(self._forward, *views), [len(lists[-1]), self._logit_count], np.float32)
+
+    def read_cache(self, number: int, slot: int, elements: int, dtype: np.dtype) -> np.ndarray:
+        return _download(
+            self._call(self._module.lookup_function("read_cache"), number, slot), [elements], dtype
+        )
+
+    def write_cache(self, number: int, slot: int, device: int, elements: np.ndarray) -> None:
+        buffer = self._upload(elements.view(np.uint8), None, device)
+        self._call(self._module.lookup_function("write_cache"), number, slot, buffer)
+
+    def _upload(self, array: np.ndarray, element_type: Any, device: int = 0) -> Any:
+        """A buffer view, or without an `element_type` a bare buffer."""
+        return self._devices[device].allocator.allocate_buffer_copy(
+            rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE,
+            rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING,
+            self._devices[device],
+            array,
+            element_type,
+        )
+
+    def _call(self, function: Any, *values: Any) -> Any:
+        arguments, results = rt.VmVariantList(len(values)), rt.VmVariantList(1)
+        for value in values:
+            (arguments.push_int if isinstance(value, int) else arguments.push_ref)(value)
         try:
             with waking_politely():
-                self._context.invoke(self._forward, arguments, results)
+                self._context.invoke(function, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise KVPassError(f"the module failed: {_reason(error)}") from error
-        mapped = results.get_as_object(0, rt.HalBufferView).map()
-        return np.array(mapped.asarray([len(lists[-1]), self._logit_count], np.dtype(np.float32)))
+        return results
 
     def close(self) -> None:
         """In this order: workers that outlive their buffers can crash the process."""
         del self._forward, self._context, self._module, self._devices
+
+
+def _download(results: Any, shape: list[int], dtype: Any) -> np.ndarray:
+    return np.array(results.get_as_object(0, rt.HalBufferView).map().asarray(shape, np.dtype(dtype)))
 
 
 def _reason(error: Exception) -> str:

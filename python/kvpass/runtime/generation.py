@@ -3,10 +3,12 @@
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from kvpass.runtime.batch import chunk_tokens
 from kvpass.runtime.drafters import Drafter, PromptLookup, model_drafter
+from kvpass.runtime.prompt_cache import read_through_cache
 from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.speculation import Speculation
@@ -53,7 +55,7 @@ def continue_sequence(
             most = min(max_tokens - 1, model.context - len(tokens), chunk_tokens(model._interface) - 1)
             draft = speculation.propose(tokens, most)
         chosen = []
-        logits = model._append([(sequence, model._token_ids(pending + draft), len(draft) + 1)])
+        logits = sequence._run(model._token_ids(pending + draft), len(draft) + 1)
         for row, guess in zip(logits, [*draft, None], strict=True):
             chosen.append(sampler.choose(row))
             if chosen[-1] != guess:
@@ -78,6 +80,7 @@ def generate_tokens(
     max_tokens: int,
     draft: "Model | None",
     prompt_lookup: bool,
+    prompt_cache: Path | None,
     tally: Tally,
 ) -> Generator[Token, None, None]:
     with ExitStack() as stack:
@@ -85,7 +88,8 @@ def generate_tokens(
         drafter: Drafter | None = PromptLookup() if prompt_lookup else None
         if draft is not None:
             drafter = model_drafter(stack.enter_context(draft.new_sequence()), model, sampler)
-        yield from continue_sequence(sequence, prompt, sampler, max_tokens, drafter, tally)
+        pending = prompt if prompt_cache is None else read_through_cache(sequence, prompt, prompt_cache)
+        yield from continue_sequence(sequence, pending, sampler, max_tokens, drafter, tally)
 
 
 class Generation:

@@ -4,7 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self
@@ -13,12 +13,15 @@ import numpy as np
 
 from kvpass.artifact.manifest import read_manifest
 from kvpass.errors import KVPassError
-from kvpass.runtime.arguments import token_ids, whole_number
+from kvpass.runtime.arguments import file_path, token_ids, whole_number
 from kvpass.runtime.batch import Batch, chunk_tokens
+from kvpass.runtime.cache_file import restore_cache
+from kvpass.runtime.cache_store import CacheStore
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generation import Generation, Tally, generate_tokens
 from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
+from kvpass.runtime.sink_sequence import SinkSequence
 from kvpass.runtime.tokenizer import Tokenizer
 
 
@@ -46,7 +49,8 @@ class Model:
         with self._using():
             return self._engine.cache_bytes()
 
-    def new_sequence(self) -> Sequence:
+    def new_sequence(self, *, sink_tokens: int | None = None) -> Sequence:
+        """With `sink_tokens`, a full cache keeps that many first tokens, and evicts the oldest others."""
         with self._using():
             count = self._interface.max_sequences
             slot = next((slot for slot in range(count) if slot not in self._slots), None)
@@ -54,7 +58,16 @@ class Model:
                 raise KVPassError(
                     f"all {count} sequence slots are in use; close one, or export with more --max-sequences"
                 )
-            sequence = self._slots[slot] = Sequence(self, slot)
+            sequence = Sequence(self, slot) if sink_tokens is None else SinkSequence(self, slot, sink_tokens)
+            self._slots[slot] = sequence
+            return sequence
+
+    def restore(self, path: str | os.PathLike[str]) -> Sequence:
+        """A new sequence, from a file that `Sequence.save` wrote for this model on any devices."""
+        with self._using(), ExitStack() as stack:
+            sequence = stack.enter_context(self.new_sequence())
+            restore_cache(sequence, file_path(path, "a saved cache"))
+            stack.pop_all()
             return sequence
 
     def step(self, sequences: Iterable[Sequence], next_ids: Iterable[int]) -> np.ndarray:
@@ -76,11 +89,13 @@ class Model:
         raw: bool = False,
         draft: "Model | str | os.PathLike[str] | None" = None,
         prompt_lookup: bool = False,
+        prompt_cache: str | os.PathLike[str] | None = None,
     ) -> Generation:
         """Yields tokens until an end token, which is not yielded, or `max_tokens`.
 
         Text goes through the model's chat template, if it has one, unless `raw`. Token ids go in as they are.
         A `draft`, which is a loaded model or an artifact's folder, and `prompt_lookup` change only the speed.
+        So does `prompt_cache`, a file that keeps the prompt's cache for later prompts that start alike.
         """
         sampler = Sampler(temperature, top_k, top_p, seed)
         max_tokens = whole_number(max_tokens, "--max-tokens", 0)
@@ -89,8 +104,10 @@ class Model:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
         if draft is not None and not isinstance(draft, Model):
             draft = load(draft, threads=self._threads)
+        file = None if prompt_cache is None else file_path(prompt_cache, "--prompt-cache")
         tally = Tally()
-        return Generation(generate_tokens(self, ids, sampler, max_tokens, draft, prompt_lookup, tally), tally)
+        tokens = generate_tokens(self, ids, sampler, max_tokens, draft, prompt_lookup, file, tally)
+        return Generation(tokens, tally)
 
     def close(self) -> None:
         with self._lock:
@@ -105,6 +122,10 @@ class Model:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder, self._manifest)
+
+    @cached_property
+    def _store(self) -> CacheStore:
+        return CacheStore(self._engine, self._manifest)
 
     @contextmanager
     def _using(self, *sequences: Sequence) -> Iterator[None]:
@@ -145,18 +166,19 @@ class Model:
         """
         with self._using(*(sequence for sequence, _, _ in runs)):
             for sequence, new, _ in runs:
-                self._check_room(len(sequence), len(new))
+                sequence._check_room(len(new))
             batch = Batch()
             for sequence, new, wanted in runs:
                 sequence._join(batch, new, wanted)
-            logits = batch.run(self._engine, chunk_tokens(self._interface))
+            logits = self._run(batch)
             for sequence, new, _ in runs:
                 sequence._commit(new)
             return logits
 
+    def _run(self, batch: Batch) -> np.ndarray:
+        return batch.run(self._engine, chunk_tokens(self._interface))
+
 
 def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
     """Loads an artifact. `threads` is the total for all its devices, and defaults to the host's cores."""
-    if not isinstance(path, str | os.PathLike):
-        raise KVPassError(f"the artifact must be a path, not {path!r}")
-    return Model(Path(path).expanduser(), threads)
+    return Model(file_path(path, "the artifact"), threads)

@@ -1,12 +1,15 @@
 """One sequence's place in the module's cache."""
 
+import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from kvpass.runtime.arguments import whole_number
+from kvpass.errors import KVPassError
+from kvpass.runtime.arguments import file_path, whole_number
 from kvpass.runtime.batch import Batch
+from kvpass.runtime.cache_file import save_cache
 
 if TYPE_CHECKING:
     from kvpass.runtime.model import Model
@@ -27,26 +30,37 @@ class Sequence:
         self._tokens: list[int] = []
         self._stored = 0  # the leading tokens whose keys and values have been written
         self._floor = 0  # to go on from a shorter length takes rows that a ring has written over
+        self._evicted = self._shift = 0  # only with sink tokens; the shift is from an index to its position
 
     def __len__(self) -> int:
-        return len(self._tokens)
+        return self._evicted + len(self._tokens)
 
     def extend(self, ids: Iterable[int], *, all_logits: bool = False) -> np.ndarray:
         """Appends tokens. Gives the last one's logits, [vocab], or with `all_logits` [len(ids), vocab]."""
         tokens = self._model._token_ids(ids)
-        logits = self._model._append([(self, tokens, len(tokens) if all_logits else 1)])
+        logits = self._run(tokens, len(tokens) if all_logits else 1)
         return logits if all_logits else logits[0]
 
     def truncate(self, keep: int) -> None:
         """Forgets all but the first `keep` tokens."""
         with self._model._using(self):
-            del self._tokens[whole_number(keep, "the number of tokens to keep", 0, len(self)) :]
+            keep = whole_number(keep, "the number of tokens to keep", 0, len(self))
+            del self._tokens[keep - self._evicted :]
             self._stored = min(self._stored, len(self._tokens))
 
     def drop(self, count: int) -> None:
         """Forgets the last `count` tokens."""
         with self._model._using(self):
             self.truncate(len(self) - whole_number(count, "the number of tokens to drop", 0, len(self)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the tokens, keys and values to a safetensors file, for `Model.restore`."""
+        with self._model._using(self):
+            if self._evicted:
+                raise KVPassError("a sequence that has evicted tokens cannot be saved")
+            if self._stored < max(self._floor, len(self._tokens)):
+                self._run([], 0)
+            save_cache(self, file_path(path, "a saved cache"))
 
     def close(self) -> None:
         """Frees the slot for another sequence."""
@@ -63,13 +77,23 @@ class Sequence:
         self.truncate(min(common_length(self._tokens, tokens), max(len(tokens) - wanted, 0)))
         return tokens[len(self) :]
 
+    def _run(self, new: list[int], wanted: int) -> np.ndarray:
+        """Appends `new`, and gives the logits of its last `wanted` tokens."""
+        return self._model._append([(self, new, wanted)])
+
+    def _check_room(self, count: int) -> None:
+        self._model._check_room(len(self), count)
+
     def _join(self, batch: Batch, new: list[int], wanted: int) -> None:
         """Adds `new` to the batch, after any of the sequence's tokens that the cache has lost."""
         if self._stored < self._floor:
             self._stored = self._floor = 0
-        batch.add(self._tokens[self._stored :] + new, self._slot, self._stored, self._stored, wanted)
-        # Before the call, because one that fails may have written all the same.
-        interface, end = self._model._interface, len(self._tokens) + len(new)
+        start = self._stored
+        batch.add(self._tokens[start:] + new, self._slot, start, start + self._shift, wanted)
+        self._note_writing(len(self._tokens) + len(new))  # a call that fails may have written all the same
+
+    def _note_writing(self, end: int) -> None:
+        interface = self._model._interface
         if 0 < interface.ring < end:
             self._floor = max(self._floor, end - interface.ring_slack - 1)
 

@@ -98,13 +98,12 @@ class Tokenizer:
 
     def encode_after(self, tokens: list[int], text: str) -> list[int]:
         """`text` as it goes on from `tokens`. On its own, some tokenizers would start it with a space."""
-        before = self.decode(tokens[-_DECODING_CONTEXT:])
+        before = self.decode(tokens[-_DECODING_CONTEXT:], special_tokens=True)
         known, whole = self._encode(before), self._encode(before + text)
         return whole[len(known) :] if whole[: len(known)] == known else self._encode(text)
 
-    def decode(self, tokens: list[int]) -> str:
-        """Without the special tokens."""
-        return str(self._needed().decode(tokens))
+    def decode(self, tokens: list[int], *, special_tokens: bool = False) -> str:
+        return str(self._needed().decode(tokens, skip_special_tokens=not special_tokens))
 
     def _needed(self) -> Any:
         if self._backend is None:

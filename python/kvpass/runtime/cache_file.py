@@ -1,0 +1,122 @@
+"""A sequence's cache as a safetensors file. docs/generation.md describes the format."""
+
+import tempfile
+import zlib
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from kvpass.artifact.manifest import Manifest
+from kvpass.errors import KVPassError
+
+if TYPE_CHECKING:
+    from kvpass.runtime.sequence import Sequence
+
+FORMAT = "kvpass-cache"
+FORMAT_VERSION = 1
+
+_MISMATCHES = {
+    "model": "is from another model",
+    "weights": "is from an export with other --weights",
+    "kv_dtype": "is from an export with another --kv-dtype",
+}
+
+Tensors = dict[str, np.ndarray]
+
+
+def _origin(manifest: Manifest) -> dict[str, str]:
+    """What keys and values depend on, besides the tokens."""
+    weights = manifest.options["weights"]
+    return {
+        "model": manifest.source.identity,
+        "weights": "checkpoint" if weights == "f32" else weights,  # widening changes no number
+        "kv_dtype": manifest.options["kv_dtype"],
+    }
+
+
+def _checksum(tensors: Tensors) -> str:
+    total = 0
+    for name in sorted(tensors):
+        total = zlib.crc32(tensors[name].data, total)
+    return str(total)
+
+
+def _is_cache_file(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            return bool((file.metadata() or {}).get("format") == FORMAT)
+    except safetensors.SafetensorError:
+        with path.open("rb") as damaged:
+            return f'"{FORMAT}"'.encode() in damaged.read(1024)
+
+
+def _write_whole(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    try:
+        if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_cache_file(path))):
+            raise KVPassError(f"{path} exists and is not a saved cache; give another name")
+        with tempfile.TemporaryDirectory(prefix=".kvpass-partial-", dir=path.resolve().parent) as scratch:
+            (new := Path(scratch, "cache")).touch()
+            mode = (path if path.exists() else new).stat().st_mode  # safetensors ignores the umask
+            safetensors.numpy.save_file(tensors, new, metadata)
+            new.chmod(mode)
+            new.replace(path.resolve())
+    except (OSError, safetensors.SafetensorError) as error:
+        raise KVPassError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def save_cache(sequence: "Sequence", path: Path) -> None:
+    """The sequence must be whole in the cache."""
+    store, length, floor = sequence._model._store, len(sequence), sequence._floor
+    tensors = {"tokens": np.array(sequence._tokens, np.int64), "floor": np.array([floor], np.int64)}
+    for layer in store.layers:
+        first = max(floor + 1 - store.ring_window(layer), 0) if store.ring_window(layer) else 0
+        states = store.read(sequence._slot, layer, range(first, length))
+        tensors |= {f"layers.{layer}.{part}": array for part, array in states.items()}
+    metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors)}
+    _write_whole(path, tensors, metadata | _origin(sequence._model._manifest))
+
+
+def _read(path: Path, manifest: Manifest) -> Tensors:
+    try:
+        if not path.is_file():
+            raise KVPassError(f"cannot read {path}: there is no such file")
+        with safetensors.safe_open(path, "numpy") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != FORMAT:
+                raise KVPassError(f"{path} is not a saved cache")
+            if (version := int(metadata.get("format_version", ""))) > FORMAT_VERSION:
+                raise KVPassError(f"{path} has format version {version}, which needs a newer kvpass")
+            for key, own in _origin(manifest).items():
+                if metadata.get(key) != own:
+                    raise KVPassError(f"{path} {_MISMATCHES[key]}; delete it, or give another name")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    except OSError as error:
+        raise KVPassError(f"cannot read {path}: {error.strerror or error}") from error
+    except (safetensors.SafetensorError, ValueError, TypeError) as error:
+        raise KVPassError(f"{path} is damaged, or not a saved cache ({error})") from error
+    if _checksum(tensors) != metadata.get("crc32") or not {"tokens", "floor"} <= set(tensors):
+        raise KVPassError(f"{path} is damaged: its checksum is wrong; delete it")
+    return tensors
+
+
+def restore_cache(sequence: "Sequence", path: Path) -> None:
+    """The sequence must be empty, and stays so if the file is refused."""
+    model = sequence._model
+    store, tensors = model._store, _read(path, model._manifest)
+    tokens = tensors["tokens"].tolist()
+    if len(tokens) > model.context:
+        raise KVPassError(f"{path} holds {len(tokens)} tokens; export with a --context of at least that")
+    for layer in store.layers:
+        states = {
+            name.split(".")[2]: each for name, each in tensors.items() if name.startswith(f"layers.{layer}.")
+        }
+        count = min(states["keys"].shape[1], len(tokens)) if "keys" in states else 0
+        if {part: each.shape for part, each in states.items()} != store.shapes(layer, count):
+            raise KVPassError(f"{path} does not have the shapes of this model's layer {layer}; delete it")
+        store.write(sequence._slot, layer, len(tokens) - count, states)
+    sequence._floor = int(tensors["floor"][0])
+    sequence._note_writing(len(tokens))
+    sequence._commit(tokens)
