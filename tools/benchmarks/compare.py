@@ -6,13 +6,15 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from prompts import MIXED, REWRITE
+from untrained import untrained
 
 import kvpass
 from kvpass.frontend.checkpoint import find_checkpoint
@@ -20,7 +22,7 @@ from kvpass.frontend.checkpoint import find_checkpoint
 HERE = Path(__file__).parent
 WORK = HERE.parents[1] / "build" / "benchmark"
 PEERS = HERE.parents[1] / ".venv-peers"
-SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 LARGEST_KL = 1e-2  # between two systems' outputs; a wrong conversion gives several units
 SETTLING_SECONDS = 0.2  # for the last system's workers to stop spinning
 
@@ -36,17 +38,46 @@ class System:
 
 @dataclass(frozen=True)
 class Workload:
-    tokens: int
-    is_decode: bool
+    name: str
+    requests: list[dict[str, Any]]  # a round's; the systems take turns at each
+    prompt: list[int] | None = None  # is run first, and the systems must agree on its logits
 
-    def __str__(self) -> str:
-        return f"decode at depth {self.tokens}" if self.is_decode else f"prefill of {self.tokens}"
+
+def random_ids(count: int) -> list[int]:
+    return np.random.default_rng(0).integers(100, 10_000, count).tolist()
+
+
+def prefill(tokens: int) -> Workload:
+    return Workload(
+        f"prefill of {tokens}", [{"do": "prefill", "ids": random_ids(tokens)}], random_ids(tokens)
+    )
+
+
+def decode(depth: int, steps: int = 32) -> Workload:
+    ids = random_ids(depth + steps)
+    return Workload(
+        f"decode at depth {depth}", [{"do": "decode", "ids": ids[depth:], "depth": depth}], ids[:depth]
+    )
+
+
+def generation(name: str, prompts: Sequence[str], max_tokens: int) -> Workload:
+    return Workload(
+        name, [{"do": "generate", "prompt": prompt, "max_tokens": max_tokens} for prompt in prompts]
+    )
+
+
+def artifact(model: str, **options: Any) -> str:
+    folder = WORK / "-".join([Path(model).name, *(f"{key}={value}" for key, value in options.items())])
+    return str(kvpass.export_model(model, folder, **options))
 
 
 def exported(name: str, model: str, threads: int, *, is_baseline: bool = False, **options: Any) -> System:
-    folder = WORK / "-".join([Path(model).name, *(f"{key}={value}" for key, value in options.items())])
-    settings = {"path": str(kvpass.export_model(model, folder, **options)), "threads": threads}
+    settings = {"path": artifact(model, **options), "threads": threads}
     return System(name, "kvpass", settings, is_baseline=is_baseline)
+
+
+def variant(baseline: System, name: str, **settings: Any) -> System:
+    return System(name, baseline.kind, baseline.settings | settings)
 
 
 def peers_python() -> Path:
@@ -74,15 +105,13 @@ def against_peers(arguments: argparse.Namespace) -> tuple[list[System], list[Wor
         ),
         System("transformers f32", "transformers", {"path": str(checkpoint), "threads": threads}),
     ]
-    return systems, [Workload(512, False), Workload(64, True), Workload(2048, True)]
+    return systems, [prefill(512), decode(64), decode(2048)]
 
 
 def against_context(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
     model, threads = arguments.model or SMALL, arguments.threads
     large = exported("--context 8192", model, threads, context=8192)
-    return [large, exported("--context 256", model, threads, is_baseline=True, context=256)], [
-        Workload(16, True)
-    ]
+    return [large, exported("--context 256", model, threads, is_baseline=True, context=256)], [decode(16)]
 
 
 def against_one_device(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
@@ -92,10 +121,48 @@ def against_one_device(arguments: argparse.Namespace) -> tuple[list[System], lis
         exported("1 one-thread device", model, 1, is_baseline=True),
         exported(f"1 device with {devices} threads", model, devices),
     ]
-    return systems, [Workload(512, False), Workload(64, True)]
+    return systems, [prefill(512), decode(64)]
 
 
-SUITES = {"peers": against_peers, "context": against_context, "devices": against_one_device}
+def checking_drafts(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    one = exported("1 token a call", arguments.model or LARGE, arguments.threads, is_baseline=True)
+    return [variant(one, "5 tokens a call", per_call=5), one], [decode(64, steps=10)]
+
+
+def with_a_draft(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    alone = exported("alone", arguments.model or LARGE, arguments.threads, is_baseline=True)
+    return [variant(alone, "--draft", draft=artifact(SMALL)), alone], [generation("mixed prompts", MIXED, 64)]
+
+
+def with_a_useless_draft(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    alone = exported("alone", arguments.model or MEDIUM, arguments.threads, is_baseline=True)
+    useless = variant(alone, "--draft of random weights", draft=artifact(str(untrained(SMALL, WORK))))
+    return [useless, alone], [generation("a story", MIXED[3:4], 128)]
+
+
+def with_prompt_lookup(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    alone = exported("alone", arguments.model or LARGE, arguments.threads, is_baseline=True)
+    return [variant(alone, "--prompt-lookup", prompt_lookup=True), alone], [
+        generation("rewrite", [REWRITE], 256)
+    ]
+
+
+def several_sequences(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    options = {"is_baseline": True, "max_sequences": 8, "context": 1024}
+    one = exported("1 sequence", arguments.model or MEDIUM, arguments.threads, **options)
+    return [variant(one, "8 sequences", sequences=8), one], [decode(64)]
+
+
+SUITES = {
+    "peers": against_peers,
+    "context": against_context,
+    "devices": against_one_device,
+    "check": checking_drafts,
+    "draft": with_a_draft,
+    "useless-draft": with_a_useless_draft,
+    "lookup": with_prompt_lookup,
+    "sequences": several_sequences,
+}
 
 
 def start(stack: ExitStack, system: System) -> Callable[..., Any]:
@@ -116,6 +183,28 @@ def kl(first: list[float], second: list[float]) -> float:
     return float(np.exp(own) @ (own - other))
 
 
+def check_agreement(workers: dict[str, Callable[..., Any]], prompt: list[int]) -> None:
+    logits = {name: ask(do="prefill", ids=prompt)["output"] for name, ask in workers.items()}
+    last = list(logits)[-1]
+    for name, own in logits.items():
+        if not kl(logits[last], own) < LARGEST_KL:
+            sys.exit(f"{name} and {last} disagree, so their times cannot be compared")
+
+
+def one_round(workers: dict[str, Callable[..., Any]], workload: Workload, number: int) -> dict[str, float]:
+    answers: dict[str, list[dict[str, Any]]] = {name: [] for name in workers}
+    for turn, request in enumerate(workload.requests, number):
+        for name in list(workers)[:: -1 if turn % 2 else 1]:
+            time.sleep(SETTLING_SECONDS)
+            answers[name].append(workers[name](**request))
+        if request["do"] == "generate" and len({tuple(each[-1]["output"]) for each in answers.values()}) > 1:
+            print(f"the answers to {request['prompt']!r:.40} differ", file=sys.stderr)
+    return {
+        name: sum(each["tokens"] for each in own) / sum(each["seconds"] for each in own)
+        for name, own in answers.items()
+    }
+
+
 def measure(
     systems: list[System], workloads: list[Workload], rounds: int
 ) -> dict[str, dict[str, list[float]]]:
@@ -124,19 +213,12 @@ def measure(
     with ExitStack() as stack:
         workers = {system.name: start(stack, system) for system in systems}
         for workload in workloads:
-            ids = np.random.default_rng(0).integers(100, 10_000, workload.tokens + 32).tolist()
-            logits = {name: ask(do="fill", ids=ids[: workload.tokens]) for name, ask in workers.items()}
-            for name, own in logits.items():
-                if not kl(logits[systems[-1].name], own) < LARGEST_KL:
-                    sys.exit(f"{name} and {systems[-1].name} disagree, so their times cannot be compared")
-            timed, depth = (
-                (ids[-32:], workload.tokens) if workload.is_decode else (ids[: workload.tokens], None)
-            )
-            rates[str(workload)] = {name: [] for name in workers}
-            for number in range(rounds):
-                for name in list(workers)[:: -1 if number % 2 else 1]:
-                    time.sleep(SETTLING_SECONDS)
-                    rates[str(workload)][name].append(workers[name](do="time", ids=timed, depth=depth))
+            if workload.prompt:
+                check_agreement(workers, workload.prompt)
+            else:  # so that no round pays for paging the weights in
+                one_round(workers, generation("", MIXED[:1], 4), 0)
+            results = [one_round(workers, workload, number) for number in range(rounds)]
+            rates[workload.name] = {name: [each[name] for each in results] for name in workers}
     return rates
 
 
@@ -153,7 +235,7 @@ def report(systems: list[System], rates: dict[str, dict[str, list[float]]]) -> N
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="|".join(SUITES), help="default: all")
-    parser.add_argument("--model", help="default: SmolLM2-135M, and -360M for devices")
+    parser.add_argument("--model", help="default: the SmolLM2 that docs/performance.md names")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every round's figures")

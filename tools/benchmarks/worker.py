@@ -3,26 +3,45 @@
 import json
 import sys
 import time
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
-DECODE_STEPS = 32
-
-
-class Session(Protocol):
-    def extend(self, ids: list[int]) -> Any: ...
-
-    def truncate(self, keep: int) -> None: ...
-
 
 class Kvpass:
-    def __init__(self, path: str, threads: int) -> None:
+    def __init__(
+        self,
+        path: str,
+        threads: int,
+        sequences: int = 1,
+        draft: str | None = None,
+        prompt_lookup: bool = False,
+    ) -> None:
         import kvpass
 
         self._model = kvpass.load(path, threads=threads)
-        sequence = self._model.new_sequence()
-        self.extend, self.truncate = sequence.extend, sequence.truncate
+        self._drafting = {
+            "draft": draft and kvpass.load(draft, threads=threads),
+            "prompt_lookup": prompt_lookup,
+        }
+        self._count, self._held = sequences, []
+
+    def extend(self, ids: list[int]) -> Any:
+        """Of each sequence alike."""
+        self._held = self._held or [self._model.new_sequence() for _ in range(self._count)]
+        if len(ids) == 1:
+            return self._model.step(self._held, ids * self._count)[0]
+        return [sequence.extend(ids) for sequence in self._held][0]  # noqa: RUF015
+
+    def check(self, ids: list[int]) -> Any:
+        return self._held[0].extend(ids, all_logits=True)
+
+    def truncate(self, keep: int) -> None:
+        for sequence in self._held:
+            sequence.truncate(keep)
+
+    def generate(self, prompt: str, max_tokens: int) -> list[int]:
+        return [token.id for token in self._model.generate(prompt, max_tokens=max_tokens, **self._drafting)]
 
 
 class Transformers:
@@ -71,26 +90,26 @@ class LlamaCpp:
         self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, keep, -1)
 
 
-def tokens_per_second(session: Session, ids: list[int], depth: int | None) -> float:
-    """Of a prefill of `ids`; or, with `depth` tokens held, of decoding the next few."""
-    session.truncate(depth or 0)
-    runs = [ids] if depth is None else [[token] for token in ids[:DECODE_STEPS]]
-    start = time.perf_counter()
-    for run in runs:
-        session.extend(run)
-    return sum(map(len, runs)) / (time.perf_counter() - start)
-
-
 def main() -> None:
     kind, settings = sys.argv[1], json.loads(sys.argv[2])
+    per_call, copies = settings.pop("per_call", 1), settings.get("sequences", 1)
     session = {"kvpass": Kvpass, "transformers": Transformers, "llama.cpp": LlamaCpp}[kind](**settings)
     for request in map(json.loads, sys.stdin):
-        if request["do"] == "fill":
-            session.truncate(0)
-            answer = session.extend(request["ids"]).tolist()
+        work, ids = request["do"], request.get("ids")
+        if work != "generate":
+            session.truncate(request.get("depth", 0))
+        start = time.perf_counter()
+        if work == "generate":
+            output = session.generate(request["prompt"], request["max_tokens"])
+            tokens = len(output)
+        elif work == "prefill":
+            output, tokens = session.extend(ids), len(ids) * copies
         else:
-            answer = tokens_per_second(session, request["ids"], request["depth"])
-        print(json.dumps(answer), flush=True)
+            for at in range(0, len(ids), per_call):
+                (session.extend if per_call == 1 else session.check)(ids[at : at + per_call])
+            output, tokens = [], len(ids) * copies
+        answer = {"tokens": tokens, "seconds": time.perf_counter() - start}
+        print(json.dumps(answer | {"output": np.asarray(output).tolist()}), flush=True)
 
 
 if __name__ == "__main__":
