@@ -1,5 +1,6 @@
 """The way from a checkpoint to an artifact."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from iree.compiler import ir
@@ -26,6 +27,7 @@ from kvpass.exporter.checks import (
     warn_of_limits,
 )
 from kvpass.exporter.options import ExportOptions, tool_versions
+from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.progress import stage
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.frontend.checkpoint import Checkpoint
@@ -46,6 +48,7 @@ from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
 from kvpass.planning.plan import Plan, make_plan
+from kvpass.targets.cache_access import add_cache_access
 from kvpass.targets.compile import compile_module
 from kvpass.targets.cpu.offload import OffloadToKernels
 from kvpass.targets.entry_points import add_entry_points
@@ -93,7 +96,9 @@ def run_pipeline(
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
 
-        interface = interface_of(module, model, plan)
+        interface = replace(
+            interface_of(module, model, plan), largest_shift=largest_shift(module, weights.read)
+        )
         with staging(folder) as new:
             text = save_text_files(checkpoint, model, new)
             with stage("lowering"):
@@ -102,6 +107,7 @@ def run_pipeline(
                     module, [*offload, FoldWeights(weights.read, new / WEIGHTS_FILE), LowerAttention()]
                 )
                 add_entry_points(module, interface)
+                caches = add_cache_access(module, plan)
             with stage("compiling"):
                 compile_module(module, options.architecture, new / MODULE_FILE)
             export_vision_tower(hollow, weights, options, new)
@@ -116,6 +122,7 @@ def run_pipeline(
                 plan=planned,
                 interface=interface,
                 entry_points=ENTRY_POINTS,
+                caches=caches,
                 target=Target(
                     options.target, architecture.name, architecture.machine, list(architecture.features)
                 ),
