@@ -20,8 +20,6 @@ from support.commands import run_kvpass, run_tool
 from support.matching import assert_matches
 from support.tiny_models import edit_config, load_reference
 
-LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [2.0] * 4}
-
 
 @pytest.fixture
 def own_checkpoint(tiny, tmp_path):
@@ -241,21 +239,12 @@ def test_weights_that_f16_cannot_hold(own_checkpoint):
     ("model_type", "config", "options", "message"),
     [
         ("gpt2", {}, {"context": 97}, "learned only 96 positions; use --context 96"),
-        (
-            "llama",
-            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}},
-            {},
-            r"\.py:\d+",
-        ),
-        (
-            "phi3",
-            {"original_max_position_embeddings": 48, "rope_parameters": LONG_ROPE},
-            {},
-            "depends on the length",
-        ),
+        ("gptj", {"rotary_dim": 4}, {"context": 97}, "only 96 positions; use --context 96"),
+        ("mpt", {"max_seq_len": 96}, {"context": 97}, "another path for 97 tokens"),
+        ("falcon", {"alibi": True}, {}, r"not in proportion to the distance.*modeling_falcon.py:\d+"),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "does not count its positions from 0"),
         ("mistral", {"sliding_window": 32768}, {"context": 131072}, "too long to check"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "recurrent layers"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "lfm2 has recurrent layers"),
     ],
 )
 def test_models_that_would_be_wrong(tiny, model_type, config, options, message):

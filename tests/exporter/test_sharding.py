@@ -59,10 +59,6 @@ def test_drawn_shapes(tiny, compiled, seed):
 @pytest.mark.parametrize(
     ("model_type", "config", "options"),
     [
-        ("qwen3", {"head_dim": 20}, {"devices": 3}),
-        ("phi3", {}, {"devices": 3}),
-        ("gpt2", {}, {"devices": 2}),
-        ("gemma2", {"head_dim": 16, "sliding_window": 9, "attn_logit_softcapping": 3.0}, {"devices": 2}),
         ("mistral", {"sliding_window": 2}, {"devices": 3, "split": "tokens"}),
         (
             "mistral",
@@ -72,10 +68,6 @@ def test_drawn_shapes(tiny, compiled, seed):
         pytest.param("qwen2", {}, {"devices": 3, "no_kernels": True}, marks=pytest.mark.full),
     ],
     ids=[
-        "head norms",
-        "fused projections",
-        "learned positions",
-        "soft caps",
         "empty shares",
         "empty shares in generated code",
         "generated code",

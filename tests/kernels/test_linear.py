@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from kvpass.targets.cpu.kernel_abi import EMBEDDING, LINEAR, WEIGHT_ELEMENTS, Activation, NormKind
-from support.buffers import DTYPES, as_tensor, fenced, unwritten
+from support.buffers import DTYPES, as_tensor, fenced, in_panels, unwritten
 
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -15,13 +15,6 @@ ACTIVATIONS = {
     Activation.GELU_TANH: lambda x: functional.gelu(x, approximate="tanh"),
     Activation.RELU: functional.relu,
 }
-
-
-def in_panels(parts):
-    """[panel][half][16][...]"""
-    rows = 32 // len(parts)
-    padded = [torch.cat([part, part.new_zeros(-len(part) % rows, *part.shape[1:])]) for part in parts]
-    return torch.cat([part.reshape(-1, rows // 16, 16, *part.shape[1:]) for part in padded], 1)
 
 
 def packed(parts, dtype):

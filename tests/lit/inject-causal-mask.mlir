@@ -173,10 +173,10 @@ func.func @biased(%q: !q, %k: !kv, %v: !kv) -> !q {
   %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
   %distance = torch.aten.sub.Tensor %queries, %keys, %int1 : !column, !list, !torch.int -> !square
   %causal = torch.aten.ge.Scalar %distance, %int0 : !square, !torch.int -> !bits
-  %seen = torch.constant.float 0.5
+  %root = torch.aten.sqrt %distance : !square -> !floats
   %hidden = torch.constant.float -3.0e38
-  %mask = torch.aten.where.Scalar %causal, %seen, %hidden : !bits, !torch.float, !torch.float -> !floats
-  // expected-error @below {{adds a bias}}
+  %mask = torch.aten.where.ScalarOther %causal, %root, %hidden : !bits, !floats, !torch.float -> !floats
+  // expected-error @below {{adds a bias that is not in proportion to the distance}}
   %out = torch.operator "kvpass.attention"(%q, %k, %v, %mask) {
       head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, optional_operands = ["mask"]}
       : (!q, !kv, !kv, !floats) -> !q
@@ -219,5 +219,49 @@ func.func @bidirectional(%q: !q, %k: !kv, %v: !kv) -> !q {
   %out = torch.operator "kvpass.attention"(%q, %k, %v) {
       head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5}
       : (!q, !kv, !kv) -> !q
+  return %out : !q
+}
+
+// -----
+
+// A bias by the key's position differs from one by distance only by a constant in each row.
+// CHECK-LABEL: @alibi
+// CHECK: optional_operands = ["indices"]{{.*}}slopes = [5.000000e-01, 2.500000e-01]
+!q = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!slopes = !torch.vtensor<[2,1,1],f32>
+!bias = !torch.vtensor<[2,1,?],f32>
+func.func @alibi(%q: !q, %sinks: !torch.vtensor<[2],f32>) -> !q {
+  %none = torch.constant.none
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %slopes = torch.vtensor.literal(dense<[[[0.5]], [[0.25]]]> : tensor<2x1x1xf32>) : !slopes
+  %bias = torch.aten.mul.Tensor %slopes, %keys : !slopes, !list -> !bias
+  %out = torch.operator "kvpass.attention"(%q, %q, %q, %bias) {
+      head_map = [0, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["mask"]}
+      : (!q, !q, !q, !bias) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,2,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!slopes = !torch.vtensor<[2,1,1],f32>
+!bias = !torch.vtensor<[2,1,?],f32>
+func.func @alibi_beside_sinks(%q: !q, %sinks: !torch.vtensor<[2],f32>) -> !q {
+  %none = torch.constant.none
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %slopes = torch.vtensor.literal(dense<[[[0.5]], [[0.25]]]> : tensor<2x1x1xf32>) : !slopes
+  %bias = torch.aten.mul.Tensor %slopes, %keys : !slopes, !list -> !bias
+  // expected-error @below {{shifts the scores against the sinks}}
+  %out = torch.operator "kvpass.attention"(%q, %q, %q, %bias, %sinks) {
+      head_map = [0, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["mask", "sinks"]}
+      : (!q, !q, !q, !bias, !torch.vtensor<[2],f32>) -> !q
   return %out : !q
 }

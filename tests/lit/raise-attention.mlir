@@ -231,9 +231,67 @@ func.func @fixed_length(%q: !q) -> !q {
   %none = torch.constant.none
   %false = torch.constant.bool false
   %true = torch.constant.bool true
-  // expected-error @+2 {{the token count, and nothing else, dynamic}}
+  // expected-error @+2 {{the token count alone is dynamic}}
   %dropout = torch.constant.float 0.0
   %out = torch.aten.scaled_dot_product_attention %q, %q, %q, %none, %dropout, %true, %none, %false
       : !q, !q, !q, !torch.none, !torch.float, !torch.bool, !torch.none, !torch.bool -> !q
   return %out : !q
+}
+
+// -----
+
+// CHECK-LABEL: @sinks
+// CHECK: "kvpass.attention"{{.*}}optional_operands = ["sinks"]
+!q = !torch.vtensor<[1,2,?,8],f32>
+!k = !torch.vtensor<[1,2,8,?],f32>
+!scores = !torch.vtensor<[1,2,?,?],f32>
+!column = !torch.vtensor<[1,2,?,1],f32>
+func.func @sinks(%q: !q, %k: !k, %v: !q) -> !q {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %int-1 = torch.constant.int -1
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %sinks = torch.operator "kvpass.parameter"() {key = "sinks"} : () -> !torch.vtensor<[2,1,1],f32>
+  %shape = torch.prim.ListConstruct %int1, %int2, %tokens, %int1 : (!torch.int, !torch.int, !torch.int, !torch.int) -> !torch.list<int>
+  %column = torch.aten.expand %sinks, %shape, %false : !torch.vtensor<[2,1,1],f32>, !torch.list<int>, !torch.bool -> !column
+  %scores = torch.aten.matmul %q, %k : !q, !k -> !scores
+  %both = torch.prim.ListConstruct %scores, %column : (!scores, !column) -> !torch.list<vtensor>
+  %joined = torch.aten.cat %both, %int-1 : !torch.list<vtensor>, !torch.int -> !scores
+  %softmax = torch.aten.softmax.int %joined, %int-1, %none : !scores, !torch.int, !torch.none -> !scores
+  %weights = torch.aten.slice.Tensor %softmax, %int-1, %int0, %int-1, %int1 : !scores, !torch.int, !torch.int, !torch.int, !torch.int -> !scores
+  %out = torch.aten.matmul %weights, %v : !scores, !q -> !q
+  return %out : !q
+}
+
+// -----
+
+// LOG: only a part of it is used
+!q = !torch.vtensor<[1,2,?,8],f32>
+!k = !torch.vtensor<[1,2,8,?],f32>
+!scores = !torch.vtensor<[1,2,?,?],f32>
+!column = !torch.vtensor<[1,2,?,1],f32>
+// expected-error @below {{found no attention}}
+module {
+func.func @the_first_key_is_dropped_and_not_the_sink(%q: !q, %k: !k, %v: !q) -> !q {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %int-1 = torch.constant.int -1
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %sinks = torch.operator "kvpass.parameter"() {key = "sinks"} : () -> !torch.vtensor<[2,1,1],f32>
+  %shape = torch.prim.ListConstruct %int1, %int2, %tokens, %int1 : (!torch.int, !torch.int, !torch.int, !torch.int) -> !torch.list<int>
+  %column = torch.aten.expand %sinks, %shape, %false : !torch.vtensor<[2,1,1],f32>, !torch.list<int>, !torch.bool -> !column
+  %scores = torch.aten.matmul %q, %k : !q, !k -> !scores
+  %both = torch.prim.ListConstruct %scores, %column : (!scores, !column) -> !torch.list<vtensor>
+  %joined = torch.aten.cat %both, %int-1 : !torch.list<vtensor>, !torch.int -> !scores
+  %softmax = torch.aten.softmax.int %joined, %int-1, %none : !scores, !torch.int, !torch.none -> !scores
+  %weights = torch.aten.slice.Tensor %softmax, %int-1, %int1, %none, %int1 : !scores, !torch.int, !torch.int, !torch.none, !torch.int -> !scores
+  %out = torch.aten.matmul %weights, %v : !scores, !q -> !q
+  return %out : !q
+}
 }

@@ -25,3 +25,10 @@ def as_tensor(buffer, *shape, dtype=torch.float32):
 
 def unwritten(*shape, dtype=torch.float32):
     return fenced(torch.full(shape, torch.nan, dtype=dtype))
+
+
+def in_panels(parts):
+    """[panel][half][16][...]"""
+    rows = 32 // len(parts)
+    padded = [torch.cat([part, part.new_zeros(-len(part) % rows, *part.shape[1:])]) for part in parts]
+    return torch.cat([part.reshape(-1, rows // 16, 16, *part.shape[1:]) for part in padded], 1)

@@ -28,7 +28,10 @@ def randomise(model, seed):
     """Fresh models hide faults: their biases are 0, their norms 1 and their attention nearly uniform."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        routing_biases = [
+            (name, each) for name, each in model.named_buffers() if name.endswith("correction_bias")
+        ]
+        for name, parameter in [*model.named_parameters(), *routing_biases]:
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() > 1 and "norm" not in name:
                 parameter.copy_(noise * 1.2 / parameter.shape[-1] ** 0.5)

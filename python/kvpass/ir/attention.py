@@ -103,7 +103,7 @@ class Attention:
         if not all(is_tensor(each) and type_of(each).rank == 4 for each in heads):
             return "query, key and value must have rank 4"
         if any(shape_of(each)[0] != 1 or type_of(each).dynamic_axes != [2] for each in heads):
-            return "query, key and value must be [1, heads, ?, width], with the token count, and nothing else, dynamic"
+            return "query, key and value must be [1, heads, ?, width]: the token count alone is dynamic"
         if any(type_of(each).dtype != "f32" for each in heads):
             return "query, key and value must be f32"
         if (

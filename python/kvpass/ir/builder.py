@@ -133,6 +133,7 @@ class Builder:
         return self.aten("permute", result, value, list(order))
 
     def slice(self, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
+        axis %= type_of(value).rank  # one spelling, so that equal slices of a weight are stored once
         return self.aten(
             "slice.Tensor", type_of(value).with_size(axis, end - start), value, axis, start, end, 1
         )

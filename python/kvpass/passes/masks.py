@@ -99,6 +99,11 @@ class _Reader:
             span = values.shape[2] if visible is None else self.window
             last_row = values[:, -1].double()
             self.slopes[term] = ((last_row[:, -1] - last_row[:, -span]) / max(span - 1, 1)).tolist()
+        own = values[:, 0] if visible is None else values.diagonal(dim1=1, dim2=2)
+        if self.attention.sinks is not None and own.any():  # without sinks, a row's level has no effect
+            raise RefusalError(
+                self.op, "the attention mask adds a bias that shifts the scores against the sinks"
+            )
         for bias, slope in zip(values, self.slopes[term], strict=True):
             is_zero = slope == 0 and visible is not None and not (visible & (bias != 0)).any()
             if not is_zero and not _is_line(bias, slope, visible):

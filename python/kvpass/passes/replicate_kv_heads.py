@@ -64,6 +64,8 @@ class ReplicateKVHeads:
             shards = place_heads(queries, kv_heads, self.devices, self.split)
         except KVPassError as error:
             raise RefusalError(op, str(error)) from error
+        if attention.latent and kv_heads == attention.kv_heads == 1:
+            return attention.head_map  # each device computes the latent for itself
         head_map: list[int] = []
         for shard in shards:
             if shard.token_part == 0:

@@ -53,11 +53,12 @@ class Selector:
             for rule in (
                 self._of_projection,
                 self._of_head_projection,
-                self._of_moved_row,
+                self._of_whole_heads,
                 self._of_cat,
                 self._of_view,
                 self._of_operands,
                 self._of_slice,
+                self._of_moved_row,
             ):
                 if (selected := rule(op, axis, indices)) is not None:
                     return selected
@@ -72,8 +73,9 @@ class Selector:
         devices, plain, pieces = self._devices, self._builder(op), []
         for device, run in zip(devices, split_evenly(len(indices), len(devices)), strict=True):
             if rows := indices[run.start : run.stop]:
-                own = plain.take(weight, -2, rows), plain.take(bias, -1, rows) if is_tensor(bias) else None
-                pieces.append(project_like(self._builder(op, device), op, source, *own))
+                own_bias = plain.take(bias, -1, rows) if is_tensor(bias) else None
+                own_weight = plain.take(weight, -2, rows)
+                pieces.append(project_like(self._builder(op, device), op, source, own_weight, own_bias))
         return plain.cat(pieces, axis)
 
     def _of_head_projection(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
@@ -89,10 +91,14 @@ class Selector:
                 self.obstacles |= own.obstacles
         return self._builder(op).cat(pieces, axis)
 
+    def _of_whole_heads(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
+        is_part = any(_is_part_of_heads(value) for value, _ in origins(op.results[0]))
+        return None if is_part else self._of_moved_row(op, axis, indices)
+
     def _of_moved_row(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
         """Heads cut out of a row in any order, as from a fused QKV, are a selection of the row's columns."""
         *steps, (source, columns) = origins(op.results[0])
-        if not steps or not is_row_per_token(source) or any(_is_part_of_heads(value) for value, _ in steps):
+        if not steps or not is_row_per_token(source):
             return None
         shape = type_of(op.result).with_size(axis, len(indices)).shape
         order = sorted(

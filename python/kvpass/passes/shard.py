@@ -102,7 +102,8 @@ class _Sharder:
             devices = list(group)
             needed = [attention.head_map[head] for head in heads]
             kv_heads = range(needed[0], needed[-1] + 1)
-            key = self.select(op, (devices, kv_heads), attention.key, 1)
+            # A latent is normalised as a whole, so there is no projection to divide among a group.
+            key = self.select(op, (devices[:1] if attention.latent else devices, kv_heads), attention.key, 1)
             own = replace(
                 attention,
                 query=self.select(op, (devices, heads), attention.query, 1),

@@ -83,7 +83,8 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any]) -> Weights:
         if in_attention:
             _add_attention(weights, name, size, len(shape), topology.cached_layers[0])
         elif in_mlp and shape and shape != (hidden,):
-            weights.by_rows[next((n for n in reversed(shape) if n != hidden), shape[-1])] += size
+            inner = next((n for n in reversed(shape) if n != hidden), shape[-1])
+            weights.by_rows[inner // 2 if "gate_up" in name else inner] += size
         else:
             weights.whole += size
     return weights

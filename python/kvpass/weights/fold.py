@@ -65,6 +65,19 @@ def _readable_key(value: ir.Value, fingerprint: str) -> str:
     return f"{sources[0] if sources else 'constant'}.{fingerprint[:12]}"
 
 
+def constant_roots(among: list[ir.Operation]) -> dict[str, list[ir.Value]]:
+    """The values that become parameters, by key."""
+    roots: dict[str, list[ir.Value]] = {}
+    for function in among:
+        constants = _fingerprints(function)
+        for value, fingerprint in constants.items():
+            # Masks and plain scalars stay: the archive has no type for bits, and IREE inlines scalars.
+            is_scalar = name_of(producer(value)) == "vtensor.literal" and not type_of(value).shape
+            if _is_root(value, constants) and type_of(value).dtype != "i1" and not is_scalar:
+                roots.setdefault(_readable_key(value, fingerprint), []).append(value)
+    return roots
+
+
 @dataclass(frozen=True)
 class FoldWeights:
     name: ClassVar[str] = "fold-weights"
@@ -72,15 +85,7 @@ class FoldWeights:
     archive: Path
 
     def run(self, module: ir.Operation) -> None:
-        roots: dict[str, list[ir.Value]] = {}
-        for function in functions(module):
-            constants = _fingerprints(function)
-            for value, fingerprint in constants.items():
-                # Masks and plain scalars stay: the archive has no type for bits, and IREE inlines scalars.
-                is_scalar = name_of(producer(value)) == "vtensor.literal" and not type_of(value).shape
-                if _is_root(value, constants) and type_of(value).dtype != "i1" and not is_scalar:
-                    roots.setdefault(_readable_key(value, fingerprint), []).append(value)
-
+        roots = constant_roots(functions(module))
         types = {key: _parameter_type(values[0]) for key, values in roots.items()}
         with ArchiveWriter(self.archive, {key: each.byte_size for key, each in types.items()}) as writer:
             for key in tqdm(

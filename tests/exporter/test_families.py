@@ -1,0 +1,115 @@
+"""A tiny random model of each family, against transformers."""
+
+import logging
+import re
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from iree.compiler import ir
+
+import kvpass
+from kvpass.ir.builder import device_of
+from kvpass.ir.graph import functions, producer
+from kvpass.ir.pass_manager import mlir_context
+from kvpass.ir.tensors import type_of
+from kvpass.weights.fold import constant_roots
+from support.families import FAMILIES
+from support.matching import assert_matches
+
+GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
+GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
+# The quick run gives each family several devices, which takes every pass that one device does.
+DEVICES = {name: 2 + number % 2 for number, name in enumerate(FAMILIES)}
+
+
+def checkpoint(tiny, name):
+    model_type, config = FAMILIES[name]
+    return tiny(model_type, **config)
+
+
+def assert_matches_on_kernels(compiled, caplog, folder, **options):
+    with caplog.at_level(logging.INFO, "kvpass"):
+        assert_matches(compiled, folder, **options, context=90)  # a context that no other test has exported
+    assert "2 attention blocks of" in caplog.text and "no kernel takes" not in caplog.text
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", FAMILIES)
+def test_one_device(tiny, compiled, caplog, name):
+    assert_matches_on_kernels(compiled, caplog, checkpoint(tiny, name))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_several_devices(tiny, compiled, caplog, name):
+    assert_matches_on_kernels(compiled, caplog, checkpoint(tiny, name), devices=DEVICES[name])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", GROUPS)
+def test_one_kv_head_for_each_query_head(tiny, compiled, name):
+    folder = checkpoint(tiny, name)
+    assert kvpass.plan(folder, kv_repeat=GROUPS[name]).as_dict()["effective_kv_heads"] == 6
+    assert_matches(compiled, folder, kv_repeat=GROUPS[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("deepseek_v3", {"devices": 2, "split": "tokens"}),
+        ("bloom", {"devices": 4, "split": "tokens"}),
+        ("gpt_oss", {"no_kernels": True}),
+        *(
+            pytest.param(name, options, marks=pytest.mark.full)
+            for name, options in [
+                ("deepseek_v3", {"no_kernels": True, "kv_repeat": 2}),
+                ("deepseek_v3", {"kv_dtype": "f16"}),
+                ("gpt_oss", {"devices": 3, "split": "tokens"}),
+                ("mpt", {"devices": 4, "split": "tokens", "no_kernels": True}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_split_by_tokens_and_in_generated_code(tiny, compiled, name, options):
+    assert_matches(compiled, checkpoint(tiny, name), **options)
+
+
+def weight_bytes(folder, output, **options):
+    """By device, of the weights that the IR uses after the passes. A tied one counts once."""
+    text = (
+        kvpass.export_model(folder, output, compile_to="passes", **options) / "model.passes.mlir"
+    ).read_text()
+    with mlir_context():
+        module = ir.Module.parse(text)
+        held = {
+            (device_of(producer(value)), key): type_of(value).byte_size
+            for key, values in constant_roots(functions(module.operation)).items()
+            for value in values
+            if not key.startswith("constant.")
+        }
+    totals = Counter()
+    for (device, _), size in held.items():
+        totals[device] += size
+    return [size for _, size in sorted(totals.items())]
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [*((name, "heads") for name in FAMILIES if "llama," not in name), ("deepseek_v3", "tokens")],
+)
+def test_each_device_holds_the_weights_that_the_plan_gives_it(tiny, tmp_path, name, split):
+    folder, placement = checkpoint(tiny, name), {"devices": DEVICES[name], "split": split}
+    planned = [device["weight_bytes"] for device in kvpass.plan(folder, **placement).as_dict()["devices"]]
+    held = weight_bytes(folder, tmp_path, **placement)
+    assert held == pytest.approx(planned, rel=0.03)  # the plan does not know that one device adds a bias
+    assert max(held) < 0.62 * kvpass.plan(folder).as_dict()["devices"][0]["weight_bytes"]
+
+
+def test_the_manuals_table_lists_these_families(tiny):
+    manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
+    listed = dict(re.findall(r"(?m)^\| `(\w+)` \| ([a-z, ]+) \|", manual.split("## Other")[0].lower()))
+    kinds = {}
+    for name, (model_type, _) in FAMILIES.items():
+        kinds.setdefault(model_type, set()).add(kvpass.plan(checkpoint(tiny, name)).kind)
+    assert listed == {model_type: ", ".join(sorted(each)) for model_type, each in kinds.items()}
