@@ -7,6 +7,8 @@ set(sources attention.c embedding.c linear.c tile.c)
 # IREE's executables have no libc, so nothing may turn into a call to memcpy or sqrtf.
 add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast
                     -fno-asynchronous-unwind-tables -Wall -Wextra -Wshadow -Wvla -Wframe-larger-than=98304)
+# Where the tile's inner loop happens to start is otherwise worth a fifth of a prefill's time.
+add_compile_options(-falign-loops=64)
 if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-fno-tree-loop-distribute-patterns)
 endif()

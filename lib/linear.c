@@ -23,7 +23,8 @@ struct linear {
 
 // The rows that one item reads and writes.
 struct tile {
-  int64_t rows, from[TILE_ROWS], to[TILE_ROWS];
+  int64_t rows, from[STREAM_ROWS], to[STREAM_ROWS];
+  int is_streamed;  // the weights are not likely to be in a cache; otherwise there are at most TILE_ROWS
 };
 
 // Copies elements [start, start + count) of one input row, normalised.
@@ -66,15 +67,15 @@ INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, 
 static void run_item(const struct linear *op, const struct tile *tile, struct share group) {
   int64_t rows = tile->rows;
   int64_t first_panel = group.first, panels = group.end - group.first;
-  float staged[TILE_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_GROUP_PANELS][TILE_ROWS][PANEL] ALIGNED;
-  float centres[TILE_ROWS], factors[TILE_ROWS];
+  float staged[STREAM_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_GROUP_PANELS][STREAM_ROWS][PANEL] ALIGNED;
+  float centres[STREAM_ROWS], factors[STREAM_ROWS];
   for (int64_t row = 0; row < rows; row++) {
     const float *from = op->in + tile->from[row] * op->depth;
     centres[row] = op->norm == LAYER_NORM ? mean_of(from, op->depth) : 0;
     factors[row] = op->norm == NO_NORM ? 1 : inverse_deviation(from, op->depth, centres[row], op->epsilon);
   }
   // A single row may use the whole staging area, and then reads the weights as one unbroken stream.
-  int64_t longest = rows == 1 ? TILE_ROWS * STAGED_DEPTH : STAGED_DEPTH;
+  int64_t longest = rows == 1 ? STREAM_ROWS * STAGED_DEPTH : STAGED_DEPTH;
   int64_t step = round_up(ceil_div(op->depth, ceil_div(op->depth, longest)), LANES);
   int64_t stride = PANEL * size_of(op->weight_type);
   for (int64_t start = 0; start < op->depth; start += step) {
@@ -85,7 +86,11 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
     }
     for (int64_t panel = 0; panel < panels; panel++) {
       const char *weight = op->weight + ((first_panel + panel) * op->depth + start) * stride;
-      multiply_tile(rows, staged, op->weight_type, weight, stride, count, sums[panel][0], PANEL, start > 0);
+      if (tile->is_streamed) {
+        multiply_stream(rows, staged, op->weight_type, weight, count, sums[panel][0], start > 0);
+      } else {
+        multiply_tile(rows, staged, op->weight_type, weight, stride, count, sums[panel][0], PANEL, start > 0);
+      }
       for (int64_t row = 0; start + count == op->depth && row < rows; row++) {
         finish_panel(op, tile->to[row], first_panel + panel, sums[panel][row]);
       }
@@ -93,8 +98,9 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
   }
 }
 
-static void run_tokens(const struct linear *op, struct share tokens, struct share group) {
+static void run_tokens(const struct linear *op, struct share tokens, struct share group, int is_streamed) {
   struct tile tile;
+  tile.is_streamed = is_streamed;
   tile.rows = tokens.end - tokens.first;
   for (int64_t row = 0; row < tile.rows; row++) tile.from[row] = tile.to[row] = tokens.first + row;
   run_item(op, &tile, group);
@@ -130,8 +136,9 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
     // The panels alone must keep every worker equally busy.
     struct share own = share_of(panels, workgroup, workgroups);
     for (int64_t panel = own.first; panel < own.end; panel += group_panels) {
-      for (int64_t tile = 0; tile < tiles; tile++) {
-        run_tokens(&op, part_of(tokens, tile, tiles), (struct share){panel, min(panel + group_panels, own.end)});
+      struct share group = {panel, min(panel + group_panels, own.end)};
+      for (int64_t stream = 0, streams = ceil_div(tokens, STREAM_ROWS); stream < streams; stream++) {
+        run_tokens(&op, part_of(tokens, stream, streams), group, 1);
       }
     }
     return;
@@ -139,7 +146,7 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
   int64_t groups = ceil_div(panels, group_panels);
   struct share own = share_of(groups * tiles, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
-    run_tokens(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, groups));
+    run_tokens(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, groups), 0);
   }
 }
 
@@ -178,13 +185,13 @@ void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER
     int64_t end = min(own.end - before, panels);
     for (int64_t panel = max(own.first - before, 0); panel < end; panel += group_panels) {
       struct tile tile;
-      tile.rows = 0;
+      tile.rows = 0, tile.is_streamed = 1;
       for (int64_t row = 0; row < routing.rows; row++) {
         if (expert_of(&routing, row) == expert) {
           tile.from[tile.rows] = input_rows == 1 ? row / choices : row;
           tile.to[tile.rows++] = row;
         }
-        if (tile.rows == TILE_ROWS || (tile.rows && row + 1 == routing.rows)) {
+        if (tile.rows == STREAM_ROWS || (tile.rows && row + 1 == routing.rows)) {
           run_item(&op, &tile, (struct share){panel, min(panel + group_panels, end)});
           tile.rows = 0;
         }

@@ -1,15 +1,24 @@
 #include "tile.h"
 
+#include "shares.h"
+
 #define HALF (PANEL / 2)
 #define MAX_PAIRS (HALF / LANES)
 #define PREFETCH_BYTES 4096
+#define CHUNK_DEPTH 192
+
+// What to ask memory for, and how far that moves on with each row of a panel.
+struct prefetch {
+  const char *at;
+  int64_t step;
+};
 
 // A pair is the two vectors at columns c and c + 16. This takes `pairs` of them from `first_column` on.
 // Few rows leave too few independent sums to hide the latency of an FMA, so they take `chains` of them.
 INLINE void multiply_columns(const int rows, const int pairs, const int chains, int first_column,
                              const float *staged, const enum element type, const char *panel,
                              int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride,
-                             int accumulate) {
+                             int accumulate, struct prefetch ahead) {
   vec totals[2][TILE_ROWS][MAX_PAIRS][2];
 #define EACH_TOTAL                                    \
   UNROLL for (int row = 0; row < rows; row++)         \
@@ -18,8 +27,8 @@ INLINE void multiply_columns(const int rows, const int pairs, const int chains, 
 #define SUM (sums + row * sums_stride + first_column + pair * LANES + half * HALF)
 #define STEP(chain)                                                                   \
   {                                                                                   \
-    __builtin_prefetch(panel + PREFETCH_BYTES);                                       \
-    if (type == F32) __builtin_prefetch(panel + PREFETCH_BYTES + 64);                 \
+    __builtin_prefetch(ahead.at);                                                     \
+    if (type == F32) __builtin_prefetch(ahead.at + 64);                               \
     UNROLL for (int pair = 0; pair < pairs; pair++) {                                 \
       vec low, high;                                                                  \
       load_pair(type, panel, first_column + pair * LANES, &low, &high);               \
@@ -28,41 +37,46 @@ INLINE void multiply_columns(const int rows, const int pairs, const int chains, 
         totals[chain][row][pair][1] += staged[row * STAGED_STRIDE] * high;            \
       }                                                                               \
     }                                                                                 \
-    staged++, panel += panel_stride;                                                  \
+    staged++, panel += panel_stride, ahead.at += ahead.step;                          \
   }
   EACH_TOTAL totals[0][row][pair][half] = totals[1][row][pair][half] = (vec){0};
   for (; chains == 2 && depth >= 2; depth -= 2) {
     STEP(0)
     STEP(1)
   }
-  for (; depth > 0; depth--) STEP(0)
+  _Pragma("GCC unroll 2") for (; depth > 0; depth--) STEP(0)
   if (chains == 2) EACH_TOTAL totals[0][row][pair][half] += totals[1][row][pair][half];
   if (accumulate) EACH_TOTAL totals[0][row][pair][half] += load(SUM);
   EACH_TOTAL store(SUM, totals[0][row][pair][half]);
 }
 
+INLINE int passes_over_panel(int64_t rows) { return rows * MAX_PAIRS <= TILE_ROWS ? 1 : MAX_PAIRS; }
+
+// The passes over the panel share what is `ahead`. Without that, each looks a fixed way ahead of itself.
 INLINE void multiply_rows(const int rows, const float *staged, const enum element type, const char *panel,
                           int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride,
-                          int accumulate) {
-  const int pairs = rows * MAX_PAIRS <= TILE_ROWS ? MAX_PAIRS : 1;
+                          int accumulate, struct prefetch ahead) {
+  const int passes = passes_over_panel(rows), pairs = MAX_PAIRS / passes;
   const int chains = rows * pairs <= TILE_ROWS / 3 ? 2 : 1;
-  for (int column = 0; column < HALF; column += pairs * LANES) {
-    multiply_columns(rows, pairs, chains, column, staged, type, panel, panel_stride, depth, sums,
-                     sums_stride, accumulate);
+  for (int pass = 0; pass < passes; pass++) {
+    struct prefetch own = {panel + PREFETCH_BYTES, panel_stride};
+    if (ahead.at) own = (struct prefetch){ahead.at + pass * depth * ahead.step / passes, ahead.step / passes};
+    multiply_columns(rows, pairs, chains, pass * pairs * LANES, staged, type, panel, panel_stride, depth, sums,
+                     sums_stride, accumulate, own);
   }
 }
 
 // Row count and type become constants, so that each combination keeps its sums in registers.
-#define FOR_TYPE(rows, constant)                                                                        \
-  if (type == constant) {                                                                               \
-    multiply_rows(rows, staged, constant, panel, panel_stride, depth, sums, sums_stride, accumulate);   \
+#define FOR_TYPE(rows, constant)                                                                             \
+  if (type == constant) {                                                                                    \
+    multiply_rows(rows, staged, constant, panel, panel_stride, depth, sums, sums_stride, accumulate, ahead); \
   }
 #define FOR_ROWS(count)                                                                      \
   case count:                                                                                \
     FOR_TYPE(count, F32) FOR_TYPE(count, F16) FOR_TYPE(count, BF16) FOR_TYPE(count, BF16_PAIRS) break;
 
-void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
-                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate) {
+static void multiply(int64_t rows, const float *staged, enum element type, const char *panel, int64_t panel_stride,
+                     int64_t depth, float *sums, int64_t sums_stride, int accumulate, struct prefetch ahead) {
   switch (rows) {
     FOR_ROWS(1) FOR_ROWS(2) FOR_ROWS(3) FOR_ROWS(4)
 #if TILE_ROWS >= 6
@@ -71,5 +85,30 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
 #if TILE_ROWS >= 12
     FOR_ROWS(7) FOR_ROWS(8) FOR_ROWS(9) FOR_ROWS(10) FOR_ROWS(11) FOR_ROWS(12)
 #endif
+  }
+}
+
+void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
+                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate) {
+  multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, (struct prefetch){0});
+}
+
+// Rows that do not fit the registers take several passes over the weights, and memory would stand idle in all
+// but the first. So they take turns at a short chunk, and each fetches its share of the next.
+void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
+                     float *sums, int accumulate) {
+  int64_t stride = PANEL * size_of(type), tiles = ceil_div(rows, TILE_ROWS), step = stride / tiles;
+  if (tiles == 1 && passes_over_panel(rows) == 1) {
+    multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, accumulate);
+    return;
+  }
+  for (int64_t start = 0; start < depth; start += CHUNK_DEPTH, panel += CHUNK_DEPTH * stride) {
+    int64_t count = min(CHUNK_DEPTH, depth - start);
+    for (int64_t tile = 0; tile < tiles; tile++) {
+      struct share own = part_of(rows, tile, tiles);
+      struct prefetch ahead = {panel + CHUNK_DEPTH * stride + tile * count * step, step};
+      multiply(own.end - own.first, staged + own.first * STAGED_STRIDE + start, type, panel, stride, count,
+               sums + own.first * PANEL, PANEL, accumulate || start, ahead);
+    }
   }
 }

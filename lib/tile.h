@@ -14,4 +14,9 @@
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
                    int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate);
 
+// The same for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
+#define STREAM_ROWS 12
+void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
+                     float *sums, int accumulate);
+
 #endif
