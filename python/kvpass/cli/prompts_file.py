@@ -84,5 +84,5 @@ def answer_requests(model: Model, requests: Requests, defaults: dict[str, Any], 
     if cut := [place for place, job in zip(requests, jobs, strict=True) if job.finish == "context"]:
         raise KVPassError(
             f"the context of {model.context} tokens filled for {len(cut)} of the prompts, first at {cut[0]}; "
-            "export with a larger --context"
+            + model._way_to_more_room
         )

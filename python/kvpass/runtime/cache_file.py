@@ -108,7 +108,9 @@ def restore_cache(sequence: "Sequence", path: Path) -> None:
     store, tensors = model._store, _read(path, model._manifest)
     tokens = tensors["tokens"].tolist()
     if len(tokens) > model.context:
-        raise KVPassError(f"{path} holds {len(tokens)} tokens; export with a --context of at least that")
+        raise KVPassError(
+            f"{path} holds {len(tokens)} tokens, more than the context; {model._way_to_more_room}"
+        )
     for layer in store.layers:
         states = {
             name.split(".")[2]: each for name, each in tensors.items() if name.startswith(f"layers.{layer}.")

@@ -55,7 +55,7 @@ class Chat:
     def _check_room(self, count: int) -> None:
         model = self._sequence._model
         if len(self._sequence) + count > model.context and not isinstance(self._sequence, SinkSequence):
-            other_way = ", or chat with --sink-tokens 4" if model._interface.largest_shift else ""
+            other_way = "; with --sink-tokens 4, a chat goes on" if model._interface.largest_shift else ""
             raise KVPassError(
-                f"the context of {model.context} tokens is full; export with a larger --context{other_way}"
+                f"the context of {model.context} tokens is full; {model._way_to_more_room}{other_way}"
             )

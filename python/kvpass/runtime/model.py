@@ -123,6 +123,12 @@ class Model:
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder, self._manifest)
 
+    @property
+    def _way_to_more_room(self) -> str:
+        if self._interface.rope_switch == self.context:
+            return "beyond that the model changes its RoPE table, which would spoil the cached keys"
+        return "export with a larger --context"
+
     @cached_property
     def _store(self) -> CacheStore:
         return CacheStore(self._engine, self._manifest)
@@ -156,7 +162,7 @@ class Model:
         if held + new > self.context:
             raise KVPassError(
                 f"the context of {self.context} tokens is full: {held} held and {new} more to add; "
-                "export with a larger --context"
+                + self._way_to_more_room
             )
 
     def _append(self, runs: list[tuple[Sequence, list[int], int]]) -> np.ndarray:
