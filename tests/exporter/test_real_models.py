@@ -54,6 +54,27 @@ def test_matches(compiled, name, options):
     assert cache_bytes == list(kvpass.plan(name, kv_dtype="f32", **placement).cache_bytes)
 
 
+@pytest.mark.parametrize(
+    ("name", "devices"),
+    [
+        ("distilbert/distilgpt2", 1),
+        ("EleutherAI/pythia-70m", 3),
+        full("distilbert/distilgpt2", 2),
+        full("EleutherAI/pythia-70m", 1),
+    ],
+)
+def test_other_families_match(compiled, name, devices):
+    text = "The old lighthouse keeper climbed the stairs each evening, lit the lamp, and noted the weather. "
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text * 2)["input_ids"]
+    with kvpass.load(compiled(name, devices=devices)) as model:
+        logits = logits_in_phases(model, ids)
+    reference = load_reference(name)
+    expected = reference_logits(reference, ids)
+    bound = max(BOUND, 4 * np.abs(reference_logits(reference.double(), ids) - expected).max())
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=bound)
+    assert (expected.max(-1) - expected[np.arange(len(ids)), logits.argmax(-1)]).max() <= bound
+
+
 @pytest.mark.parametrize("raw", [False, True])
 def test_generation_gives_transformers_tokens_and_text(compiled, raw):
     tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(SMALL), "Say hello in Chinese: 你好。你"

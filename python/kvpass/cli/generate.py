@@ -19,7 +19,7 @@ from kvpass.errors import KVPassError
 
 log = logging.getLogger(__name__)
 
-_FOR_ONE_PROMPT = ("draft", "prompt_lookup", "prompt_cache")
+_FOR_ONE_PROMPT = ("draft", "prompt_lookup", "prompt_cache", "image")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("--prompt", metavar="TEXT")
     prompt.add_argument("--prompt-ids", type=int, nargs="+", metavar="ID", help="token ids in, token ids out")
     prompt.add_argument("--prompts", metavar="FILE", help="JSON Lines in and out, --max-sequences at a time")
+    parser.add_argument(
+        "--image", action="append", metavar="FILE", help="goes before the prompt; may be repeated"
+    )
     parser.add_argument("--raw", action="store_true", help="skip the chat template")
     add_sampling_arguments(parser)
     drafting = parser.add_mutually_exclusive_group()
@@ -47,6 +50,7 @@ def _answer_one(arguments: argparse.Namespace) -> None:
             draft=None if arguments.draft is None else find_artifact(arguments.draft),
             prompt_lookup=arguments.prompt_lookup,
             prompt_cache=arguments.prompt_cache,
+            image=arguments.image,
             **sampling_keywords(arguments),
         )
         log.info("%s", print_tokens(tokens, as_ids=bool(arguments.prompt_ids)))

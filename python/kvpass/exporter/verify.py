@@ -11,9 +11,11 @@ import torch
 import transformers
 
 from kvpass.artifact.manifest import TOKENIZER_FILE, Manifest, read_manifest
+from kvpass.artifact.vision import VISION_FILE
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import StoredWeights, load_model, refusing
+from kvpass.frontend.vision import as_pixel_values
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.model import Model, load
 from kvpass.runtime.tokenizer import Tokenizer
@@ -102,6 +104,23 @@ def _reference_logits(reference: Any, ids: list[int], cache_dtype: torch.dtype |
         return np.asarray(reference(torch.tensor([ids]), **cache).logits[0].numpy())
 
 
+def _image_phase(model: Model, reference: Any, ids: list[int]) -> dict[str, Comparison]:
+    """The text after one tile of noise."""
+    settings = model._images.settings
+    text = [token for token in ids if token != settings.image_token][:_DECODED_TOKENS]
+    prompt = [settings.image_token] * settings.tokens_per_tile + text
+    if len(prompt) > model.context:
+        log.warning("the context is too short for an image, so the vision tower is not checked")
+        return {}
+    tiles = np.random.default_rng(0).uniform(-1, 1, (1, *settings.tile_shape)).astype(np.float32)
+    with model.new_sequence() as sequence:
+        logits = sequence.extend(model._images.embed(prompt, tiles), all_logits=True)
+    pixels = as_pixel_values(reference.config, torch.from_numpy(tiles))
+    with torch.no_grad(), refusing("transformers cannot run the model"):
+        expected = reference(input_ids=torch.tensor([prompt]), pixel_values=pixels, use_cache=False).logits[0]
+    return {"after an image": compare(logits[-len(text) :], expected[-len(text) :].numpy())}
+
+
 def _load_reference(manifest: Manifest, model: str | None, trust_remote_code: bool) -> Any:
     source, ran_own_code = manifest.source, manifest.options.get("trust_remote_code") is True
     if ran_own_code and not trust_remote_code:  # a manifest cannot give that consent
@@ -139,6 +158,8 @@ def verify(
         phases = {
             name: compare(each, expected[-len(each) :]) for name, each in _run_phases(loaded, ids).items()
         }
+        if VISION_FILE in manifest.files:
+            phases |= _image_phase(loaded, reference, ids)
 
     kv_dtype = manifest.options["kv_dtype"]
     if kv_dtype == "f32":

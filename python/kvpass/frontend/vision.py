@@ -46,5 +46,10 @@ def tile_shape(config: Any) -> tuple[int, int, int]:
     return tower.num_channels, tower.image_size, tower.image_size
 
 
+def as_pixel_values(config: Any, tiles: Any) -> Any:
+    """One prompt's tiles, as the whole model takes them."""
+    return tiles[None] if _TOWERS[config.model_type] is _through_connector else tiles
+
+
 def trace_tower(model: Any) -> Any:
     return export_program(_TowerCall(model), (torch.zeros(1, *tile_shape(model.config)),))

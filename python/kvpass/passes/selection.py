@@ -164,7 +164,7 @@ class Selector:
 def _is_part_of_heads(value: ir.Value) -> bool:
     """RoPE's halves should be cut from the selected heads, and not get projections of their own."""
     op = produced_by(value, "aten.slice.Tensor")
-    if op is None or is_row_per_token(op.operands[0]):
+    if op is None or type_of(op.operands[0]).rank < 4:  # a row, not heads
         return False
     return shape_of(op.operands[0])[-1] != shape_of(value)[-1]
 

@@ -34,7 +34,6 @@ from kvpass.ir.graph import (
     producer,
     replace_op,
     terminator,
-    users,
 )
 from kvpass.ir.layout import MOVES, origin
 from kvpass.ir.parameters import is_constant
@@ -134,9 +133,8 @@ class _Sharder:
         joined = [op for op in sources if op in self.head_shares]
         if joined and width % (heads := shape_of(joined[0].result)[1]) == 0:
             step, shares = width // heads, self.head_shares[joined[0]]
-            if any(
-                map(is_head_projection, users(joined[0].result))
-            ):  # which can be divided only by whole heads
+            between = ancestors([linear.operands[0]], stop=lambda op: op in sources)
+            if any(map(is_head_projection, between)):  # which can be divided only by whole heads
                 shares = [
                     ([device], run[own.start : own.stop])
                     for on, run in shares

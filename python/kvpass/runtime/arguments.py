@@ -4,9 +4,22 @@ import operator
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
+
+import numpy as np
 
 from kvpass.errors import KVPassError
+
+
+class ImageToken(int):
+    """A token whose embedding comes from an image, and not from the model's table."""
+
+    embedding: np.ndarray
+
+    def __new__(cls, token: int, embedding: np.ndarray) -> Self:
+        made = super().__new__(cls, token)
+        made.embedding = embedding
+        return made
 
 
 def whole_number(value: Any, what: str, lowest: int, highest: int | None = None) -> int:
@@ -29,7 +42,10 @@ def token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
         raise KVPassError(f"token ids must be a list of whole numbers, not {ids!r:.40}")
     if not listed:
         raise KVPassError("there are no tokens to run; give at least one")
-    return [whole_number(token, "a token id", 0, vocab_size - 1) for token in listed]
+    return [
+        token if isinstance(token, ImageToken) else whole_number(token, "a token id", 0, vocab_size - 1)
+        for token in listed
+    ]
 
 
 def file_path(path: Any, what: str) -> Path:

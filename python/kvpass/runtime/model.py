@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from kvpass.runtime.cache_file import restore_cache
 from kvpass.runtime.cache_store import CacheStore
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generation import Generation, Tally, generate_tokens
+from kvpass.runtime.images import ImagePrompts
 from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.sink_sequence import SinkSequence
@@ -90,16 +91,23 @@ class Model:
         draft: "Model | str | os.PathLike[str] | None" = None,
         prompt_lookup: bool = False,
         prompt_cache: str | os.PathLike[str] | None = None,
+        image: Any = None,
     ) -> Generation:
         """Yields tokens until an end token, which is not yielded, or `max_tokens`.
 
         Text goes through the model's chat template, if it has one, unless `raw`. Token ids go in as they are.
         A `draft`, which is a loaded model or an artifact's folder, and `prompt_lookup` change only the speed.
         So does `prompt_cache`, a file that keeps the prompt's cache for later prompts that start alike.
+        An `image` is a path or a PIL image, or a list of those.
         """
         sampler = Sampler(temperature, top_k, top_p, seed)
         max_tokens = whole_number(max_tokens, "--max-tokens", 0)
-        ids = self._prompt_ids(prompt, raw)
+        images = list(image) if isinstance(image, list | tuple) else [] if image is None else [image]
+        if images and (draft is not None or prompt_lookup or prompt_cache is not None):
+            raise KVPassError(
+                "--draft, --prompt-lookup and --prompt-cache go by token ids, so they take no --image"
+            )
+        ids = self._image_prompt_ids(prompt, images, raw) if images else self._prompt_ids(prompt, raw)
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
         if draft is not None and not isinstance(draft, Model):
@@ -122,6 +130,10 @@ class Model:
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         return Tokenizer(self._folder, self._manifest)
+
+    @cached_property
+    def _images(self) -> ImagePrompts:
+        return ImagePrompts(self._folder, self._manifest, self._engine)
 
     @property
     def _way_to_more_room(self) -> str:
@@ -157,6 +169,14 @@ class Model:
         with self._using():
             self._check_room(0, len(ids))
         return ids
+
+    def _image_prompt_ids(self, prompt: object, images: list[Any], raw: bool) -> list[int]:
+        if not isinstance(prompt, str):
+            raise KVPassError("a prompt with an image must be text")
+        with self._using():
+            ids, tiles = self._images.process(prompt, images, raw)
+            self._check_room(0, len(self._token_ids(ids)))
+            return self._images.embed(ids, tiles)
 
     def _check_room(self, held: int, new: int) -> None:
         if held + new > self.context:

@@ -17,7 +17,7 @@ from kvpass.errors import KVPassError
 _DECODING_CONTEXT = 8
 
 
-def _render_chat(template: str, messages: list[dict[str, str]], special_tokens: dict[str, str]) -> str:
+def _render_chat(template: str, messages: list[dict[str, Any]], special_tokens: dict[str, str]) -> str:
     """In a sandbox, with the settings and helpers that transformers gives chat templates."""
     import jinja2
     from jinja2.ext import Extension
@@ -54,7 +54,7 @@ def _render_chat(template: str, messages: list[dict[str, str]], special_tokens: 
 
 class Tokenizer:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self._special_tokens = manifest.text.special_tokens
+        self._special_tokens, self._in_parts = manifest.text.special_tokens, manifest.text.content_in_parts
         self._backend, self._template = None, None
         try:
             if TOKENIZER_FILE in manifest.files:
@@ -91,7 +91,10 @@ class Tokenizer:
         """Up to where the model's answer starts. Without a template, the turns are lines of one text."""
         if self._template is None:
             return "\n".join(message["content"] for message in messages)
-        return _render_chat(self._template, messages, self._special_tokens)
+        parted = [
+            message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages
+        ]
+        return _render_chat(self._template, parted if self._in_parts else messages, self._special_tokens)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         return self._encode(self.render_chat(messages), add_special_tokens=self._template is None)

@@ -1,0 +1,87 @@
+"""Prompts with images. The model's own processor cuts them into tiles, so only these need transformers."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvpass.artifact.manifest import Manifest
+from kvpass.artifact.vision import read_vision_settings
+from kvpass.errors import KVPassError
+from kvpass.runtime.arguments import ImageToken
+from kvpass.runtime.engine import Engine
+
+
+def _open_image(image: Any) -> Any:
+    from PIL import Image, ImageOps
+
+    if isinstance(image, Image.Image):
+        return image.convert("RGB")
+    if not isinstance(image, str | os.PathLike):
+        raise KVPassError(f"an image must be a path or a PIL image, not {image!r:.40}")
+    try:
+        with Image.open(Path(image).expanduser()) as opened:
+            return ImageOps.exif_transpose(opened).convert("RGB")
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise KVPassError(
+            f"cannot read the image {image}: {getattr(error, 'strerror', None) or error}"
+        ) from error
+
+
+def _load_processor(folder: Path) -> Any:
+    try:
+        import transformers
+
+        return transformers.AutoProcessor.from_pretrained(
+            folder, trust_remote_code=False, local_files_only=True
+        )
+    except Exception as error:  # an import error, or whatever the processor's class raises
+        reason = " ".join(str(error).split())[:200]
+        raise KVPassError(f"cannot load the image processor in {folder}: {reason}") from error
+
+
+class ImagePrompts:
+    def __init__(self, folder: Path, manifest: Manifest, engine: Engine) -> None:
+        self.settings = read_vision_settings(folder, manifest)
+        self._folder, self._engine = folder, engine
+        self._processor: Any = None
+
+    def process(self, prompt: str, images: list[Any], raw: bool) -> tuple[list[int], np.ndarray]:
+        """The prompt's token ids, and its tiles. Images go first, unless the text marks their places."""
+        opened = [_open_image(image) for image in images]
+        self._processor = processor = self._processor or _load_processor(self._folder)
+        mark = str(processor.image_token)
+        if (marks := prompt.count(mark)) not in (0, len(opened)):
+            raise KVPassError(f"the prompt has {mark} {marks} times, for {len(opened)} images")
+        unplaced = 0 if marks else len(opened)
+        try:
+            if raw or processor.chat_template is None:
+                inputs = processor(text=mark * unplaced + prompt, images=opened, return_tensors="np")
+            else:
+                content = [*[{"type": "image"}] * unplaced, {"type": "text", "text": prompt}]
+                text = processor.apply_chat_template(
+                    [{"role": "user", "content": content}], add_generation_prompt=True
+                )
+                has_start = text.startswith(processor.tokenizer.bos_token or "\0")
+                inputs = processor(
+                    text=text, images=opened, add_special_tokens=not has_start, return_tensors="np"
+                )
+        except Exception as error:  # a processor, with its template, may fail in any way
+            raise KVPassError(f"the model's processor cannot take this prompt: {error}") from error
+        ids, pixels, shape = inputs["input_ids"][0].tolist(), inputs["pixel_values"], self.settings.tile_shape
+        if list(pixels.shape[-3:]) != shape or not np.all(inputs.get("pixel_attention_mask", True)):
+            raise KVPassError(
+                f"the processor gives tiles that do not fill the tower's {shape[1]} x {shape[2]} pixels"
+            )
+        return ids, pixels.reshape(-1, *shape)
+
+    def embed(self, ids: list[int], tiles: np.ndarray) -> list[int]:
+        """The ids, with each image token carrying its embedding."""
+        token, per_tile = self.settings.image_token, self.settings.tokens_per_tile
+        if ids.count(token) != len(tiles) * per_tile:
+            raise KVPassError(
+                f"the prompt has {ids.count(token)} image tokens, but the images give {len(tiles) * per_tile}"
+            )
+        embeddings = (row for tile in tiles for row in self._engine.encode_tile(tile, per_tile))
+        return [ImageToken(each, next(embeddings)) if each == token else each for each in ids]

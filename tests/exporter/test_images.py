@@ -1,0 +1,145 @@
+"""Vision-language models against transformers."""
+
+import numpy as np
+import pytest
+import tokenizers
+import torch
+import transformers
+from PIL import Image, ImageDraw
+
+import kvpass
+from support.commands import run_kvpass
+from support.matching import TINY_BOUND
+from support.tiny_models import DEFAULTS, VOCABULARY, randomise
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+TEMPLATE = (
+    "{% for part in messages[0]['content'] %}"
+    "{{ '<image>' if part['type'] == 'image' else part['text'] }} {% endfor %}w9"
+)
+
+
+def picture(path, size, colour="red"):
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).ellipse(
+        [size[0] * 0.4, size[1] * 0.1, size[0] * 0.4 + size[1] * 0.8, size[1] * 0.9], fill=colour
+    )
+    image.save(path)
+    return path
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory):
+    folder, image_token = tmp_path_factory.mktemp("llava"), VOCABULARY - 1
+    words = {f"w{number}": number for number in range(image_token)} | {"<image>": image_token}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 24}, crop_size={"height": 24, "width": 24}),
+        transformers.TokenizersBackend(
+            tokenizer_object=backend, extra_special_tokens={"image_token": "<image>"}
+        ),
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=TEMPLATE,
+    ).save_pretrained(folder)
+    tower = {"hidden_size": 20, "intermediate_size": 30, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config={"model_type": "clip_vision_model", "image_size": 24, "patch_size": 8, **tower},
+        text_config={"model_type": "llama", **DEFAULTS},
+        image_token_index=image_token,
+    )
+    model = transformers.LlavaForConditionalGeneration(config)
+    randomise(model, 0)
+    model.save_pretrained(folder)
+    return folder
+
+
+def transformers_answer(checkpoint, text, images, count):
+    """The greedy tokens, and the logits of the first."""
+    processor = transformers.AutoProcessor.from_pretrained(checkpoint)
+    model = transformers.AutoModelForImageTextToText.from_pretrained(
+        checkpoint, dtype=torch.float32, attn_implementation="eager"
+    )
+    content = [
+        *({"type": "image", "image": Image.open(each)} for each in images),
+        {"type": "text", "text": text},
+    ]
+    inputs = processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    done = model.generate(
+        **inputs, max_new_tokens=count, do_sample=False, output_logits=True, return_dict_in_generate=True
+    )
+    ends = np.atleast_1d(model.generation_config.eos_token_id)
+    ids = [token for token in done.sequences[0, inputs["input_ids"].shape[1] :].tolist() if token not in ends]
+    return ids, done.logits[0][0].numpy(), processor.decode(ids)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"devices": 2}, pytest.param({"kv_repeat": 3, "no_kernels": True}, marks=pytest.mark.full)],
+    ids=str,
+)
+@pytest.mark.parametrize("count", [0, 1, 2])
+def test_a_tiny_llava(llava, compiled, tmp_path, options, count):
+    images = [picture(tmp_path / f"{colour}.png", (50, 30), colour) for colour in ("red", "blue")[:count]]
+    expected, logits, _ = transformers_answer(llava, "w5 w7 w8", images, 12)
+    with kvpass.load(compiled(llava, **options)) as model:
+        assert [token.id for token in model.generate("w5 w7 w8", image=images, max_tokens=12)] == expected
+        if images:
+            with model.new_sequence() as sequence:
+                own = sequence.extend(model._image_prompt_ids("w5 w7 w8", images, raw=False))
+            np.testing.assert_allclose(own, logits, rtol=0, atol=TINY_BOUND)
+
+
+def test_the_tower_has_no_cache_and_verify_checks_it(llava, compiled, capsys):
+    folder = compiled(llava, devices=2)
+    with kvpass.load(folder) as model:
+        assert model.cache_bytes == list(kvpass.plan(llava, devices=2, kv_dtype="f32").cache_bytes)
+    status, report, _ = run_kvpass(capsys, "verify", folder)
+    assert status == 0 and "after an image" in report
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--prompt", "w1", "--image", "absent.png"], "cannot read the image absent.png: No such file"),
+        (["--prompt", "w1", "--image", "text.png"], "cannot read the image text.png"),
+        (["--prompt", "<image> <image>", "--image", "a.png"], "<image> 2 times, for 1 images"),
+        (["--prompt-ids", "1", "--image", "a.png"], "must be text"),
+        (["--prompt", "w1", "--image", "a.png", "--prompt-cache", "c"], "take no --image"),
+        (["--prompt", "w1 " * 90, "--image", "a.png"], "context of 96 tokens is full"),
+    ],
+)
+def test_bad_prompts(llava, compiled, tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    picture("a.png", (50, 30))
+    (tmp_path / "text.png").write_text("not an image")
+    status, _, error = run_kvpass(capsys, "generate", compiled(llava, devices=2), *flags)
+    assert status == 2 and message in error
+
+
+def test_a_text_model_takes_no_image(tiny, compiled):
+    with kvpass.load(compiled(tiny())) as model, pytest.raises(kvpass.KVPassError, match="takes no image"):
+        model.generate("text", image=Image.new("RGB", (8, 8)))
+
+
+@pytest.fixture(scope="module")
+def smolvlm_answer(tmp_path_factory):
+    path = picture(tmp_path_factory.mktemp("image") / "wide.png", (400, 100))  # five tiles
+    return path, transformers_answer(SMOLVLM, "What is in this image?", [path], 20)[2]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [[], ["--devices", 2], ["--kv-repeat", 3]], ids=str)
+def test_smolvlm(smolvlm_answer, capsys, flags):
+    path, expected = smolvlm_answer
+    asking = ["--image", path, "--prompt", "What is in this image?", "--max-tokens", 20]
+    status, answer, _ = run_kvpass(capsys, "generate", SMOLVLM, "--kv-dtype", "f32", *asking, *flags)
+    assert (status, answer) == (0, expected + "\n") and "red" in answer.lower()
