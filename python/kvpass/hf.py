@@ -8,6 +8,7 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvpass.errors import KVPassError
+from kvpass.exporter.find_artifact import find_artifact
 from kvpass.runtime.model import Model, load
 from kvpass.runtime.slot_pool import SlotPool
 
@@ -43,9 +44,11 @@ class KVPassModelForCausalLM(transformers.PreTrainedModel, transformers.Generati
         self.eval()
 
     @classmethod
-    def from_pretrained(cls, path: str | os.PathLike[str], *, threads: int | None = None) -> Self:
-        """`path` is an artifact's folder, such as `kvpass.export_model` gives."""
-        return cls(load(path, threads=threads))
+    def from_pretrained(
+        cls, model: str | os.PathLike[str], *, threads: int | None = None, **options: Any
+    ) -> Self:
+        """`model` is an artifact, or a hub id or a folder, which is exported with `options`."""
+        return cls(load(find_artifact(model, **options), threads=threads))
 
     def save_pretrained(self, *arguments: object, **keywords: object) -> None:
         raise KVPassError(f"the model is the artifact {self._model._folder}; copy that folder")

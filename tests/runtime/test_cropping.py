@@ -1,3 +1,5 @@
+import itertools
+
 import hypothesis
 import numpy as np
 import pytest
@@ -7,9 +9,15 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 import kvpass
 from kvpass.runtime.engine import Engine
 from support.matching import TINY_BOUND
-from support.tiny_models import VOCABULARY, load_reference, random_ids, reference_logits
+from support.tiny_models import VOCABULARY, load_reference, logits_in_phases, random_ids, reference_logits
 
 CONTEXT, SLOTS = 96, 3
+PLACEMENTS = [
+    {},
+    {"devices": 2},
+    {"devices": 3, "split": "tokens"},
+    pytest.param({"no_kernels": True}, marks=pytest.mark.full),
+]
 slots, seeds = st.integers(0, SLOTS - 1), st.integers(0, 1000)
 
 
@@ -73,16 +81,7 @@ class Sequences(RuleBasedStateMachine):
             sequence.close()
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"devices": 2},
-        {"devices": 3, "split": "tokens"},
-        pytest.param({"no_kernels": True}, marks=pytest.mark.full),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("options", PLACEMENTS, ids=str)
 def test_any_mix_of_extending_cropping_and_stepping(mixed, compiled, options):
     settings = hypothesis.settings(
         max_examples=8, stateful_step_count=50, deadline=None, derandomize=True, database=None
@@ -126,3 +125,17 @@ def test_an_interrupted_call_that_went_round_the_ring_changes_nothing(mixed, com
     np.testing.assert_allclose(
         logits, reference_logits(load_reference(mixed), ids)[-1], rtol=0, atol=TINY_BOUND
     )
+
+
+@pytest.mark.parametrize("options", PLACEMENTS, ids=str)
+def test_a_reused_slot_shows_nothing_of_its_last_user(mixed, compiled, options):
+    """Not even of one that overflowed: a weight of 0 does not hide a NaN."""
+    ids = random_ids(42)
+    with kvpass.load(compiled(mixed, max_sequences=SLOTS, **options)) as model:
+        for slot, layer in itertools.product(range(SLOTS), model._store.layers):
+            shapes = model._store.shapes(layer, CONTEXT)
+            model._store.write(
+                slot, layer, 0, {part: np.full(shape, np.nan) for part, shape in shapes.items()}
+            )
+        logits = logits_in_phases(model, ids, prefill=1)
+    np.testing.assert_allclose(logits, reference_logits(load_reference(mixed), ids), rtol=0, atol=TINY_BOUND)

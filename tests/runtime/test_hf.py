@@ -59,7 +59,7 @@ def test_a_loop_of_ones_own(model, reference):
     torch.testing.assert_close(logits, reference(IDS).logits, rtol=0, atol=TINY_BOUND)
 
 
-def test_pipelines_and_streamers(model, reference, talker, caplog):
+def test_pipelines_and_streamers(model, reference, talker):
     tokenizer = transformers.AutoTokenizer.from_pretrained(talker)
     settings = {"max_new_tokens": 8, "do_sample": False}
     own, expected = (

@@ -181,6 +181,16 @@ def test_a_draft_with_another_tokenizer(tiny, talker, tmp_path, proposals, monke
     assert merged > 3
 
 
+@pytest.mark.full
+def test_distilgpt2_drafts_for_smollm2(compiled, proposals):
+    target = compiled("HuggingFaceTB/SmolLM2-135M-Instruct", context=256, kv_dtype="f16")
+    prompt = "Name the days of the week, and say what a café is."
+    with kvpass.load(target) as model:
+        tokens = model.generate(prompt, max_tokens=60, draft=compiled("distilbert/distilgpt2"))
+        assert list(tokens) == list(model.generate(prompt, max_tokens=60))
+    assert tokens.accepted >= 10
+
+
 def test_prompt_lookup(tiny, model, proposals):
     tokens = model.generate([5], max_tokens=90, prompt_lookup=True)
     assert ids_of(tokens) == greedy(tiny(), [5], 90)

@@ -11,11 +11,11 @@ from kvpass.cli.running import (
     add_sampling_arguments,
     add_threads_argument,
     artifact_of,
-    find_artifact,
     print_tokens,
     sampling_keywords,
 )
 from kvpass.errors import KVPassError
+from kvpass.exporter.find_artifact import find_artifact
 
 log = logging.getLogger(__name__)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import sys
 import time
 from pathlib import Path
@@ -48,7 +49,7 @@ def read_requests(name: str) -> Requests:
         raise KVPassError(f"{name} is not UTF-8 text (at byte {error.start})") from error
     requests = {}
     # Not splitlines, which also cuts at characters that a JSON string may hold.
-    for number, line in enumerate(text.replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
+    for number, line in enumerate(re.split("(?:\r\n?|\n)\ufeff?", text), 1):
         try:
             if line.strip():
                 requests[f"{name}:{number}"] = _request(line)

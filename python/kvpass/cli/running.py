@@ -6,10 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import kvpass
-from kvpass.artifact.manifest import MANIFEST_FILE
 from kvpass.cli.export import export_keywords
-from kvpass.errors import KVPassError
+from kvpass.exporter.find_artifact import find_artifact
 from kvpass.runtime.generation import Token
 
 SAMPLING = ("temperature", "top_k", "top_p", "seed")
@@ -41,17 +39,6 @@ def sampling_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in SAMPLING}
 
 
-def find_artifact(model: str, **keywords: Any) -> Path:
-    """An artifact as it is, or a model's export, which is made on first use."""
-    folder = Path(model)
-    if not (folder / MANIFEST_FILE).exists() or (folder / "config.json").exists():
-        return kvpass.export_model(model, **keywords)
-    if keywords:
-        flag = "--" + next(iter(keywords)).replace("_", "-")
-        raise KVPassError(f"{folder} is already compiled, so {flag} cannot apply; give the model instead")
-    return folder
-
-
 def artifact_of(arguments: argparse.Namespace) -> Path:
     return find_artifact(arguments.model, **export_keywords(arguments))
 
@@ -65,8 +52,10 @@ def print_tokens(tokens: Iterator[Token], *, as_ids: bool = False) -> str:
             last = time.perf_counter()
             first = last if count == 1 else first
             print(f"{token.id} " if as_ids else token.text, end="", flush=True)
-    finally:
-        print(flush=True)
+    except BaseException:
+        print(end="\n" if count else "", flush=True)
+        raise
+    print(flush=True)
     if count < 2:
         return f"{count} token{'' if count else 's'}"
     rate = (count - 1) / (last - first)

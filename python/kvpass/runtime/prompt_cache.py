@@ -9,10 +9,17 @@ from kvpass.runtime.sequence import Sequence, common_length
 log = logging.getLogger(__name__)
 
 
+def _has_content(path: Path) -> bool:
+    try:
+        return path.stat().st_size > 0
+    except OSError:
+        return False  # saving says why, if it is more than a missing file
+
+
 def read_through_cache(sequence: Sequence, prompt: list[int], path: Path) -> list[int]:
     """Fills an empty sequence with all but the prompt's last token, which it gives. The file keeps them."""
     with sequence._model._using(sequence):
-        if path.exists() and path.stat().st_size:
+        if _has_content(path):
             restore_cache(sequence, path)
         is_saved = common_length(sequence._tokens, prompt) == len(prompt)
         pending = sequence._crop_to(prompt)

@@ -1,0 +1,20 @@
+"""MODEL|DIR: what names something to run."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from kvpass.artifact.manifest import MANIFEST_FILE
+from kvpass.errors import KVPassError
+from kvpass.exporter.export_model import export_model
+
+
+def find_artifact(model: str | os.PathLike[str], **keywords: Any) -> Path:
+    """An artifact as it is, or a model's export, which is made on first use."""
+    folder = Path(model).expanduser()
+    if not (folder / MANIFEST_FILE).exists() or (folder / "config.json").exists():
+        return export_model(model, **keywords)
+    if keywords:
+        flag = "--" + next(iter(keywords)).replace("_", "-")
+        raise KVPassError(f"{folder} is already compiled, so {flag} cannot apply; give the model instead")
+    return folder
