@@ -186,7 +186,7 @@ def test_distilgpt2_drafts_for_smollm2(compiled, proposals):
     target = compiled("HuggingFaceTB/SmolLM2-135M-Instruct", context=256, kv_dtype="f16")
     prompt = "Name the days of the week, and say what a café is."
     with kvpass.load(target) as model:
-        tokens = model.generate(prompt, max_tokens=60, draft=compiled("distilbert/distilgpt2"))
+        tokens = model.generate(prompt, max_tokens=60, draft=compiled("distilbert/distilgpt2", devices=1))
         assert list(tokens) == list(model.generate(prompt, max_tokens=60))
     assert tokens.accepted >= 10
 
