@@ -2,7 +2,7 @@
 //
 // Each takes its buffers, then the token count, its workgroup, and its constants. The workgroups of one
 // call may run in any order or at once, and any number of them gives the same result.
-// python/kvpass/targets/cpu/kernel_abi.py mirrors these declarations.
+// python/kvpass/targets/kernels/abi.py mirrors these declarations.
 #ifndef KVPASS_KERNELS_H
 #define KVPASS_KERNELS_H
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.targets.cpu.kernel_abi import ATTEND, CACHE_ELEMENTS, MAX_HEAD_WIDTH, WRITE_CACHE
+from kvpass.targets.kernels.abi import ATTEND, CACHE_ELEMENTS, MAX_HEAD_WIDTH, WRITE_CACHE
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
 LOWEST = torch.finfo(torch.float32).min

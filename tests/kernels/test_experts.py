@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.targets.cpu.kernel_abi import EXPERT_LINEAR, WEIGHT_ELEMENTS, Activation
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, WEIGHT_ELEMENTS, Activation
 from support.buffers import DTYPES, as_tensor, fenced, in_panels, unwritten
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.targets.cpu.kernel_abi import EMBEDDING, LINEAR, WEIGHT_ELEMENTS, Activation, NormKind
+from kvpass.targets.kernels.abi import EMBEDDING, LINEAR, WEIGHT_ELEMENTS, Activation, NormKind
 from support.buffers import DTYPES, as_tensor, fenced, in_panels, unwritten
 
 ACTIVATIONS = {

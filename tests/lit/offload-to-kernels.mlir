@@ -1,4 +1,4 @@
-// RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache=context=50 --offload-to-kernels | FileCheck %s
+// RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache=context=50 --offload-to-kernels=arch=portable | FileCheck %s
 
 // CHECK: util.global private mutable @cache.0 {{.*}} : tensor<400xf16>
 // CHECK-LABEL: func.func @layer

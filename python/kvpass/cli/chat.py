@@ -8,10 +8,11 @@ from collections.abc import Iterator
 import kvpass
 from kvpass.cli.export import add_export_options
 from kvpass.cli.running import (
+    add_hardware_arguments,
     add_model_argument,
     add_sampling_arguments,
-    add_threads_argument,
     artifact_of,
+    hardware_keywords,
     print_tokens,
     sampling_keywords,
 )
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="when the context is full, keep the first N and the latest",
     )
     add_sampling_arguments(parser)
-    add_threads_argument(parser)
+    add_hardware_arguments(parser)
     add_export_options(parser)
 
 
@@ -53,7 +54,7 @@ def _turns() -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> int:
     sampler = Sampler(**sampling_keywords(arguments))
     max_tokens = whole_number(arguments.max_tokens, "--max-tokens", 1)
-    with kvpass.load(artifact_of(arguments), threads=arguments.threads) as model:
+    with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
         chat = Chat(model.new_sequence(sink_tokens=arguments.sink_tokens), sampler, arguments.system)
         for text in _turns():
             statistics = print_tokens(chat.answer(text, max_tokens))

@@ -5,7 +5,8 @@ from typing import Any
 
 from kvpass.cli.placement import add_placement_arguments, placement_keywords
 from kvpass.exporter.export_model import export_model
-from kvpass.exporter.options import STAGES, TARGETS, WEIGHT_TYPES
+from kvpass.exporter.options import STAGES, WEIGHT_TYPES
+from kvpass.targets.choice import TARGETS
 
 
 def add_trust_argument(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,9 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("compilation")
     group.add_argument("--target", metavar="|".join(TARGETS), help="the kind of device (default: cpu)")
     group.add_argument(
-        "--arch", metavar="NAME", help="avx512, avx2 or portable (default: the best for this host)"
+        "--arch",
+        metavar="NAME",
+        help="avx512, avx2 or portable (default: the best for this host); for a GPU, such as sm_80 or gfx942",
     )
     group.add_argument(
         "--weights", metavar="|".join(WEIGHT_TYPES), help="the weights' type (default: checkpoint)"

@@ -7,10 +7,11 @@ import kvpass
 from kvpass.cli.export import add_export_options
 from kvpass.cli.prompts_file import answer_requests, read_requests
 from kvpass.cli.running import (
+    add_hardware_arguments,
     add_model_argument,
     add_sampling_arguments,
-    add_threads_argument,
     artifact_of,
+    hardware_keywords,
     print_tokens,
     sampling_keywords,
 )
@@ -37,12 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
     drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
     parser.add_argument("--prompt-cache", metavar="FILE", help="keeps the prompt's cache for later runs")
-    add_threads_argument(parser)
+    add_hardware_arguments(parser)
     add_export_options(parser)
 
 
 def _answer_one(arguments: argparse.Namespace) -> None:
-    with kvpass.load(artifact_of(arguments), threads=arguments.threads) as model:
+    with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
         tokens = model.generate(
             arguments.prompt_ids or arguments.prompt,
             max_tokens=arguments.max_tokens,
@@ -66,7 +67,7 @@ def _answer_many(arguments: argparse.Namespace) -> None:
         raise KVPassError(f"--{given[0].replace('_', '-')} is for one prompt, not for --prompts")
     requests = read_requests(arguments.prompts)
     defaults = {"max_tokens": arguments.max_tokens, **sampling_keywords(arguments)}
-    with kvpass.load(artifact_of(arguments), threads=arguments.threads) as model:
+    with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
         answer_requests(model, requests, defaults, arguments.raw)
 
 

@@ -17,7 +17,7 @@ from kvpass.errors import KVPassError
 from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
-from kvpass.targets.cpu.offload import OffloadToKernels
+from kvpass.targets.offload import OffloadToKernels
 from kvpass.targets.scratch import PreallocateScratch
 
 PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}

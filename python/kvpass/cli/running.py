@@ -17,7 +17,13 @@ def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL|DIR", help="a hub id, a model's folder or an artifact")
 
 
-def add_threads_argument(parser: argparse.ArgumentParser) -> None:
+def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        action="append",
+        metavar="URI",
+        help="a GPU, such as cuda://0; once for each of the devices",
+    )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="for all devices together (default: the host's cores)"
     )
@@ -37,6 +43,10 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
 
 def sampling_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in SAMPLING}
+
+
+def hardware_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"threads": arguments.threads, "device": arguments.device}
 
 
 def artifact_of(arguments: argparse.Namespace) -> Path:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
 from kvpass.cli.export import add_trust_argument
-from kvpass.cli.running import add_threads_argument
+from kvpass.cli.running import add_hardware_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", type=int, default=192, metavar="N", help="how many to compare (default: 192)"
     )
-    add_threads_argument(parser)
+    add_hardware_arguments(parser)
     add_trust_argument(parser)
 
 

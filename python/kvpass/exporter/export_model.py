@@ -11,9 +11,20 @@ from kvpass.errors import KVPassError
 from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.planning.placement import Placement
-from kvpass.targets.cpu.architectures import find_architecture
+from kvpass.targets.choice import Hardware, find_hardware
+from kvpass.targets.gpu.architectures import Gpu
 
 log = logging.getLogger(__name__)
+
+
+def _uses_kernels(hardware: Hardware, no_kernels: bool) -> bool:
+    if isinstance(hardware, Gpu):
+        if no_kernels:
+            log.info("a GPU module has no C kernels, so --no-kernels changes nothing")
+        return True
+    if not no_kernels and hardware.kernel_object is None:
+        log.warning("this installation has no %s kernels, so the model will be slow", hardware.name)
+    return not no_kernels and hardware.kernel_object is not None
 
 
 def export_model(
@@ -41,11 +52,8 @@ def export_model(
         raise KVPassError(f"the output must be a path, not {output!r}")
     check_choice("--compile-to", compile_to, STAGES)
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
-    architecture = find_architecture(arch)
-    kernels = not no_kernels and architecture.kernel_object is not None
-    if not no_kernels and not kernels:
-        log.warning("this installation has no %s kernels, so the model will be slow", architecture.name)
-    options = ExportOptions(placement, target, architecture, weights, kernels)
+    hardware = find_hardware(target, arch)
+    options = ExportOptions(placement, hardware, weights, _uses_kernels(hardware, no_kernels))
 
     checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
     options = replace(options, trust_remote_code=checkpoint.runs_own_code)

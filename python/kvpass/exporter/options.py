@@ -11,9 +11,8 @@ from typing import Any
 import kvpass
 from kvpass.errors import KVPassError
 from kvpass.planning.placement import Placement
-from kvpass.targets.cpu.architectures import Architecture
+from kvpass.targets.choice import Hardware
 
-TARGETS = ("cpu",)
 WEIGHT_TYPES = ("checkpoint", "f32", "f16", "bf16")
 STAGES = ("torch", "passes", "vmfb")
 
@@ -23,18 +22,16 @@ _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler",
 @dataclass(frozen=True)
 class ExportOptions:
     placement: Placement
-    target: str
-    architecture: Architecture
+    hardware: Hardware
     weights: str
     kernels: bool
     trust_remote_code: bool = False  # and the model has some
 
     def __post_init__(self) -> None:
-        check_choice("--target", self.target, TARGETS)
         check_choice("--weights", self.weights, WEIGHT_TYPES)
 
     def as_dict(self) -> dict[str, Any]:
-        chosen = {"target": self.target, "arch": self.architecture.name, "weights": self.weights}
+        chosen = {"target": self.hardware.target, "arch": self.hardware.name, "weights": self.weights}
         return {
             **asdict(self.placement),
             **chosen,
@@ -65,6 +62,6 @@ def export_hash(checkpoint_identity: str, options: ExportOptions) -> str:
         checkpoint_identity,
         options.as_dict(),
         tool_versions(),
-        _own_code(options.architecture.kernel_object),
+        _own_code(getattr(options.hardware, "kernel_object", None)),
     ]
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()

@@ -26,6 +26,7 @@ from kvpass.exporter.checks import (
     usable_context,
     warn_of_limits,
 )
+from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.progress import stage
@@ -42,17 +43,16 @@ from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
-from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
 from kvpass.planning.plan import Plan, make_plan
 from kvpass.targets.cache_access import add_cache_access
+from kvpass.targets.choice import Hardware
 from kvpass.targets.compile import compile_module
-from kvpass.targets.cpu.offload import OffloadToKernels
 from kvpass.targets.entry_points import add_entry_points
-from kvpass.weights.fold import FoldWeights
+from kvpass.targets.gpu.architectures import Gpu
 
 
 def _rewrite(module: ir.Operation, plan: Plan) -> None:
@@ -73,6 +73,12 @@ def _rewrite(module: ir.Operation, plan: Plan) -> None:
         ],
     )
     check_cache_bytes(module, plan)
+
+
+def _target_of(hardware: Hardware) -> Target:
+    if isinstance(hardware, Gpu):
+        return Target(hardware.target, hardware.name, machine="", cpu_features=[])
+    return Target(hardware.target, hardware.name, hardware.machine, list(hardware.features))
 
 
 def run_pipeline(
@@ -102,17 +108,14 @@ def run_pipeline(
         with staging(folder) as new:
             text = save_text_files(checkpoint, model, new)
             with stage("lowering"):
-                offload = [OffloadToKernels(options.architecture.name)] if options.kernels else []
-                run_passes(
-                    module, [*offload, FoldWeights(weights.read, new / WEIGHTS_FILE), LowerAttention()]
-                )
-                add_entry_points(module, interface)
+                lower(module, weights, options, new / WEIGHTS_FILE)
+                add_entry_points(module, interface, options.hardware)
                 caches = add_cache_access(module, plan)
             with stage("compiling"):
-                compile_module(module, options.architecture, new / MODULE_FILE)
+                compile_module(module, options.hardware, new / MODULE_FILE)
             export_vision_tower(hollow, weights, options, new)
-            write_flag_files(new, interface)
-            architecture, planned = options.architecture, plan.as_dict(weights=False)
+            write_flag_files(new, interface, options.hardware.target)
+            planned = plan.as_dict(weights=False)
             Manifest(
                 hash=digest,
                 source=source,
@@ -123,9 +126,7 @@ def run_pipeline(
                 interface=interface,
                 entry_points=ENTRY_POINTS,
                 caches=caches,
-                target=Target(
-                    options.target, architecture.name, architecture.machine, list(architecture.features)
-                ),
+                target=_target_of(options.hardware),
                 text=text,
                 tool_versions=tool_versions(),
                 files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE, VisionSettings
+from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.progress import stage
 from kvpass.frontend.hf_model import StoredWeights
@@ -13,11 +14,8 @@ from kvpass.frontend.vision import IMAGE_MODEL_TYPES, takes_images, tile_shape, 
 from kvpass.ir.graph import functions, terminator
 from kvpass.ir.pass_manager import run_passes
 from kvpass.ir.tensors import shape_of
-from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.simplify import Simplify
 from kvpass.targets.compile import compile_function
-from kvpass.targets.cpu.offload import OffloadToKernels
-from kvpass.weights.fold import FoldWeights
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +32,7 @@ def export_vision_tower(hollow: Any, weights: StoredWeights, options: ExportOpti
         owner = import_function(trace_tower(hollow), weights, ENCODER)
         module = owner.operation
         tokens, _ = shape_of(terminator(functions(module)[0]).operands[0])
-        offload = [OffloadToKernels(options.architecture.name)] if options.kernels else []
-        fold = FoldWeights(weights.read, folder / VISION_WEIGHTS_FILE)
-        run_passes(module, [Simplify(), *offload, fold, LowerAttention()])
-        compile_function(module, options.architecture, folder / VISION_MODULE_FILE)
+        run_passes(module, [Simplify()])
+        lower(module, weights, options, folder / VISION_WEIGHTS_FILE)
+        compile_function(module, options.hardware, folder / VISION_MODULE_FILE)
     VisionSettings(config.image_token_id, list(tile_shape(config)), tokens).write(folder)

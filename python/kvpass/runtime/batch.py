@@ -34,8 +34,8 @@ class Batch:
         self._positions += range(position, position + len(tokens))
         self._rows += range(len(self._tokens) - wanted, len(self._tokens))
 
-    def run(self, engine: Engine, chunk: int) -> np.ndarray:
-        """Gives the wanted logits, in the order of their tokens."""
+    def run(self, engine: Engine, chunk: int, greedy: bool = False) -> np.ndarray:
+        """Gives the wanted logits in the order of their tokens; if `greedy`, only the best token of each."""
         results = []
         for start in range(0, len(self._tokens), chunk):
             lists = [
@@ -44,9 +44,9 @@ class Batch:
             ]
             wanted = self._rows[bisect_left(self._rows, start) : bisect_left(self._rows, start + chunk)]
             rows = [row - start for row in wanted] or [len(lists[0]) - 1]  # the module needs one
-            logits = engine.forward(*lists, rows)
+            logits = (engine.choose if greedy else engine.forward)(*lists, rows)
             # A NaN anywhere inside reaches every logit of its token.
-            if np.isnan(logits[:, 0]).any():
+            if (logits < 0 if greedy else np.isnan(logits[:, 0])).any():
                 raise KVPassError(
                     "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
                 )

@@ -69,7 +69,7 @@ class CacheStore:
         states = {part: np.empty(shape, self.dtype) for part, shape in shapes.items()}
         for number, tensor in self._tensors[layer].items():
             flat, plain = (
-                self._engine.read_cache(number, slot, tensor.elements, self.dtype),
+                self._engine.read_cache(number, slot, tensor.device, tensor.elements, self.dtype),
                 self._plain(tensor),
             )
             for packed, unpacked in _counterparts(tensor, flat, plain):

@@ -1,5 +1,6 @@
-"""An artifact's module, loaded on IREE's CPU devices."""
+"""An artifact's module, loaded on its devices."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,39 +13,45 @@ from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE,
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import ImageToken
+from kvpass.runtime.gpus import open_gpus, reason_of
 from kvpass.runtime.workers import Workers, waking_politely
 
 
-def _check_host(target: Target) -> None:
+def _check_host(target: Target, uris: Sequence[str]) -> None:
+    if uris:
+        raise KVPassError(
+            "--device picks GPUs, but the artifact is for a CPU; --threads says how much of it to use"
+        )
     if target.machine != host_machine():
         raise KVPassError(f"the artifact is for {target.machine}, not {host_machine()}; export it here")
     if missing := sorted(set(target.cpu_features) - host_cpu_features()):
         raise KVPassError(f"the artifact needs {', '.join(missing)}, which this CPU lacks; export it here")
 
 
-def _load(module_file: Path, weights_file: Path, devices: list[Any]) -> tuple[Any, Any]:
-    """The module, and the context that runs it."""
+def _describe_memory(manifest: Manifest) -> str:
     try:
-        instance, weights = rt.VmInstance(), rt.ParameterIndex()
-        weights.load(str(weights_file))
-        module = rt.VmModule.copy_buffer(instance, module_file.read_bytes())
-        parameters = rt.create_io_parameters_module(instance, weights.create_provider(PARAMETER_SCOPE))
-        return module, rt.VmContext(
-            instance, [parameters, rt.create_hal_module(instance, devices=devices), module]
-        )
-    except (RuntimeError, ValueError, IndexError, OSError) as error:
-        raise KVPassError(f"IREE cannot load {module_file.parent}: {_reason(error)}") from error
+        cache = max(float(device["cache_bytes"]) for device in manifest.plan["devices"])
+    except (LookupError, TypeError, ValueError):  # the plan is for reading only
+        cache = 0
+    cache, weights = cache / 2**20, manifest.files[WEIGHTS_FILE] / manifest.interface.devices / 2**20
+    return f"the plan gives a device {cache:,.0f} MiB of cache and about {weights:,.0f} MiB of weights"
 
 
 class Engine:
-    def __init__(self, folder: Path, manifest: Manifest, threads: int | None) -> None:
-        _check_host(manifest.target)
+    def __init__(self, folder: Path, manifest: Manifest, threads: int | None, uris: Sequence[str]) -> None:
         check_files(folder, manifest, [MODULE_FILE, WEIGHTS_FILE])
-        workers = Workers(manifest.interface.devices, threads)
-        self._folder, self._devices = folder, workers.devices
-        self._module, self._context = _load(folder / MODULE_FILE, folder / WEIGHTS_FILE, self._devices)
+        self._folder, self._is_gpu = folder, manifest.target.name != "cpu"
+        if self._is_gpu:
+            workers, self._devices = None, open_gpus(manifest.target.name, manifest.interface.devices, uris)
+        else:
+            _check_host(manifest.target, uris)
+            workers = Workers(manifest.interface.devices, threads)
+            self._devices = workers.devices
+        self._memory_needed = _describe_memory(manifest)
+        self._module, self._context = self._load(MODULE_FILE, WEIGHTS_FILE, self._devices)
         self._tower: tuple[Any, Any] | None = None  # loaded with the first image
-        workers.pin()
+        if workers:
+            workers.pin()
         self._forward = self._module.lookup_function("forward")
         self._logit_count, self._width = manifest.interface.logit_count, manifest.interface.embedding_width
 
@@ -54,40 +61,93 @@ class Engine:
 
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
-        views = [self._upload(np.array(values, np.int64), rt.HalElementType.INT_64) for values in lists]
+        views = self._upload_lists(lists)
         function = self._forward
         if ImageToken in map(type, lists[0]):
             function, views[0] = (
                 self._module.lookup_function("forward_embeddings"),
                 self._embed(lists[0], views[0]),
             )
-        return _download(self._call(function, *views), [len(lists[-1]), self._logit_count], np.float32)
+        return self._download(self._call(function, *views), [len(lists[-1]), self._logit_count], np.float32)
+
+    def choose(self, *lists: Sequence[int]) -> np.ndarray:
+        """As `forward`, but gives each row's greedy token, or -1 if it is not numbers."""
+        if self._is_gpu and len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
+            results = self._call(self._module.lookup_function("step"), *self._upload_lists(lists))
+            return self._download(results, [1], np.int64, at=1)
+        logits = self.forward(*lists)
+        return np.where(np.isnan(logits[:, 0]), -1, logits.argmax(-1))
 
     def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:
         """Runs the vision tower, on the first device."""
-        files = self._folder / VISION_MODULE_FILE, self._folder / VISION_WEIGHTS_FILE
-        module, context = self._tower = self._tower or _load(*files, self._devices[:1])
+        module, context = self._tower = self._tower or self._load(
+            VISION_MODULE_FILE, VISION_WEIGHTS_FILE, self._devices[:1]
+        )
         view = self._upload(np.ascontiguousarray(pixels[None], np.float32), rt.HalElementType.FLOAT_32)
         results = self._call(module.lookup_function(ENCODER), view, context=context)
-        return _download(results, [tokens, self._width], np.float32)
+        return self._download(results, [tokens, self._width], np.float32)
 
-    def read_cache(self, number: int, slot: int, elements: int, dtype: np.dtype) -> np.ndarray:
-        return _download(
-            self._call(self._module.lookup_function("read_cache"), number, slot), [elements], dtype
+    def read_cache(self, number: int, slot: int, device: int, elements: int, dtype: np.dtype) -> np.ndarray:
+        return self._download(
+            self._call(self._module.lookup_function("read_cache"), number, slot),
+            [elements],
+            dtype,
+            device=device,
         )
 
     def write_cache(self, number: int, slot: int, device: int, elements: np.ndarray) -> None:
         buffer = self._upload(elements.view(np.uint8), None, device)
         self._call(self._module.lookup_function("write_cache"), number, slot, buffer)
 
+    def _load(self, module_file: str, weights_file: str, devices: list[Any]) -> tuple[Any, Any]:
+        """The module, and the context that runs it."""
+        try:
+            instance, weights = rt.VmInstance(), rt.ParameterIndex()
+            weights.load(str(self._folder / weights_file))
+            module = rt.VmModule.copy_buffer(instance, (self._folder / module_file).read_bytes())
+            parameters = rt.create_io_parameters_module(instance, weights.create_provider(PARAMETER_SCOPE))
+            hal = rt.create_hal_module(instance, devices=devices)
+            return module, rt.VmContext(instance, [parameters, hal, module])
+        except (RuntimeError, ValueError, IndexError, OSError) as error:
+            raise self._failure(f"IREE cannot load {self._folder}", error) from error
+
+    def _failure(self, what: str, error: Exception) -> KVPassError:
+        if not re.search("RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_|HOST_)?MEMORY|OutOfMemory", str(error)):
+            return KVPassError(f"{what}: {reason_of(error)}")
+        return KVPassError(
+            f"there is too little memory: {self._memory_needed}; "
+            "export with a smaller --context or --max-sequences, or more --devices"
+        )
+
+    def _download(
+        self, results: Any, shape: list[int], dtype: Any, *, at: int = 0, device: int = 0
+    ) -> np.ndarray:
+        view = results.get_as_object(at, rt.HalBufferView)
+        if self._is_gpu:  # its memory may not be mapped
+            source, on = view.get_buffer(), self._devices[device]
+            memory, usage = (
+                rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE,
+                rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING,
+            )
+            view, copied = (
+                on.allocator.allocate_buffer(int(memory), int(usage), source.byte_length()),
+                on.create_semaphore(0),
+            )
+            on.queue_copy(source, view, [], [(copied, 1)])
+            rt.HalFence.create_at(copied, 1).wait()
+        return np.array(view.map().asarray(shape, np.dtype(dtype)))
+
     def _embed(self, tokens: Sequence[int], view: Any) -> Any:
-        rows = _download(
+        rows = self._download(
             self._call(self._module.lookup_function("embed"), view), [len(tokens), self._width], np.float32
         )
         for row, token in zip(rows, tokens, strict=True):
             if isinstance(token, ImageToken):
                 row[:] = token.embedding
         return self._upload(rows, rt.HalElementType.FLOAT_32)
+
+    def _upload_lists(self, lists: Sequence[Sequence[int]]) -> list[Any]:
+        return [self._upload(np.array(values, np.int64), rt.HalElementType.INT_64) for values in lists]
 
     def _upload(self, array: np.ndarray, element_type: Any, device: int = 0) -> Any:
         """A buffer view, or without an `element_type` a bare buffer."""
@@ -107,17 +167,9 @@ class Engine:
             with waking_politely():
                 (context or self._context).invoke(function, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
-            raise KVPassError(f"the module failed: {_reason(error)}") from error
+            raise self._failure("the module failed", error) from error
         return results
 
     def close(self) -> None:
         """In this order: workers that outlive their buffers can crash the process."""
         del self._tower, self._forward, self._context, self._module, self._devices
-
-
-def _download(results: Any, shape: list[int], dtype: Any) -> np.ndarray:
-    return np.array(results.get_as_object(0, rt.HalBufferView).map().asarray(shape, np.dtype(dtype)))
-
-
-def _reason(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]

@@ -55,9 +55,9 @@ def continue_sequence(
             most = min(max_tokens - 1, model.context - len(tokens), chunk_tokens(model._interface) - 1)
             draft = speculation.propose(tokens, most)
         chosen = []
-        logits = sequence._run(model._token_ids(pending + draft), len(draft) + 1)
-        for row, guess in zip(logits, [*draft, None], strict=True):
-            chosen.append(sampler.choose(row))
+        rows = sequence._run(model._token_ids(pending + draft), len(draft) + 1, sampler.is_greedy)
+        for row, guess in zip(rows, [*draft, None], strict=True):
+            chosen.append(int(row) if sampler.is_greedy else sampler.choose(row))
             if chosen[-1] != guess:
                 break
         if speculation:

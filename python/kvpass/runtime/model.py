@@ -29,11 +29,11 @@ from kvpass.runtime.tokenizer import Tokenizer
 class Model:
     """A loaded artifact. Calls from several threads take turns."""
 
-    def __init__(self, folder: Path, threads: int | None) -> None:
+    def __init__(self, folder: Path, threads: int | None, uris: list[str]) -> None:
         self._folder, self._threads = folder, threads
         self._manifest = read_manifest(folder)
         self._interface = self._manifest.interface
-        self._engine = Engine(folder, self._manifest, threads)
+        self._engine = Engine(folder, self._manifest, threads, uris)
         self._close_engine = weakref.finalize(self, self._engine.close)
         self._lock = threading.RLock()
         # Weak, so that a sequence which nobody can use any more frees its slot.
@@ -185,7 +185,7 @@ class Model:
                 + self._way_to_more_room
             )
 
-    def _append(self, runs: list[tuple[Sequence, list[int], int]]) -> np.ndarray:
+    def _append(self, runs: list[tuple[Sequence, list[int], int]], greedy: bool = False) -> np.ndarray:
         """Runs (sequence, new tokens, how many of their last logits are wanted) as one flat batch.
 
         Lengths change only if all of it succeeds.
@@ -196,15 +196,21 @@ class Model:
             batch = Batch()
             for sequence, new, wanted in runs:
                 sequence._join(batch, new, wanted)
-            logits = self._run(batch)
+            logits = self._run(batch, greedy)
             for sequence, new, _ in runs:
                 sequence._commit(new)
             return logits
 
-    def _run(self, batch: Batch) -> np.ndarray:
-        return batch.run(self._engine, chunk_tokens(self._interface))
+    def _run(self, batch: Batch, greedy: bool = False) -> np.ndarray:
+        return batch.run(self._engine, chunk_tokens(self._interface), greedy)
 
 
-def load(path: str | os.PathLike[str], *, threads: int | None = None) -> Model:
-    """Loads an artifact. `threads` is the total for all its devices, and defaults to the host's cores."""
-    return Model(file_path(path, "the artifact"), threads)
+def load(
+    path: str | os.PathLike[str], *, threads: int | None = None, device: str | Iterable[str] | None = None
+) -> Model:
+    """Loads an artifact. `threads` is the total for all its CPU devices, and defaults to the host's cores.
+
+    `device` is a GPU's URI, such as "cuda://0", or a list with one for each of the artifact's devices.
+    """
+    uris: list[Any] = [] if device is None else list(device) if isinstance(device, list | tuple) else [device]
+    return Model(file_path(path, "the artifact"), threads, uris)

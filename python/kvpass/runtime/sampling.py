@@ -37,8 +37,12 @@ class Sampler:
         self._random = np.random.default_rng(None if seed is None else whole_number(seed, "--seed", 0))
         self._noises: deque[np.ndarray] = deque()  # for the next choices, in order
 
+    @property
+    def is_greedy(self) -> bool:
+        return self._temperature == 0
+
     def choose(self, logits: np.ndarray) -> int:
-        if self._temperature == 0:
+        if self.is_greedy:
             return int(logits.argmax())
         tokens, scores = self._race(logits, 0)
         self._noises.popleft()

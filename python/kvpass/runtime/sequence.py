@@ -77,9 +77,9 @@ class Sequence:
         self.truncate(min(common_length(self._tokens, tokens), max(len(tokens) - wanted, 0)))
         return tokens[len(self) :]
 
-    def _run(self, new: list[int], wanted: int) -> np.ndarray:
-        """Appends `new`, and gives the logits of its last `wanted` tokens."""
-        return self._model._append([(self, new, wanted)])
+    def _run(self, new: list[int], wanted: int, greedy: bool = False) -> np.ndarray:
+        """Appends `new`, and gives the logits of its last `wanted` tokens; if `greedy`, their best tokens."""
+        return self._model._append([(self, new, wanted)], greedy)
 
     def _check_room(self, count: int) -> None:
         self._model._check_room(len(self), count)

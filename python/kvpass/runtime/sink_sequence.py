@@ -46,14 +46,14 @@ class SinkSequence(Sequence):
                     )
             super().truncate(keep)
 
-    def _run(self, new: list[int], wanted: int) -> np.ndarray:
+    def _run(self, new: list[int], wanted: int, greedy: bool = False) -> np.ndarray:
         """In pieces that end where the cache is full, so that evictions do not depend on the calls."""
         results = []
         with self._model._using(self):
             while new:
                 room = self._model.context - len(self._tokens) or self._block
                 piece, new = new[:room], new[room:]
-                results.append(super()._run(piece, min(max(wanted - len(new), 0), len(piece))))
+                results.append(super()._run(piece, min(max(wanted - len(new), 0), len(piece)), greedy))
         return np.concatenate(results)
 
     def _check_room(self, count: int) -> None:

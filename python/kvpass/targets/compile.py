@@ -12,27 +12,23 @@ from iree.compiler.tools.binaries import find_tool
 from kvpass.errors import KVPassError
 from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import run_passes
-from kvpass.targets.cpu.architectures import Architecture
+from kvpass.targets.choice import Hardware
 from kvpass.targets.scratch import PreallocateScratch
 
 
-def compile_flags(architecture: Architecture, devices: int, input_type: str = "none") -> list[str]:
-    flags = [
-        *(f"--iree-hal-target-device={device_name(device)}=local[{device}]" for device in range(devices)),
-        "--iree-hal-local-target-device-backends=llvm-cpu",
-        f"--iree-llvmcpu-target-cpu={architecture.llvm_cpu}",
+def compile_flags(hardware: Hardware, devices: int, input_type: str = "none") -> list[str]:
+    kind = "local" if hardware.target == "cpu" else hardware.target
+    return [
+        *(f"--iree-hal-target-device={device_name(device)}={kind}[{device}]" for device in range(devices)),
+        *hardware.flags,
         f"--iree-input-type={input_type}",
         # Hoisting would widen 16-bit weights at load, and keep the f32 copy.
         "--iree-opt-const-expr-hoisting=false",
         "--iree-opt-const-eval=false",
         # Placement spreads one operation per iteration, and the default gives up after a few layers.
         "--iree-stream-affinity-solver-max-iterations=1000000",
-        "--iree-llvmcpu-debug-symbols=false",
         "--iree-vm-bytecode-module-strip-source-map",
     ]
-    if kernels := architecture.kernel_object:
-        flags.append(f"--iree-hal-executable-object-search-path={kernels.parent}")
-    return flags
 
 
 def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
@@ -54,14 +50,16 @@ def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
             shutil.rmtree(folder)
 
 
-def compile_function(module: ir.Operation, architecture: Architecture, output: Path) -> None:
+def compile_function(module: ir.Operation, hardware: Hardware, output: Path) -> None:
     """For one device, and with the torch function itself as the entry point."""
-    _iree_compile(module, compile_flags(architecture, 1, "torch"), output)
+    _iree_compile(module, compile_flags(hardware, 1, "torch"), output)
 
 
-def compile_module(module: ir.Operation, architecture: Architecture, output: Path) -> None:
-    flags = compile_flags(architecture, device_count(module))
+def compile_module(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+    flags = compile_flags(hardware, device_count(module))
     _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output)
     scheduled = ir.Module.parse(output.read_bytes())
-    run_passes(scheduled.operation, [PreallocateScratch()])
+    run_passes(
+        scheduled.operation, [PreallocateScratch("forward_one" if hardware.target == "cpu" else "step")]
+    )
     _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)

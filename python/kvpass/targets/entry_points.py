@@ -9,6 +9,9 @@ from kvpass.ir.diagnostics import describe
 from kvpass.ir.graph import functions, ops_in
 from kvpass.ir.signature import DECODER, EMBEDDER, roles
 from kvpass.ir.symbols import CACHE_DEVICE, append_symbols, render, symbol_name
+from kvpass.targets.choice import Hardware
+from kvpass.targets.gpu.architectures import Gpu
+from kvpass.targets.gpu.entry_points import define_step_kernels
 
 
 def _lower_torch(module: ir.Operation) -> None:
@@ -25,7 +28,7 @@ def _lower_torch(module: ir.Operation) -> None:
         ) from error
 
 
-def add_entry_points(module: ir.Operation, interface: Interface) -> None:
+def add_entry_points(module: ir.Operation, interface: Interface, hardware: Hardware) -> None:
     decoder = next(function for function in functions(module) if symbol_name(function) == DECODER)
     assert roles(decoder) == ["embeddings", "positions", "indices", "rows", "slots"]
     _lower_torch(module)
@@ -44,6 +47,14 @@ def add_entry_points(module: ir.Operation, interface: Interface) -> None:
         "position_limit": interface.context + interface.largest_shift,
         "slots": interface.max_sequences,
         "devices": interface.devices,
+        "shared": "attributes {iree.abi.stub, inlining_policy = #util.inline.never}",
         "longest_call": interface.ring_slack + 1 if interface.ring else None,
     }
-    append_symbols(module, render(__package__, "entry_points.mlir.j2", caches=caches, **values))
+    package = "gpu" if isinstance(hardware, Gpu) else "cpu"
+    calls = render(f"{__package__}.{package}", "forward.mlir.j2", **values)
+    if isinstance(hardware, Gpu):
+        define_step_kernels(module, interface, hardware)
+        calls += next(
+            op for op in ops_in(module) if symbol_name(op) == "steps"
+        ).get_asm()  # what the calls refer to
+    append_symbols(module, render(__package__, "entry_points.mlir.j2", caches=caches, calls=calls, **values))

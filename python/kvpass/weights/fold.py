@@ -54,7 +54,7 @@ def _is_root(value: ir.Value, constants: dict[ir.Value, str]) -> bool:
     return is_tensor(value) and is_needed(value)
 
 
-def _parameter_type(value: ir.Value) -> TensorType:
+def _narrowest_type(value: ir.Value) -> TensorType:
     tensor = type_of(value)
     is_f32_matrix = tensor.rank > 1 and tensor.dtype == "f32"
     return TensorType(tensor.shape, stored_dtype(value)) if is_f32_matrix else tensor
@@ -83,10 +83,14 @@ class FoldWeights:
     name: ClassVar[str] = "fold-weights"
     read_parameter: Callable[[str], torch.Tensor]
     archive: Path
+    widens_late: bool = True  # whether generated code may be given 16-bit weights to widen
 
     def run(self, module: ir.Operation) -> None:
         roots = constant_roots(functions(module))
-        types = {key: _parameter_type(values[0]) for key, values in roots.items()}
+        types = {
+            key: (_narrowest_type if self.widens_late else type_of)(values[0])
+            for key, values in roots.items()
+        }
         with ArchiveWriter(self.archive, {key: each.byte_size for key, each in types.items()}) as writer:
             for key in tqdm(
                 roots, "weights", leave=False, disable=None if log.isEnabledFor(logging.INFO) else True

@@ -1,1 +1,1 @@
-"""The CPU target: C kernels where they apply, generated code elsewhere."""
+"""The CPU target: the C kernels of lib/, linked into the module."""

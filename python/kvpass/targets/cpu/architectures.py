@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
+from typing import ClassVar
 
 from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.errors import KVPassError
@@ -17,6 +18,18 @@ class Architecture:
     machine: str
     llvm_cpu: str
     features: tuple[str, ...]
+    target: ClassVar[str] = "cpu"
+
+    @property
+    def flags(self) -> list[str]:
+        flags = [
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-cpu={self.llvm_cpu}",
+            "--iree-llvmcpu-debug-symbols=false",
+        ]
+        if kernels := self.kernel_object:
+            flags.append(f"--iree-hal-executable-object-search-path={kernels.parent}")
+        return flags
 
     @property
     def executable_format(self) -> str:

@@ -42,6 +42,10 @@ class Kernel:
     integers: list[str]
     floats: list[str]
 
+    @property
+    def short_name(self) -> str:
+        return self.name.removeprefix("kvpass_")
+
 
 _HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache"]
 _HEAD_INTEGERS = [
@@ -74,3 +78,5 @@ ATTEND = Kernel(
     [*_HEAD_INTEGERS, "window", "has_slopes", "has_sinks", "has_lse"],
     ["epsilon", "scale", "soft_cap"],
 )
+
+KERNELS = {each.short_name: each for each in (LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND)}

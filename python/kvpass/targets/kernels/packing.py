@@ -9,7 +9,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.parameters import stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
-from kvpass.targets.cpu.kernel_abi import PANEL, WEIGHT_ELEMENTS, Element
+from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element
 
 HALF = PANEL // 2
 

@@ -10,7 +10,7 @@ from kvpass.ir.graph import items_of, literal, name_of, produced_by
 from kvpass.ir.layout import is_row_per_token, numbered, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
-from kvpass.targets.cpu.kernel_abi import Activation, NormKind
+from kvpass.targets.kernels.abi import Activation, NormKind
 
 _ACTIVATIONS = {
     ("aten.silu",): Activation.SILU,

@@ -1,4 +1,4 @@
-"""Calls the C kernels from a module."""
+"""Calls the kernels from a module."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,25 +8,41 @@ from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
 from kvpass.ir.devices import affinity
-from kvpass.ir.symbols import append_symbols, render
 from kvpass.ir.tensors import TensorType, is_tensor
-from kvpass.targets.cpu.architectures import Architecture
-from kvpass.targets.cpu.kernel_abi import ROUNDS, Kernel
+from kvpass.targets.kernels.abi import Kernel
+
+EXECUTABLE = "kernels"
 
 
 @dataclass(frozen=True)
-class _Entry:
+class Binding:
+    size: int  # in bytes
+    per: int | None = None  # which of the call's sizes that is multiplied by; the first is the token count
+
+    @staticmethod
+    def of(tensor: ir.Type) -> "Binding":
+        size = prod(max(extent, 1) for extent in tensor.shape) * tensor.element_type.width // 8
+        return Binding(size, None if tensor.has_static_shape else 0)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One distinct call of a kernel, whose constants are built in."""
+
     name: str
-    kernel: Kernel
-    bindings: list[str]
+    kernel: str
+    bindings: Mapping[str, Binding]
     constants: Mapping[str, float]
+    sizes: int = 1
 
 
 class KernelCalls:
-    """Builds dispatches, and then the one executable that they all refer to."""
+    """Builds dispatches, and lists the entries of the one executable that they all refer to."""
 
-    def __init__(self) -> None:
-        self._entries: dict[str, _Entry] = {}
+    def __init__(self, workload: str | None) -> None:
+        """`workload` names the global that workgroups are counted from; None is the token count."""
+        self._workload = workload
+        self.entries: dict[str, Entry] = {}
 
     def call(
         self,
@@ -68,15 +84,17 @@ class KernelCalls:
         arguments = [builder.to_builtin(value) if is_tensor(value) else value for value in bound.values()]
         (tokens,) = builder.dynamic_sizes(arguments[0]) or [builder.index(prod(arguments[0].type.shape[:-1]))]
         index = ir.IndexType.get()
-        workers = builder.create(
-            "util.global.load", [index], [], {"global": ir.FlatSymbolRefAttr.get("workers")}
-        )
+        workload = tokens
+        if self._workload:
+            symbol = {"global": ir.FlatSymbolRefAttr.get(self._workload)}
+            workload = builder.create("util.global.load", [index], [], symbol).result
         argument_sizes = [tokens for argument in arguments if not argument.type.has_static_shape]
         result_sizes = [tokens for result in types if not result.has_static_shape]
-        groups = [[workers.result], [*arguments, tokens], argument_sizes, result_sizes]
-        entry = self._entry(kernel, [*bound, *output_names], constants)
+        groups = [[workload], [*arguments, tokens], argument_sizes, result_sizes]
+        tensors = zip([*bound, *output_names], [*(each.type for each in arguments), *types], strict=False)
+        entry = self._entry(kernel, {name: Binding.of(each) for name, each in tensors}, constants)
         attributes = {
-            "entry_points": [ir.SymbolRefAttr.get(["kernels", entry.name])],
+            "entry_points": [ir.SymbolRefAttr.get([EXECUTABLE, entry.name])],
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(group) for group in groups]),
             "tied_operands": [ir.IntegerAttr.get(index, tied)] * len(types),
             "stream.affinity": affinity(builder.device),
@@ -85,17 +103,8 @@ class KernelCalls:
             "flow.dispatch", types, [each for group in groups for each in group], attributes
         )
 
-    def _entry(self, kernel: Kernel, bindings: list[str], constants: Mapping[str, float]) -> _Entry:
-        key = repr((kernel.name, bindings, constants))
-        name = f"{kernel.name.removeprefix('kvpass_')}_{len(self._entries)}"
-        return self._entries.setdefault(key, _Entry(name, kernel, bindings, constants))
-
-    def define(self, module: ir.Operation, architecture: Architecture) -> None:
-        values = {
-            "entries": list(self._entries.values()),
-            "executable_format": architecture.executable_format,
-            "rounds": ROUNDS,
-            "object": architecture.object_name,
-        }
-        if self._entries:
-            append_symbols(module, render(__package__, "kernels.mlir.j2", **values))
+    def _entry(
+        self, kernel: Kernel, bindings: Mapping[str, Binding], constants: Mapping[str, float]
+    ) -> Entry:
+        entry = Entry(f"{kernel.short_name}_{len(self.entries)}", kernel.short_name, bindings, constants)
+        return self.entries.setdefault(repr((kernel.name, bindings, constants)), entry)

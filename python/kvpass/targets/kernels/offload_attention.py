@@ -8,12 +8,12 @@ from kvpass.ir.graph import module_of, produced_by, replace_op
 from kvpass.ir.layout import numbered
 from kvpass.ir.symbols import declare_cache, load_global, store_global
 from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, shape_of, type_of
-from kvpass.targets.cpu import kernel_abi
-from kvpass.targets.cpu.dispatch import KernelCalls
-from kvpass.targets.cpu.kernel_abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH, NormKind
-from kvpass.targets.cpu.offload_linear import fits_kernel
-from kvpass.targets.cpu.packing import biases_of, weight_of
-from kvpass.targets.cpu.patterns import Heads, Norm, match_norm, match_rotation
+from kvpass.targets.kernels import abi
+from kvpass.targets.kernels.abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH, NormKind
+from kvpass.targets.kernels.dispatch import KernelCalls
+from kvpass.targets.kernels.offload_linear import fits_kernel
+from kvpass.targets.kernels.packing import biases_of, weight_of
+from kvpass.targets.kernels.patterns import Heads, Norm, match_norm, match_rotation
 
 
 def _head_norm(heads: Heads) -> Norm | None:
@@ -85,7 +85,7 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         "ring": cache.ring,
         "epsilon": epsilon,
     }
-    inputs["cache"] = calls.update(builder, kernel_abi.WRITE_CACHE, inputs, constants, "cache")
+    inputs["cache"] = calls.update(builder, abi.WRITE_CACHE, inputs, constants, "cache")
     store_global(builder, declaration, inputs["cache"])
 
     inputs["head_map"] = builder.integers(attention.head_map)
@@ -104,7 +104,7 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         name: TensorType((1, DYNAMIC, heads * width))
         for name, width in zip(("out", "lse"), widths, strict=False)
     }
-    rows = calls.call(builder, kernel_abi.ATTEND, inputs, constants, outputs)
+    rows = calls.call(builder, abi.ATTEND, inputs, constants, outputs)
     by_token = [
         builder.view(row, (1, DYNAMIC, heads, width)) for row, width in zip(rows, widths, strict=True)
     ]

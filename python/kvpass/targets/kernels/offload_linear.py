@@ -11,11 +11,11 @@ from kvpass.ir.graph import name_of, produced_by, replace_op, users
 from kvpass.ir.layout import is_row_per_token, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, is_tensor, shape_of, type_of
-from kvpass.targets.cpu import kernel_abi
-from kvpass.targets.cpu.dispatch import KernelCalls
-from kvpass.targets.cpu.kernel_abi import Activation, NormKind
-from kvpass.targets.cpu.packing import Columns, biases_of, pack_biases, pack_weights, weight_of
-from kvpass.targets.cpu.patterns import both_orders, match_activation, match_norm, plain_row
+from kvpass.targets.kernels import abi
+from kvpass.targets.kernels.abi import Activation, NormKind
+from kvpass.targets.kernels.dispatch import KernelCalls
+from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, pack_weights, weight_of
+from kvpass.targets.kernels.patterns import both_orders, match_activation, match_norm, plain_row
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
         "has_residual": projection.residual is not None,
         "epsilon": norm.epsilon if norm else 0.0,
     }
-    replace_op(op, *calls.call(builder, kernel_abi.LINEAR, inputs, constants, {"out": type_of(op.result)}))
+    replace_op(op, *calls.call(builder, abi.LINEAR, inputs, constants, {"out": type_of(op.result)}))
     return True
 
 
@@ -130,5 +130,5 @@ def offload_embedding(op: ir.Operation, calls: KernelCalls) -> bool:
         "weight_type": element,
     }
     inputs = {"ids": ids, "weight": weight}
-    replace_op(op, *calls.call(builder, kernel_abi.EMBEDDING, inputs, constants, {"out": type_of(op.result)}))
+    replace_op(op, *calls.call(builder, abi.EMBEDDING, inputs, constants, {"out": type_of(op.result)}))
     return True

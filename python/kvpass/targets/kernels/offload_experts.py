@@ -9,11 +9,11 @@ from kvpass.ir.graph import name_of, produced_by, replace_op, users
 from kvpass.ir.layout import numbered, origin
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
-from kvpass.targets.cpu import kernel_abi
-from kvpass.targets.cpu.dispatch import KernelCalls
-from kvpass.targets.cpu.kernel_abi import Activation
-from kvpass.targets.cpu.packing import Columns, biases_of, pack_biases, pack_weights, weight_of
-from kvpass.targets.cpu.patterns import both_orders, match_activation
+from kvpass.targets.kernels import abi
+from kvpass.targets.kernels.abi import Activation
+from kvpass.targets.kernels.dispatch import KernelCalls
+from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, pack_weights, weight_of
+from kvpass.targets.kernels.patterns import both_orders, match_activation
 
 
 def _columns(value: ir.Value, device: int | None) -> Columns | None:
@@ -65,9 +65,7 @@ def _call(
         "input_rows": shape_of(inputs["input"])[-2],
         "has_experts": "experts" in inputs,
     }
-    return calls.call(
-        builder, kernel_abi.EXPERT_LINEAR, inputs | {"weight": weight}, constants, {"out": result}
-    )[0]
+    return calls.call(builder, abi.EXPERT_LINEAR, inputs | {"weight": weight}, constants, {"out": result})[0]
 
 
 def offload_experts(op: ir.Operation, calls: KernelCalls) -> bool:

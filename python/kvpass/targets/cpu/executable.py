@@ -1,0 +1,24 @@
+"""Links the C kernels that a module calls into one executable."""
+
+from collections.abc import Sequence
+
+from iree.compiler import ir
+
+from kvpass.ir.symbols import append_symbols, render
+from kvpass.targets.cpu.architectures import Architecture
+from kvpass.targets.kernels.abi import KERNELS, ROUNDS
+from kvpass.targets.kernels.dispatch import Entry
+
+
+def define_kernels(
+    module: ir.Operation, name: str, entries: Sequence[Entry], architecture: Architecture
+) -> None:
+    values = {
+        "name": name,
+        "entries": entries,
+        "kernels": KERNELS,
+        "executable_format": architecture.executable_format,
+        "rounds": ROUNDS,
+        "object": architecture.object_name,
+    }
+    append_symbols(module, render(__package__, "kernels.mlir.j2", **values))

@@ -1,0 +1,39 @@
+"""Builds the kernels that a module calls into one executable, for any of the GPU targets."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+from kvpass.ir.graph import functions, ops_in, terminator
+from kvpass.ir.symbols import append_symbols, render, symbol_name
+from kvpass.targets.gpu import attention, linear, steps
+from kvpass.targets.gpu.architectures import Gpu
+from kvpass.targets.gpu.workgroup import THREADS, Workgroup
+from kvpass.targets.kernels.dispatch import Entry
+
+
+def _panels(given: Any) -> int:
+    return linear.panels_of(given["width"], given["gated"])
+
+
+# Each kernel's body, and its workgroups along x and y, where `n` is the number of tokens.
+_KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int, str]]]] = {
+    "linear": (linear.linear, lambda given: (_panels(given), f"n ceildiv {linear.TILE_TOKENS}")),
+    "expert_linear": (linear.expert_linear, lambda given: (_panels(given), f"n * {given['choices']}")),
+    "embedding": (linear.embedding, lambda given: (1, "n")),
+    "write_cache": (attention.write_cache, lambda given: (given["kv_heads"], "n")),
+    "attend": (attention.attend, lambda given: (given["query_heads"], "n")),
+    "screen": (steps.screen, lambda given: (1, "1")),
+    "greedy": (steps.greedy, lambda given: (1, "1")),
+}
+
+
+def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], gpu: Gpu) -> None:
+    grids = [_KERNELS[entry.kernel][1](entry.constants) for entry in entries]
+    values = {"name": name, "entries": list(zip(entries, grids, strict=True)), "threads": THREADS}
+    append_symbols(module, render(__package__, "kernels.mlir.j2", **values))
+    executable = next(op for op in ops_in(module) if symbol_name(op) == name)
+    for function, entry in zip(functions(ops_in(executable, "builtin.module")[0]), entries, strict=True):
+        with ir.InsertionPoint(terminator(function)):
+            _KERNELS[entry.kernel][0](Workgroup(function, entry.bindings, entry.constants, gpu.converts_f16))

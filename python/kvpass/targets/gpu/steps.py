@@ -1,0 +1,42 @@
+"""The kernels around a call, which do on the device what a CPU module does on the host."""
+
+from kvpass.targets.gpu.attention import LOWEST
+from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, total
+from kvpass.targets.gpu.workgroup import THREADS, Workgroup
+
+
+def screen(group: Workgroup) -> None:
+    """If a number is out of range, gives lists with which nothing is written or misread, and a NaN flaw."""
+    given, (tokens, rows) = group.constants, group.sizes
+    limits = {
+        name: getattr(given, name) for name in ("tokens", "slots", "indices", "positions") if group.has(name)
+    }
+
+    def faults(name: str, count: Scalar, limit: Scalar | int) -> Scalar:
+        return total(
+            group.thread, count, THREADS, lambda at: (group.listed(name, at) < limit).select(0.0, 1.0)
+        )
+
+    own = sum((faults(name, tokens, limit) for name, limit in limits.items()), faults("rows", rows, tokens))
+    is_sound = group.reduce(own) < 0.5
+    for name, count, harmless in (("slots", tokens, 2**32 - 1), ("positions", tokens, 0), ("rows", rows, 0)):
+        with each_of(group.thread, count, THREADS) as at:
+            group.put_listed(f"safe_{name}", at, is_sound.select(group.listed(name, at), harmless))
+    with only_if(group.thread.equals(0)):
+        group.buffer("flaw", "i32")[0] = is_sound.select(0, 0x7FC00000)
+
+
+def greedy(group: Workgroup) -> None:
+    """The first of a row's largest logits; -1 if the row is not numbers."""
+    count, logits = group.constants.count, group.buffer("logits")
+
+    def keep_larger(at: Scalar, peak: Scalar, place: Scalar) -> list[Scalar]:
+        is_larger = logits[at] > peak
+        return [is_larger.select(logits[at], peak), is_larger.select(at.to_float(), place)]
+
+    peak, place = fold(group.thread, count, THREADS, [LOWEST, 0.0], keep_larger)
+    is_best = peak.equals(group.reduce(peak, Scalar.at_least))
+    best = group.reduce(is_best.select(place, float(count - 1)), Scalar.at_most)
+    is_number = (logits[0].bits_as("i32") & 0x7FFFFFFF) < 0x7F800001
+    with only_if(group.thread.equals(0)):
+        group.put_listed("token", 0, is_number.select(best.to_integer(), 2**32 - 1))
