@@ -1,19 +1,21 @@
 """Projections and embeddings. A workgroup takes one panel of 32 columns, for one token or a few.
 
-Four threads read a panel's row, 16 bytes or more each, and 32 such fours take the rows in turn. So the
-weights are read as one stream, and the sums meet in workgroup memory.
+Four threads read a panel's row, 16 bytes or more each, and further fours take the next rows, so the weights are
+read as one stream. The threads' sums then meet in workgroup memory.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from kvpass.targets.gpu.functions import activate, widen
 from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 from kvpass.targets.kernels.abi import PANEL, Element, NormKind
 
-TILE_TOKENS = 8
+# For several tokens, the threads form teams that take a few each. More would not fit in 16 KiB, which is all
+# the workgroup memory that Vulkan promises.
+_TEAMS, _TEAM_TOKENS = 4, 3
+TILE_TOKENS = _TEAMS * _TEAM_TOKENS
 _COLUMNS = 8  # of each thread
-_SLICES = THREADS * _COLUMNS // PANEL
 _STRIDE = PANEL + 1  # so that the threads' sums fall in different banks
 
 
@@ -35,68 +37,105 @@ def _place_of(column: Scalar, element: Element) -> Scalar:
     return column % (PANEL // 2) * 2 + column // (PANEL // 2) if element == Element.BF16_PAIRS else column
 
 
-def _input_row(group: Workgroup, row: Scalar) -> Callable[[Scalar], Scalar]:
-    """Gives the elements of one row, normalised."""
-    given, source = group.constants, group.buffer("input")
-    start, norm = row * given.depth, getattr(given, "norm", NormKind.NONE)
-    if norm == NormKind.NONE:
-        return lambda at: source[start + at]
+class _Tile:
+    """Some consecutive rows of the output. A thread has a part of the depth of each of its team's rows."""
 
-    def mean(term: Callable[[Scalar], Scalar]) -> Scalar:
-        own = total(group.thread, given.depth, THREADS, lambda at: term(source[start + at]))
-        return group.reduce(own) / float(given.depth)
+    def __init__(self, group: Workgroup, first: Scalar, end: Scalar, teams: int, team_rows: int) -> None:
+        self.group, self.given, self.first, self.end = group, group.constants, first, end
+        self.count, self.members = teams * team_rows, THREADS // teams
+        self.member, self.slices = group.thread % self.members, self.members // 4
+        self.own = [group.thread // self.members * team_rows + each for each in range(team_rows)]
+        self.sums = group.shared("sums", THREADS // 4 * _TEAM_TOKENS * _STRIDE)
 
-    weights, centre = group.buffer("norm_weights"), mean(lambda x: x) if norm == NormKind.LAYER else 0.0
-    factor = 1.0 / (mean(lambda x: (x - centre) * (x - centre)) + given.epsilon).apply("sqrt")
-    if norm == NormKind.RMS:
-        return lambda at: source[start + at] * factor * weights[at]
-    return lambda at: (source[start + at] - centre) * factor * weights[at] + weights[at + given.depth]
+    def means(self, terms: list[Callable[[Scalar], Scalar]]) -> list[Scalar]:
+        depth, starts = self.given.depth, [row * self.members for row in self.own]
+        for start, term in zip(starts, terms, strict=True):
+            self.sums[start + self.member] = total(self.member, depth, self.members, term)
+        self.group.barrier()
+        means = [
+            total(start, start + self.members, 1, self.sums.__getitem__) / float(depth) for start in starts
+        ]
+        self.group.barrier()
+        return means
 
+    def inputs(self, rows_per_input: int) -> list[Callable[[Scalar], Scalar]]:
+        """For each of the team's rows, a function that gives its input's elements, normalised."""
+        given, source, norm = (
+            self.given,
+            self.group.buffer("input"),
+            getattr(self.given, "norm", NormKind.NONE),
+        )
 
-def _finish(group: Workgroup, panel: Scalar, row: Scalar) -> None:
-    """Adds up one row's sums for this thread's column, and stores the result."""
-    given, sums, thread = group.constants, group.shared("sums", _SLICES * _STRIDE), group.thread
-    columns = PANEL // 2 if given.gated else PANEL
+        def reader(start: Scalar, centre: Scalar | None) -> Callable[[Scalar], Scalar]:
+            return lambda at: source[start + at] if centre is None else source[start + at] - centre
 
-    def product(column: Scalar) -> Scalar:
-        place = _place_of(column, given.weight_type)
-        summed = total(0, _SLICES, 1, lambda each: sums[each * _STRIDE + place])
-        return summed + group.buffer("bias")[panel * PANEL + column] if given.has_bias else summed
+        def squared(element: Callable[[Scalar], Scalar]) -> Callable[[Scalar], Scalar]:
+            return lambda at: element(at) * element(at)
 
-    column = group.x * columns + thread
-    with only_if((thread < columns) & (column < given.width)):
-        value, to = activate(given.activation, product(thread)), row * given.width + column
-        value = value * product(thread + PANEL // 2) if given.gated else value
-        group.buffer("out")[to] = value + group.buffer("residual")[to] if group.has("residual") else value
+        def normalised(element: Callable[[Scalar], Scalar], variance: Scalar) -> Callable[[Scalar], Scalar]:
+            factor, weights = (
+                1.0 / (variance + given.epsilon).apply("sqrt"),
+                self.group.buffer("norm_weights"),
+            )
+            if norm == NormKind.RMS:
+                return lambda at: element(at) * factor * weights[at]
+            return lambda at: element(at) * factor * weights[at] + weights[at + given.depth]
 
+        # A short last tile reads its last row again.
+        starts = [
+            (self.first + row).at_most(self.end - 1) // rows_per_input * given.depth for row in self.own
+        ]
+        elements = [reader(start, None) for start in starts]
+        if norm == NormKind.LAYER:
+            elements = list(map(reader, starts, self.means(elements)))
+        if norm == NormKind.NONE:
+            return elements
+        return list(map(normalised, elements, self.means(list(map(squared, elements)))))
 
-def _project(group: Workgroup, panel: Scalar, rows: Sequence[tuple[Scalar, Scalar]]) -> None:
-    """`rows` pairs each input row with its output row."""
-    depth, quarter, own_slice = group.constants.depth, group.thread % 4, group.thread // 4
-    inputs = [_input_row(group, source) for source, _ in rows]
+    def project(self, panel: Scalar, rows_per_input: int = 1) -> None:
+        depth, quarter, own_slice = self.given.depth, self.member % 4, self.member // 4
+        inputs = self.inputs(rows_per_input)
 
-    def accumulate(at: Scalar, *sums: Scalar) -> list[Scalar]:
-        weights = _weights(group, panel * depth + at, quarter)
-        products = (x * weight for x in [element(at) for element in inputs] for weight in weights)
-        return [each + product for each, product in zip(sums, products, strict=True)]
+        def accumulate(at: Scalar, *sums: Scalar) -> list[Scalar]:
+            weights = _weights(self.group, panel * depth + at, quarter)
+            products = (x * weight for x in [element(at) for element in inputs] for weight in weights)
+            return [each + product for each, product in zip(sums, products, strict=True)]
 
-    sums = fold(own_slice, depth, _SLICES, [0.0] * (_COLUMNS * len(rows)), accumulate)
-    for number, (_, row) in enumerate(rows):
-        for column, each in enumerate(sums[number * _COLUMNS : (number + 1) * _COLUMNS]):
-            group.shared("sums", _SLICES * _STRIDE)[own_slice * _STRIDE + quarter * _COLUMNS + column] = each
-        group.barrier()
-        _finish(group, panel, row)
-        group.barrier()
+        sums = iter(fold(own_slice, depth, self.slices, [0.0] * (_COLUMNS * len(inputs)), accumulate))
+        for row in self.own:
+            for column in range(_COLUMNS):
+                self.sums[(row * self.slices + own_slice) * _STRIDE + quarter * _COLUMNS + column] = next(
+                    sums
+                )
+        self.group.barrier()
+        self.finish(panel)
+
+    def finish(self, panel: Scalar) -> None:
+        group, given = self.group, self.given
+        columns = PANEL // 2 if given.gated else PANEL
+
+        def product(row: Scalar, column: Scalar) -> Scalar:
+            start = row * (self.slices * _STRIDE) + _place_of(column, given.weight_type)
+            summed = total(start, start + self.slices * _STRIDE, _STRIDE, self.sums.__getitem__)
+            return summed + group.buffer("bias")[panel * PANEL + column] if given.has_bias else summed
+
+        with each_of(group.thread, self.count * columns, THREADS) as item:
+            row, column = item // columns, item % columns
+            with only_if((self.first + row < self.end) & (group.x * columns + column < given.width)):
+                value = activate(given.activation, product(row, column))
+                value = value * product(row, column + PANEL // 2) if given.gated else value
+                to = (self.first + row) * given.width + group.x * columns + column
+                group.buffer("out")[to] = (
+                    value + group.buffer("residual")[to] if group.has("residual") else value
+                )
 
 
 def linear(group: Workgroup) -> None:
     (tokens,) = group.sizes
     with only_if(tokens.equals(1)):
-        _project(group, group.x, [(group.y, group.y)])
+        _Tile(group, group.y, tokens, 1, 1).project(group.x)
     with only_if(tokens > 1):
-        # A short last tile computes its last token again.
-        rows = [(group.y * TILE_TOKENS + each).at_most(tokens - 1) for each in range(TILE_TOKENS)]
-        _project(group, group.x, [(row, row) for row in rows])
+        _Tile(group, group.y * TILE_TOKENS, tokens, _TEAMS, _TEAM_TOKENS).project(group.x)
 
 
 def expert_linear(group: Workgroup) -> None:
@@ -104,7 +143,7 @@ def expert_linear(group: Workgroup) -> None:
     expert = group.listed("experts", row) if given.has_experts else row % given.choices
     with only_if(expert < given.matrices):
         panel = expert * panels_of(given.width, given.gated) + group.x
-        _project(group, panel, [(row // given.choices if given.input_rows == 1 else row, row)])
+        _Tile(group, row, row + 1, 1, 1).project(panel, given.choices // given.input_rows)
 
 
 def embedding(group: Workgroup) -> None:
