@@ -85,12 +85,20 @@ def test_at_the_largest_shift_the_tokens_held_start_again_from_position_0(tiny, 
     np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND)
 
 
-def test_refusals(tiny, talker, compiled):
+def test_sinks_must_leave_room_for_other_tokens(talker):
     with kvpass.load(talker) as model, pytest.raises(kvpass.KVPassError, match="from 0 to 94, not 95"):
         model.new_sequence(sink_tokens=95)
-    learned = kvpass.load(compiled(tiny("gpt2", num_key_value_heads=6, num_hidden_layers=1)))
-    with learned, pytest.raises(kvpass.KVPassError, match="positions that can be shifted"):
-        learned.new_sequence(sink_tokens=4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config"),
+    [("gpt2", {"num_key_value_heads": 6}), pytest.param("ministral3", {}, marks=pytest.mark.full)],
+    ids=["learned positions", "RoPE, and queries scaled by their position"],
+)
+def test_positions_that_cannot_be_shifted_are_refused(tiny, compiled, model_type, config):
+    model = kvpass.load(compiled(tiny(model_type, num_hidden_layers=1, **config)))
+    with model, pytest.raises(kvpass.KVPassError, match="positions that can be shifted"):
+        model.new_sequence(sink_tokens=4)
 
 
 @pytest.mark.full
