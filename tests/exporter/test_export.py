@@ -58,7 +58,7 @@ def test_exports_are_found_again_and_never_collide(tiny, monkeypatch):
 
 
 def test_the_hash_covers_every_option_and_the_tools(monkeypatch):
-    base = ExportOptions(Placement(), "cpu", find_architecture("portable"), "checkpoint", kernels=True)
+    base = ExportOptions(Placement(), find_architecture("portable"), "checkpoint", kernels=True)
     placements = {
         "devices": 2,
         "split": "tokens",

@@ -20,3 +20,14 @@
 
 // RUN: kvpass-opt %S/Inputs/layer.mlir --offload-to-kernels 2>&1 | FileCheck %s --check-prefix=UNCACHED
 // UNCACHED: no kernel takes kvpass.attention
+
+// RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache=context=50 --offload-to-kernels=target=vulkan \
+// RUN:   | FileCheck %s --check-prefix=VULKAN
+// The same calls, of kernels that are MLIR and never hold an f16.
+// VULKAN: flow.dispatch @kernels::@attend_
+// VULKAN: stream.executable private @kernels
+// VULKAN: memref<?xi16>
+// VULKAN-NOT: f16
+
+// RUN: not kvpass-opt %S/Inputs/layer.mlir --offload-to-kernels=target=cuda 2>&1 | FileCheck %s --check-prefix=CUDA
+// CUDA: error: on a GPU, attention needs a cache

@@ -46,6 +46,7 @@ class Interface:
     ring_slack: int = 0  # with rings, a call takes at most this many tokens and one
     rope_switch: int = 0  # the length beyond which the model changes its RoPE table; `context` stops there
     largest_shift: int = 0  # how much may be added to all of a sequence's positions, changing no logit
+    step_weight_bytes: int = 0  # what the kernels read of the weights for one token; 0 without kernels
 
 
 @dataclass(frozen=True)
@@ -114,17 +115,17 @@ def _is_required(each: Field) -> bool:
     return each.default is MISSING and each.default_factory is MISSING
 
 
-def _typed(expected: Any, value: Any, where: str) -> Any:
+def typed(expected: Any, value: Any, where: str) -> Any:
     if is_dataclass(expected) and isinstance(value, dict):
         given = [each for each in fields(expected) if each.name in value or _is_required(each)]
-        parts = {each.name: _typed(each.type, value.get(each.name), each.name) for each in given}
+        parts = {each.name: typed(each.type, value.get(each.name), each.name) for each in given}
         return expected(**parts)  # type: ignore[operator]
     if expected is not Any and type(value) is not (get_origin(expected) or expected):
         raise ValueError(f"{where} is missing or of the wrong type")
     if get_origin(expected) is list:
-        return [_typed(get_args(expected)[0], item, where) for item in value]
+        return [typed(get_args(expected)[0], item, where) for item in value]
     if get_origin(expected) is dict:
-        return {key: _typed(get_args(expected)[1], item, where) for key, item in value.items()}
+        return {key: typed(get_args(expected)[1], item, where) for key, item in value.items()}
     return value
 
 
@@ -160,9 +161,9 @@ def read_manifest(folder: Path) -> Manifest:
         values = _read_json(folder)
         if not isinstance(values, dict) or values.get("format") != FORMAT:
             raise KVPassError(f"{folder} is not a kvpass artifact")
-        if (version := _typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
+        if (version := typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
             raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
-        manifest: Manifest = _typed(Manifest, values, "the manifest")
+        manifest: Manifest = typed(Manifest, values, "the manifest")
     except (FileNotFoundError, NotADirectoryError) as error:
         raise KVPassError(f"{folder} is not a kvpass artifact: it has no {MANIFEST_FILE}") from error
     except (OSError, ValueError, RecursionError) as error:

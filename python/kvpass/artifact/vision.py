@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kvpass.artifact.manifest import Manifest, _typed, check_files
+from kvpass.artifact.manifest import Manifest, check_files, typed
 from kvpass.errors import KVPassError
 
 VISION_FILE = "vision.json"
@@ -28,7 +28,7 @@ def read_vision_settings(folder: Path, manifest: Manifest) -> VisionSettings:
         raise KVPassError("the model has no vision tower that kvpass compiles, so it takes no image")
     check_files(folder, manifest, [VISION_MODULE_FILE, VISION_WEIGHTS_FILE])
     try:
-        settings: VisionSettings = _typed(
+        settings: VisionSettings = typed(
             VisionSettings, json.loads((folder / VISION_FILE).read_bytes()), "it"
         )
     except (OSError, ValueError, RecursionError) as error:

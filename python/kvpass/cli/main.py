@@ -6,10 +6,17 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from kvpass.cli import chat, export, generate, plan, verify
+from kvpass.cli import bench, chat, export, generate, plan, verify
 from kvpass.errors import KVPassError
 
-COMMANDS = {"plan": plan, "export": export, "generate": generate, "chat": chat, "verify": verify}
+COMMANDS = {
+    "plan": plan,
+    "export": export,
+    "generate": generate,
+    "chat": chat,
+    "verify": verify,
+    "bench": bench,
+}
 
 
 def report_refusals(program: str, action: Callable[[], int], *, debug: bool = False) -> int:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
 from kvpass.cli.export import add_trust_argument
-from kvpass.cli.running import add_hardware_arguments
+from kvpass.cli.running import add_hardware_arguments, hardware_keywords
+from kvpass.runtime.comparison import Verdict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,21 +15,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokens", type=int, default=192, metavar="N", help="how many to compare (default: 192)"
     )
+    parser.add_argument(
+        "--save-reference",
+        action="store_true",
+        help="only store transformers' logits in DIR, for kvpass bench",
+    )
     add_hardware_arguments(parser)
     add_trust_argument(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
-    read_manifest(arguments.artifact)  # refuses a wrong folder before torch is imported
-    from kvpass.exporter.verify import verify
-
-    verdict = verify(
-        arguments.artifact,
-        arguments.model,
-        arguments.tokens,
-        arguments.threads,
-        bool(arguments.trust_remote_code),
-    )
+def print_verdict(verdict: Verdict) -> None:
     print(f"{'':16}{'largest logit error':>21}{'mean KL':>10}{'token agreement':>17}")
     for phase, result in verdict.phases.items():
         agreement = f"{result.agreeing_tokens}/{result.tokens}"
@@ -36,4 +32,18 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{'match' if verdict.matches else 'MISMATCH in the logits'} (bound: {verdict.bound})")
     if verdict.advice:
         print(verdict.advice)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    read_manifest(arguments.artifact)  # refuses a wrong folder before torch is imported
+    from kvpass.exporter.verify import Verifier
+
+    verifier = Verifier(
+        arguments.artifact, arguments.model, arguments.tokens, bool(arguments.trust_remote_code)
+    )
+    if arguments.save_reference:
+        print(verifier.save_reference())
+        return 0
+    verdict = verifier.verify(**hardware_keywords(arguments))
+    print_verdict(verdict)
     return 0 if verdict.matches else 1

@@ -53,6 +53,7 @@ from kvpass.targets.choice import Hardware
 from kvpass.targets.compile import compile_module
 from kvpass.targets.entry_points import add_entry_points
 from kvpass.targets.gpu.architectures import Gpu
+from kvpass.targets.offload import step_weight_bytes
 
 
 def _rewrite(module: ir.Operation, plan: Plan) -> None:
@@ -109,6 +110,7 @@ def run_pipeline(
             text = save_text_files(checkpoint, model, new)
             with stage("lowering"):
                 lower(module, weights, options, new / WEIGHTS_FILE)
+                interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
                 add_entry_points(module, interface, options.hardware)
                 caches = add_cache_access(module, plan)
             with stage("compiling"):

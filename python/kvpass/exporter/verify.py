@@ -1,8 +1,7 @@
 """Holds an artifact's logits against eager transformers in float32, run without a cache."""
 
 import logging
-from dataclasses import dataclass
-from itertools import accumulate, cycle, pairwise, takewhile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +10,29 @@ import torch
 import transformers
 
 from kvpass.artifact.manifest import TOKENIZER_FILE, Manifest, read_manifest
+from kvpass.artifact.reference import Reference
 from kvpass.artifact.vision import VISION_FILE
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import StoredWeights, load_model, refusing
 from kvpass.frontend.vision import as_pixel_values
 from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.comparison import (
+    DECODED_TOKENS,
+    LOGIT_BOUND,
+    Comparison,
+    Verdict,
+    compare,
+    compare_phases,
+    judge,
+)
 from kvpass.runtime.model import Model, load
 from kvpass.runtime.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-LOGIT_BOUND = 2e-3  # with an f32 cache
-KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4}
 _CACHE_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 _ALLOWANCE = 4  # times an error that the reference shows itself
-_CHUNK_LENGTHS = (5, 1, 18, 2, 37)
-_DECODED_TOKENS = 32
 _TEXT = (
     "The ferry left at 6:40, before the bakery had opened, and Marta counted the buoys as they passed: "
     "red, green, red. Why do harbours use those two colours? Her father, who had sailed for thirty years, "
@@ -38,58 +43,10 @@ _TEXT = (
 )
 
 
-@dataclass(frozen=True)
-class Comparison:
-    tokens: int
-    largest_error: float
-    mean_kl: float
-    agreeing_tokens: int
-    largest_regret: float  # how much less the reference likes the artifact's greedy token than its own
-
-
-@dataclass(frozen=True)
-class Verdict:
-    phases: dict[str, Comparison]
-    bound: str
-    matches: bool
-    advice: str | None = None
-
-
-def compare(logits: np.ndarray, reference: np.ndarray) -> Comparison:
-    own, expected = (torch.from_numpy(each).double().log_softmax(-1) for each in (logits, reference))
-    chosen = logits.argmax(-1)
-    return Comparison(
-        tokens=len(logits),
-        largest_error=float(np.abs(logits - reference).max()),
-        mean_kl=float((expected.exp() * (expected - own)).sum(-1).mean().clamp(min=0)),
-        agreeing_tokens=int((chosen == reference.argmax(-1)).sum()),
-        largest_regret=float((reference.max(-1) - reference[np.arange(len(chosen)), chosen]).max()),
-    )
-
-
 def _sample_ids(folder: Path, manifest: Manifest, count: int) -> list[int]:
     if TOKENIZER_FILE not in manifest.files:
         return list(np.random.default_rng(0).integers(manifest.interface.vocab_size, size=count).tolist())
     return Tokenizer(folder, manifest).encode(_TEXT * (count // 50 + 1), raw=True)[:count]
-
-
-def _run_phases(model: Model, ids: list[int]) -> dict[str, np.ndarray]:
-    """The logits of the last tokens that each way of feeding them gives."""
-    count, decoded = len(ids), min(_DECODED_TOKENS, (len(ids) + 1) // 2)
-    chunk_ends = takewhile(lambda end: end < count, accumulate(cycle(_CHUNK_LENGTHS)))
-    cuts = {
-        "prefill": [0, count],
-        "chunked prefill": [0, *chunk_ends, count],
-        "decode": range(count - decoded, count + 1),
-    }
-    logits = {}
-    for phase, ends in cuts.items():
-        with model.new_sequence() as sequence:
-            if ends[0]:
-                sequence.extend(ids[: ends[0]])
-            runs = [sequence.extend(ids[start:end], all_logits=True) for start, end in pairwise(ends)]
-            logits[phase] = np.concatenate(runs)
-    return logits
 
 
 def _reference_logits(reference: Any, ids: list[int], cache_dtype: torch.dtype | None = None) -> np.ndarray:
@@ -107,7 +64,7 @@ def _reference_logits(reference: Any, ids: list[int], cache_dtype: torch.dtype |
 def _image_phase(model: Model, reference: Any, ids: list[int]) -> dict[str, Comparison]:
     """The text after one tile of noise."""
     settings = model._images.settings
-    text = [token for token in ids if token != settings.image_token][:_DECODED_TOKENS]
+    text = [token for token in ids if token != settings.image_token][:DECODED_TOKENS]
     prompt = [settings.image_token] * settings.tokens_per_tile + text
     if len(prompt) > model.context:
         log.warning("the context is too short for an image, so the vision tower is not checked")
@@ -141,50 +98,51 @@ def _load_reference(manifest: Manifest, model: str | None, trust_remote_code: bo
     return reference
 
 
-def verify(
-    folder: Path,
-    model: str | None = None,
-    tokens: int = 192,
-    threads: int | None = None,
-    trust_remote_code: bool = False,
-) -> Verdict:
-    manifest = read_manifest(folder)
-    ids = _sample_ids(folder, manifest, min(whole_number(tokens, "--tokens", 1), manifest.interface.context))
-    reference = _load_reference(manifest, model, trust_remote_code)
-    expected = _reference_logits(reference, ids)
-    if expected.shape[1] != manifest.interface.logit_count:
-        raise KVPassError("the checkpoint and the artifact have different vocabularies")
-    with load(folder, threads=threads) as loaded:
-        phases = {
-            name: compare(each, expected[-len(each) :]) for name, each in _run_phases(loaded, ids).items()
-        }
-        if VISION_FILE in manifest.files:
-            phases |= _image_phase(loaded, reference, ids)
+class Verifier:
+    """Runs transformers on the artifact's checkpoint."""
 
-    kv_dtype = manifest.options["kv_dtype"]
-    if kv_dtype == "f32":
-        worst, bound = (
-            np.max([(each.largest_error, each.largest_regret) for each in phases.values()]),
-            LOGIT_BOUND,
+    def __init__(self, folder: Path, model: str | None, tokens: int, trust_remote_code: bool) -> None:
+        self._folder, self._manifest = folder, (manifest := read_manifest(folder))
+        self._kv_dtype = manifest.options["kv_dtype"]
+        self._ids = _sample_ids(
+            folder, manifest, min(whole_number(tokens, "--tokens", 1), manifest.interface.context)
         )
-        if worst > bound:
-            bound = max(
-                bound, _ALLOWANCE * float(np.abs(_reference_logits(reference.double(), ids) - expected).max())
-            )
-        return Verdict(phases, f"every logit within {bound:.2g}", bool(worst <= bound))
+        self._reference = _load_reference(manifest, model, trust_remote_code)
+        self._expected = _reference_logits(self._reference, self._ids)
+        if self._expected.shape[1] != manifest.interface.logit_count:
+            raise KVPassError("the checkpoint and the artifact have different vocabularies")
 
-    worst, bound, advice = np.max([each.mean_kl for each in phases.values()]), KL_BOUNDS[kv_dtype], None
-    if worst > bound:
-        rounded = _reference_logits(reference, ids, _CACHE_DTYPES[kv_dtype])
+    def save_reference(self) -> Path:
+        bound = self._logit_bound() if self._kv_dtype == "f32" else LOGIT_BOUND
+        return Reference(self._ids, self._expected, bound).write(self._folder, self._manifest)
+
+    def verify(self, **hardware: Any) -> Verdict:
+        with load(self._folder, **hardware) as loaded:
+            phases = compare_phases(loaded, self._ids, self._expected)
+            if VISION_FILE in self._manifest.files:
+                phases |= _image_phase(loaded, self._reference, self._ids)
+        verdict = judge(phases, self._kv_dtype)
+        if verdict.matches:
+            return verdict
+        if self._kv_dtype == "f32":
+            return judge(phases, "f32", self._logit_bound())
+        return replace(verdict, advice=self._advice(phases))
+
+    def _logit_bound(self) -> float:
+        own_error = np.abs(_reference_logits(self._reference.double(), self._ids) - self._expected).max()
+        return max(LOGIT_BOUND, _ALLOWANCE * float(own_error))
+
+    def _advice(self, phases: dict[str, Comparison]) -> str:
+        kv_dtype, rounded = (
+            self._kv_dtype,
+            _reference_logits(self._reference, self._ids, _CACHE_DTYPES[self._kv_dtype]),
+        )
         own = max(
-            compare(rounded[-each.tokens :], expected[-each.tokens :]).mean_kl for each in phases.values()
+            compare(rounded[-each.tokens :], self._expected[-each.tokens :]).mean_kl
+            for each in phases.values()
         )
-        advice = (
-            f"rounding transformers' own keys and values to {kv_dtype} gives a mean KL of {own:.1e}, "
-            + (
-                f"so this model does not bear a cache in {kv_dtype}: export it with --kv-dtype f32"
-                if worst <= _ALLOWANCE * own
-                else "so the cache's type does not explain the mismatch"
-            )
+        return f"rounding transformers' own keys and values to {kv_dtype} gives a mean KL of {own:.1e}, " + (
+            f"so this model does not bear a cache in {kv_dtype}: export it with --kv-dtype f32"
+            if np.max([each.mean_kl for each in phases.values()]) <= _ALLOWANCE * own
+            else "so the cache's type does not explain the mismatch"
         )
-    return Verdict(phases, f"mean KL at most {bound:.0e}", bool(worst <= bound), advice)

@@ -6,8 +6,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-import safetensors
-import safetensors.numpy
 
 from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError
@@ -45,6 +43,8 @@ def _checksum(tensors: Tensors) -> str:
 
 
 def _is_cache_file(path: Path) -> bool:
+    import safetensors  # here, so that a host without it can still run a model
+
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return bool((file.metadata() or {}).get("format") == FORMAT)
@@ -54,6 +54,8 @@ def _is_cache_file(path: Path) -> bool:
 
 
 def _write_whole(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None:
+    import safetensors.numpy
+
     try:
         if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_cache_file(path))):
             raise KVPassError(f"{path} exists and is not a saved cache; give another name")
@@ -80,6 +82,8 @@ def save_cache(sequence: "Sequence", path: Path) -> None:
 
 
 def _read(path: Path, manifest: Manifest) -> Tensors:
+    import safetensors
+
     try:
         if not path.is_file():
             raise KVPassError(f"cannot read {path}: there is no such file")

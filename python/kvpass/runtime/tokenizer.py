@@ -7,9 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-import tokenizers
-from tokenizers.decoders import DecodeStream
-
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, Manifest
 from kvpass.errors import KVPassError
 
@@ -58,6 +55,8 @@ class Tokenizer:
         self._backend, self._template = None, None
         try:
             if TOKENIZER_FILE in manifest.files:
+                import tokenizers  # here, so that a host without it can still run token ids
+
                 self._backend = tokenizers.Tokenizer.from_str(
                     (folder / TOKENIZER_FILE).read_text(encoding="utf-8-sig")
                 )
@@ -125,6 +124,8 @@ class Tokenizer:
         backend = self._backend
         if backend is None:
             return lambda token: ""
+        from tokenizers.decoders import DecodeStream
+
         # From a character's first byte: byte tokens decode as one run, and a broken start spoils it all.
         starts = range(max(len(prompt) - _DECODING_CONTEXT, 0), len(prompt))
         context = next((prompt[at:] for at in starts if "\ufffd" not in backend.decode(prompt[at:])), [])

@@ -8,6 +8,7 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from kvpass.ir.attention import ATTENTION, attention_ops
+from kvpass.ir.builder import to_attribute
 from kvpass.ir.devices import LOOKUP
 from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.experts import PROJECTIONS
@@ -24,6 +25,8 @@ from kvpass.targets.kernels.offload_experts import offload_experts
 from kvpass.targets.kernels.offload_linear import offload_embedding, offload_linear
 
 log = logging.getLogger(__name__)
+
+STEP_WEIGHT_BYTES = "kvpass.step_weight_bytes"
 
 _HEAVY_OPS = (ATTENTION, *PROJECTIONS, "aten.matmul", "aten.mm", "aten.bmm")
 
@@ -59,6 +62,7 @@ class OffloadToKernels:
                     offload_embedding(op, calls)
                 else:
                     projections += offload_linear(op, calls) or offload_experts(op, calls)
+        module.attributes[STEP_WEIGHT_BYTES] = to_attribute(calls.weight_bytes)
         if isinstance(hardware, Gpu):
             _check_what_is_left(module)
         if entries := list(calls.entries.values()):
@@ -78,3 +82,7 @@ class OffloadToKernels:
             Counter(f"{name_of(op)} at {describe(op.location)}" for op in heavy).items()
         ):
             log.info("%s: no kernel takes %s (%d in all)", self.name, what, count)
+
+
+def step_weight_bytes(module: ir.Operation) -> int:
+    return int(module.attributes[STEP_WEIGHT_BYTES].value) if STEP_WEIGHT_BYTES in module.attributes else 0

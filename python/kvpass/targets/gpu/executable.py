@@ -5,12 +5,15 @@ from typing import Any
 
 from iree.compiler import ir
 
+from kvpass.errors import KVPassError
 from kvpass.ir.graph import functions, ops_in, terminator
 from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.targets.gpu import attention, linear, steps
 from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 from kvpass.targets.kernels.dispatch import Entry
+
+_LARGEST_BUFFER = 2**31  # the kernels count in 32 bits
 
 
 def _panels(given: Any) -> int:
@@ -30,6 +33,12 @@ _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int
 
 
 def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], gpu: Gpu) -> None:
+    largest = max(binding.size for entry in entries for binding in entry.bindings.values())
+    if largest >= _LARGEST_BUFFER:
+        raise KVPassError(
+            f"a weight or a layer's cache takes {largest / 2**30:.1f} GiB, and a GPU kernel reaches less than 2; "
+            "use more --devices, or a smaller --context or --max-sequences"
+        )
     grids = [_KERNELS[entry.kernel][1](entry.constants) for entry in entries]
     values = {"name": name, "entries": list(zip(entries, grids, strict=True)), "threads": THREADS}
     append_symbols(module, render(__package__, "kernels.mlir.j2", **values))

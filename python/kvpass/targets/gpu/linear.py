@@ -1,7 +1,7 @@
 """Projections and embeddings. A workgroup takes one panel of 32 columns, for one token or a few.
 
-Four threads read a panel's row, 16 bytes or more each, and further fours take the next rows, so the weights are
-read as one stream. The threads' sums then meet in workgroup memory.
+Four threads read a panel's row, 16 bytes or more each, and further fours take the next rows, so the weights
+are read as one stream. The threads' sums then meet in workgroup memory.
 """
 
 from collections.abc import Callable

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.devices import affinity
 from kvpass.ir.tensors import TensorType, is_tensor
-from kvpass.targets.kernels.abi import Kernel
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, Kernel
 
 EXECUTABLE = "kernels"
 
@@ -43,6 +43,7 @@ class KernelCalls:
         """`workload` names the global that workgroups are counted from; None is the token count."""
         self._workload = workload
         self.entries: dict[str, Entry] = {}
+        self.weight_bytes = 0  # that the projections read for one token
 
     def call(
         self,
@@ -93,6 +94,9 @@ class KernelCalls:
         groups = [[workload], [*arguments, tokens], argument_sizes, result_sizes]
         tensors = zip([*bound, *output_names], [*(each.type for each in arguments), *types], strict=False)
         entry = self._entry(kernel, {name: Binding.of(each) for name, each in tensors}, constants)
+        if kernel in (LINEAR, EXPERT_LINEAR):
+            chosen = constants.get("choices", 1) / constants.get("matrices", 1)
+            self.weight_bytes += round(entry.bindings["weight"].size * chosen)
         attributes = {
             "entry_points": [ir.SymbolRefAttr.get([EXECUTABLE, entry.name])],
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(group) for group in groups]),

@@ -1,0 +1,46 @@
+"""reference.npz: transformers' logits, stored in an artifact for a host that cannot compute them."""
+
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from kvpass.artifact.manifest import Manifest
+from kvpass.errors import KVPassError
+
+REFERENCE_FILE = "reference.npz"
+
+
+@dataclass(frozen=True, eq=False)
+class Reference:
+    ids: list[int]
+    logits: np.ndarray
+    logit_bound: float
+
+    def write(self, folder: Path, manifest: Manifest) -> Path:
+        try:
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                np.savez(Path(scratch) / REFERENCE_FILE, export=manifest.hash, **vars(self))
+                return (Path(scratch) / REFERENCE_FILE).replace(folder / REFERENCE_FILE)
+        except OSError as error:
+            raise KVPassError(f"cannot write {folder / REFERENCE_FILE}: {error.strerror or error}") from error
+
+
+def read_reference(folder: Path, manifest: Manifest) -> Reference | None:
+    path, way_out = folder / REFERENCE_FILE, "store it again with kvpass verify --save-reference"
+    if not path.exists():
+        return None
+    try:
+        with np.load(path) as file:
+            export, stored = (
+                str(file["export"]),
+                Reference(file["ids"].tolist(), file["logits"], float(file["logit_bound"])),
+            )
+        fits = stored.logits.shape == (len(stored.ids), manifest.interface.logit_count)
+    except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise KVPassError(f"{path} is damaged ({error}); {way_out}") from error
+    if export != manifest.hash or not fits:
+        raise KVPassError(f"{path} is from another export; {way_out}")
+    return stored

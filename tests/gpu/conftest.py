@@ -1,0 +1,19 @@
+import functools
+import os
+
+import pytest
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.gpus import open_gpus
+
+
+@pytest.fixture(scope="session")
+def on_vulkan(compiled):
+    """`compiled`, for Vulkan. Mesa's software driver will do."""
+    try:
+        open_gpus("vulkan", 1, [])
+    except KVPassError as error:
+        (pytest.fail if os.environ.get("KVPASS_REQUIRE_VULKAN") else pytest.skip)(
+            f"no Vulkan device (Debian's mesa-vulkan-drivers has one): {error}"
+        )
+    return functools.partial(compiled, target="vulkan")

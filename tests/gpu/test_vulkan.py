@@ -1,0 +1,193 @@
+"""Modules that really run on Vulkan, against transformers."""
+
+import functools
+import resource
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import kvpass
+from kvpass.runtime.engine import Engine
+from support.commands import run_kvpass, run_tool
+from support.families import FAMILIES
+from support.matching import TINY_BOUND, assert_matches
+from support.tiny_models import VOCABULARY, load_reference, random_ids, reference_logits
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def family(tiny, name, **changes):
+    return tiny(FAMILIES[name][0], **FAMILIES[name][1] | changes)
+
+
+@pytest.fixture
+def artifact(tiny, on_vulkan):
+    return on_vulkan(tiny(), max_sequences=3)
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "options"),
+    [
+        ("llama", {}, {"max_sequences": 3}),
+        ("qwen3", {"dtype": torch.float16}, {"kv_repeat": 3, "devices": 2}),
+        ("mistral", {"dtype": torch.bfloat16}, {"devices": 2, "split": "tokens", "kv_repeat": 1}),
+        ("gpt2", {"dtype": torch.float16}, {"kv_dtype": "f16"}),
+        ("gpt_oss", {}, {}),
+        (
+            "falcon, multi-query",
+            {"dtype": torch.bfloat16},
+            {"devices": 2, "split": "tokens", "kv_dtype": "bf16"},
+        ),
+        *(
+            pytest.param(name, config, options, marks=pytest.mark.full)
+            for name, config, options in [
+                ("llama", {"head_dim": 150, "intermediate_size": 300}, {}),
+                ("gemma2", {}, {}),
+                ("codegen", {}, {}),
+                ("bloom", {}, {"devices": 4, "split": "tokens"}),
+                ("deepseek_v3", {}, {"devices": 2, "split": "tokens"}),
+            ]
+        ),
+    ],
+    ids=str,
+)
+def test_matches(tiny, on_vulkan, name, config, options):
+    assert_matches(on_vulkan, family(tiny, name, **config), **options)
+
+
+def test_more_keys_than_a_workgroup_has_threads(tiny, on_vulkan):
+    folder, ids = tiny(num_hidden_layers=1, max_position_embeddings=300), random_ids(300)
+    with kvpass.load(on_vulkan(folder)) as model, model.new_sequence() as sequence:
+        logits = sequence.extend(ids, all_logits=True)
+    np.testing.assert_allclose(logits, reference_logits(load_reference(folder), ids), rtol=0, atol=TINY_BOUND)
+
+
+def test_a_crop_a_batch_and_a_saved_cache(tiny, compiled, artifact, tmp_path):
+    texts = [random_ids(length, seed) for seed, length in enumerate((9, 20, 4))]
+    expected = [reference_logits(load_reference(tiny()), ids)[-1] for ids in texts]
+    with kvpass.load(artifact) as model:
+        sequences = [model.new_sequence() for _ in texts]
+        for sequence, ids in zip(sequences, texts, strict=True):
+            sequence.extend(ids[:-1] + random_ids(5, 7))
+            sequence.drop(5)
+        sequences[1].save(tmp_path / "saved")
+        np.testing.assert_allclose(
+            model.step(sequences, [ids[-1] for ids in texts]), expected, rtol=0, atol=TINY_BOUND
+        )
+    for folder in (artifact, compiled(tiny())):
+        with kvpass.load(folder) as model, model.restore(tmp_path / "saved") as sequence:
+            np.testing.assert_allclose(sequence.extend(texts[1][-1:]), expected[1], rtol=0, atol=TINY_BOUND)
+
+
+def test_greedy_decoding_brings_back_only_tokens(tiny, artifact, monkeypatch):
+    prompt, shapes, download = random_ids(6), [], Engine._download
+    monkeypatch.setattr(
+        Engine, "_download", lambda *given, **more: shapes.append(given[2]) or download(*given, **more)
+    )
+    expected = load_reference(tiny()).generate(torch.tensor([prompt]), max_new_tokens=9, do_sample=False)
+    with kvpass.load(artifact) as model:
+        assert prompt + [token.id for token in model.generate(prompt, max_tokens=9)] == expected[0].tolist()
+    assert shapes == [[1, VOCABULARY], *[[1]] * 8]
+
+
+@pytest.mark.parametrize("position", range(5))
+@pytest.mark.parametrize("number", [-1, 2**20, 2**32])
+def test_a_number_out_of_range_gives_nan_and_writes_nothing(artifact, position, number):
+    with kvpass.load(artifact) as model, model.new_sequence() as sequence:
+        sequence.extend([5, 6, 7])
+        expected, lists = sequence.extend([8]), [[1, 2], [0, 0], [0, 1], [0, 1], [0, 1]]
+        lists[position][1] = number
+        assert np.isnan(model._engine.forward(*lists)).all()
+        sequence.drop(1)
+        np.testing.assert_array_equal(sequence.extend([8]), expected)
+
+
+def test_stock_tools_and_turbines_entry_points(tiny, artifact):
+    expected = reference_logits(load_reference(tiny()), range(64))
+    done = run_tool("iree-run-module", "--flagfile=prefill.flags", cwd=artifact)
+    logits = done.stdout.partition("xf32=")[2].strip("[]\n").split()
+    np.testing.assert_allclose(
+        np.array(logits, float), expected[-1], rtol=0, atol=TINY_BOUND, err_msg=done.stderr
+    )
+    loading = (artifact / "decode.flags").read_text().splitlines()[:3]
+    done = run_tool(
+        "iree-run-module", *loading, "--function=run_initialize", "--input=1x4xi64=0,1,2,3", cwd=artifact
+    )
+    assert f"1x1xi64=[{expected[3].argmax()}]" in done.stdout, done.stderr
+
+
+BARE_HOST = """
+import runpy, sys
+
+class OnlyTheRuntime:
+    def find_spec(self, name, *_):
+        known = name.partition(".")[0] in {*sys.stdlib_module_names, "numpy", "ml_dtypes", "kvpass", "iree"}
+        if not known or name.startswith("iree.compiler"):
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, OnlyTheRuntime())
+runpy.run_module("kvpass", run_name="__main__")
+"""
+
+
+def test_bench_checks_and_times_with_only_the_runtime(artifact, tmp_path, capsys):
+    folder = shutil.copytree(artifact, tmp_path / "moved")
+    assert run_kvpass(capsys, "verify", folder, "--tokens", 20, "--device", "vulkan://0")[0] == 0
+    assert run_kvpass(capsys, "verify", folder, "--tokens", 20, "--save-reference")[0] == 0
+    done = run_tool(Path(sys.executable).name, "-c", BARE_HOST, "bench", folder, "--rounds", 1)
+    assert done.returncode == 0 and all(each in done.stdout for each in ("match (", "tokens/s", "GB/s")), (
+        done.stderr
+    )
+
+    stored = dict(np.load(folder / "reference.npz"))
+    np.savez(folder / "reference.npz", **stored | {"logits": stored["logits"] + 0.01})
+    status, report, _ = run_kvpass(capsys, "bench", folder)
+    assert status == 1 and "MISMATCH" in report and "tokens/s" not in report
+    np.savez(folder / "reference.npz", **stored | {"export": "another"})
+    assert "from another export" in run_kvpass(capsys, "bench", folder)[2]
+    (folder / "reference.npz").write_text("cut short")
+    assert "is damaged" in run_kvpass(capsys, "bench", folder)[2]
+
+
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [
+        ("vulkan://77", "cannot open vulkan://77; there is vulkan://0"),
+        ("cuda://0", "must be like vulkan://0"),
+        (["vulkan://0"] * 2, "give --device 1 times, not 2"),
+    ],
+)
+def test_bad_devices(artifact, device, message):
+    with pytest.raises(kvpass.KVPassError, match=message):
+        kvpass.load(artifact, device=device)
+
+
+def test_a_missing_driver(artifact, monkeypatch):
+    for variable in ("VK_ICD_FILENAMES", "VK_DRIVER_FILES"):
+        monkeypatch.setenv(variable, "absent.json")
+    done = run_tool("kvpass", "generate", artifact, "--prompt-ids", 1)
+    assert done.returncode == 2 and "needs a Vulkan driver" in done.stderr
+
+
+def test_too_little_memory(tiny, on_vulkan):
+    """The software driver takes the process's own memory, which is what is limited here."""
+    folder = on_vulkan(tiny(num_hidden_layers=8, head_dim=256), context=4096, max_sequences=64)
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_AS, (3 * 2**30, 3 * 2**30))
+    done = run_tool("kvpass", "generate", folder, "--prompt-ids", 1, preexec_fn=limit)
+    assert (
+        done.returncode == 2
+        and "too little memory: the plan gives a device 8,192 MiB of cache" in done.stderr
+    )
+
+
+@pytest.mark.full
+def test_smollm2_gives_transformers_greedy_tokens(on_vulkan):
+    ids = transformers.AutoTokenizer.from_pretrained(SMALL)("The sky is blue because")["input_ids"]
+    expected = load_reference(SMALL).generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)
+    with kvpass.load(on_vulkan(SMALL, kv_dtype="f16", context=256)) as model:
+        assert ids + [token.id for token in model.generate(ids, max_tokens=12)] == expected[0].tolist()
