@@ -77,6 +77,17 @@ def test_crops_and_steps(tiny, talker, tmp_path):
         np.testing.assert_allclose(sequence.extend(IDS[:9]), expected[8], rtol=0, atol=TINY_BOUND)
 
 
+def test_before_any_eviction_it_is_saved_like_any_other(mixed, compiled, tmp_path):
+    with kvpass.load(compiled(mixed, max_sequences=3)) as model:
+        sequence = model.new_sequence(sink_tokens=4)
+        sequence.extend(IDS[:CONTEXT])
+        sequence.truncate(40)
+        sequence.save(tmp_path / "cache")
+        logits = model.restore(tmp_path / "cache").extend(IDS[40:41])
+    expected = reference_logits(load_reference(mixed), IDS[:41])[-1]
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND)
+
+
 def test_at_the_largest_shift_the_tokens_held_start_again_from_position_0(tiny, talker):
     with kvpass.load(talker) as model:
         model._interface = replace(model._interface, largest_shift=12)

@@ -59,7 +59,7 @@ class Sequence:
             if self._evicted:
                 raise KVPassError("a sequence that has evicted tokens cannot be saved")
             if self._stored < max(self._floor, len(self._tokens)):
-                self._run([], 0)
+                self._model._append([(self, [], 0)])
             save_cache(self, file_path(path, "a saved cache"))
 
     def close(self) -> None:
