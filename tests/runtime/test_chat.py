@@ -1,11 +1,10 @@
 import io
-import itertools
 import re
 import shutil
 
 import pytest
 
-from kvpass.runtime.sampling import Sampler
+from kvpass.runtime.chat import Chat
 from support.commands import run_kvpass
 from support.streaming_llm import streaming_logits
 from support.texts import greedy
@@ -52,22 +51,26 @@ def test_a_full_context_stops_the_chat(chat, text):
 
 @pytest.mark.parametrize("end", [None, 60])
 def test_with_sink_tokens_it_goes_on(tiny, talker, chat, ending_at, monkeypatch, end):
-    chosen, choose = [], Sampler.choose  # the text leaves special tokens out
-    monkeypatch.setattr(Sampler, "choose", lambda *given: chosen.append(choose(*given)) or chosen[-1])
+    answers, answer = [], Chat.answer  # as ids, since the text leaves special tokens out
+
+    def recording(*given):
+        tokens = list(answer(*given))
+        answers.append([token.id for token in tokens])
+        return iter(tokens)
+
+    monkeypatch.setattr(Chat, "answer", recording)
     artifact = talker if end is None else ending_at(talker, end)
     text = "".join(f"w{turn} w2\n" for turn in range(20))
-    status, answers, _ = chat(text, "--max-tokens", 12, "--sink-tokens", 4, artifact=artifact)
-    assert (status, len(answers)) == (0, 20)
+    status, lines, _ = chat(text, "--max-tokens", 12, "--sink-tokens", 4, artifact=artifact)
+    assert (status, len(lines)) == (0, 20)
 
-    transcript, rows, tokens = [100], [], iter(chosen)
-    for turn in range(20):
+    transcript, rows, chosen = [100], [], []
+    for turn, ids in enumerate(answers):
         transcript += [turn, 2, 7]
-        for token in itertools.islice(tokens, 12):
-            rows.append(len(transcript) - 1)
-            if token == end:
-                break
-            transcript.append(token)
-        transcript.append(8)
+        choices = [*ids, end][:12]
+        rows += range(len(transcript) - 1, len(transcript) - 1 + len(choices))
+        chosen += choices
+        transcript += [*ids, 8]
     assert len(transcript) > 150 and (end is None or end in chosen[-50:])
     assert chosen == streaming_logits(load_reference(tiny()), transcript, 96, 4, 5)[rows].argmax(-1).tolist()
 

@@ -76,7 +76,9 @@ def test_both_caches_are_cropped_after_a_rejection(tiny, blurred, model, draft, 
 
 def test_a_draft_reads_each_token_once(model, draft, proposals, monkeypatch):
     lengths, append = [], draft._append
-    monkeypatch.setattr(draft, "_append", lambda runs: lengths.append(len(runs[0][1])) or append(runs))
+    monkeypatch.setattr(
+        draft, "_append", lambda runs, *rest: lengths.append(len(runs[0][1])) or append(runs, *rest)
+    )
     list(model.generate(PROMPT, max_tokens=70, draft=draft))
     assert lengths[0] == len(PROMPT) and max(lengths[1:]) <= 2
 
