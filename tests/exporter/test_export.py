@@ -69,7 +69,7 @@ def test_the_hash_covers_every_option_and_the_tools(monkeypatch):
     }
     variants = [replace(base, placement=Placement(**{key: value})) for key, value in placements.items()]
     variants += [base, replace(base, weights="f16"), replace(base, kernels=False)]
-    variants.append(replace(base, architecture=replace(base.architecture, name="other")))
+    variants.append(replace(base, hardware=replace(base.hardware, name="other")))
     hashes = [export_hash("model", each) for each in variants] + [export_hash("another", base)]
     monkeypatch.setattr("importlib.metadata.version", lambda tool: "0")
     assert len({*hashes, export_hash("model", base)}) == len(hashes) + 1

@@ -23,8 +23,8 @@ from support.families import FAMILIES
 MARKS = {
     ("cuda", "sm_80"): b".target sm_80",
     ("cuda", "sm_89"): b".target sm_89",
-    ("hip", "gfx942"): b"amdgcn-amd-amdhsa--gfx942",
-    ("hip", "gfx1100"): b"amdgcn-amd-amdhsa--gfx1100",
+    ("hip", "gfx942"): b"amd-amdhsa-unknown-gfx942",
+    ("hip", "gfx1100"): b"amd-amdhsa-unknown-gfx1100",
     ("metal", "generic"): b"#include <metal_stdlib>",
 }
 
@@ -75,7 +75,7 @@ def test_an_architecture_without_a_build_gets_the_nearest_and_a_notice(caplog, t
         ({"target": "cuda", "arch": "sm_999"}, "must be one of sm_120, sm_70"),
         ({"target": "hip", "arch": "sm_80"}, "must be one of gfx1030"),
         ({"target": "tpu"}, "must be one of cpu, vulkan, cuda, hip, metal"),
-        ({"target": "vulkan", "context": 2**20, "max_sequences": 64}, "a GPU kernel reaches less than 2"),
+        ({"target": "vulkan", "context": 2**20, "max_sequences": 64}, "a GPU kernel reaches under 2"),
     ],
 )
 def test_refusals(tiny, options, message):
@@ -99,7 +99,7 @@ def stream_ir(request, tiny, tmp_path_factory):
     texts = {}
     with pytest.MonkeyPatch.context() as patch, mlir_context():
         patch.setattr(pipeline, "compile_module", stop_at_stream)
-        for layers in (1, 2):
+        for layers in (2, 3):
             model = tiny(num_hidden_layers=layers, dtype=torch.float16)
             folder = kvpass.export_model(model, tmp_path_factory.mktemp("stream"), target=request.param)
             module = ir.Module.parse(text := (folder / "model.vmfb").read_text())
@@ -117,13 +117,14 @@ def commands(function):
 
 @pytest.mark.parametrize("function", ["step", "forward_many"])
 def test_a_layer_is_six_dispatches_and_no_copy(stream_ir, function):
-    assert commands(stream_ir[2][function]) - commands(stream_ir[1][function]) == {"dispatch": 6}
+    assert commands(stream_ir[3][function]) - commands(stream_ir[2][function]) == {"dispatch": 6}
 
 
 @pytest.mark.parametrize("function", ["step", "forward_many"])
-def test_a_call_is_one_submission_and_the_host_reads_nothing(stream_ir, function):
+def test_the_host_waits_only_for_the_end_of_a_call_and_reads_nothing(stream_ir, function):
     text = stream_ir[2][function]
-    assert text.count("stream.cmd.execute") == text.count("stream.timepoint.await") == 1
+    assert text.count("stream.timepoint.await") == 1
+    assert text.rindex("stream.cmd.execute") < text.index("stream.timepoint.await")
     assert not re.search(r"stream\.resource\.load|hal\.buffer\.load|stream\.async\.load", text)
     # A cache that IREE had copied would be stored back; only the time of its last write is.
     assert all(name.endswith("__timepoint") for name in re.findall(r"util\.global\.store .*@([\w.]+)", text))

@@ -37,6 +37,7 @@ def artifact(tiny, on_vulkan):
         ("qwen3", {"dtype": torch.float16}, {"kv_repeat": 3, "devices": 2}),
         ("mistral", {"dtype": torch.bfloat16}, {"devices": 2, "split": "tokens", "kv_repeat": 1}),
         ("gpt2", {"dtype": torch.float16}, {"kv_dtype": "f16"}),
+        ("llama", {"head_dim": 150, "num_hidden_layers": 1}, {"kv_dtype": "f16"}),
         ("gpt_oss", {}, {}),
         (
             "falcon, multi-query",

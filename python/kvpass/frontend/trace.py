@@ -48,7 +48,7 @@ class _CacheLessCall(torch.nn.Module):
 
         def swap(module: Any, arguments: Any, result: Any) -> Any:
             looked_up.append(result)
-            return embeddings
+            return embeddings.clone()  # some models go on to change it in place
 
         # Without a padding mask, transformers would read the positions as packed sequences.
         padding = torch.ones(embeddings.shape[:2], dtype=torch.int64)

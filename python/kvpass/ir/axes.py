@@ -24,9 +24,10 @@ POINTWISE = frozenset(
     div.Scalar div.Scalar_mode div.Tensor div.Tensor_mode elu eq.Scalar eq.Tensor erf exp expm1 floor
     full_like ge.Scalar ge.Tensor gelu gt.Scalar gt.Tensor hardtanh le.Scalar le.Tensor leaky_relu log log1p
     logical_and logical_not logical_or lt.Scalar lt.Tensor masked_fill.Scalar masked_fill.Tensor maximum
-    minimum mish mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg ones_like pow.Scalar pow.Tensor_Scalar
-    pow.Tensor_Tensor reciprocal relu remainder.Scalar rsqrt rsub.Scalar sigmoid silu sin softplus sqrt
-    square sub.Scalar sub.Tensor tanh to.dtype where.ScalarOther where.ScalarSelf where.self zeros_like
+    max.other min.other minimum mish mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg ones_like pow.Scalar
+    pow.Tensor_Scalar pow.Tensor_Tensor reciprocal relu remainder.Scalar rsqrt rsub.Scalar sigmoid silu sin
+    softplus sqrt square sub.Scalar sub.Tensor tanh to.dtype where.ScalarOther where.ScalarSelf where.self
+    zeros_like
     """.split()  # noqa: SIM905
 ) | {ALL_REDUCE}
 

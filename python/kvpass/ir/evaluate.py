@@ -36,6 +36,8 @@ def evaluate(
         if name_of(op) == PARAMETER and read_parameter is not None:
             values[op.result] = read_parameter(key_of(op))
             continue
+        if name_of(op) == PARAMETER:
+            raise RefusalError(op, f"it depends on the weight {key_of(op)}")
         if any(operand not in values for operand in op.operands):
             raise RefusalError(op, f"{name_of(op)} depends on the function's inputs")
         arguments = [values[operand] for operand in op.operands]

@@ -70,8 +70,9 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
             for fact, source in reader.sources.items():
                 sources.setdefault(fact, []).append(source)
     if not cached:
+        others = " or ".join(sorted({kind.uncached for kind in kinds if kind.uncached}))
         raise KVPassError(
-            f"by {' and '.join(kind_sources)}, no layer has attention with a KV cache of its own"
+            f"by {' and '.join(kind_sources)}, no layer has attention with a KV cache of its own: all are {others}"
         )
 
     context = None

@@ -65,4 +65,6 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
         raise KVPassError(
             f"the artifact is for {target}, which needs {_NEEDS[target]}: {reason_of(error)}"
         ) from error
-    return [_open(driver, target, uri) for uri in uris]
+    # Once each: two Vulkan devices wake each other's queues in a race, which Mesa reports as a lost device.
+    opened = {uri: _open(driver, target, uri) for uri in dict.fromkeys(uris)}
+    return [opened[uri] for uri in uris]

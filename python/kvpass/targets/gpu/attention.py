@@ -24,7 +24,7 @@ class _Token:
         slot, self.index = group.listed("slots", group.y), group.listed("indices", group.y)
         limit = 2**30 if given.ring else given.capacity * given.token_parts
         self.is_in_cache = (slot < given.slot_count) & (self.index < limit)
-        cached_width = given.key_width + (0 if given.latent else given.value_width)
+        self.cached_width = cached_width = given.key_width + (0 if given.latent else given.value_width)
         self.row = group.y * (given.query_heads * given.key_width + given.kv_heads * cached_width)
         self._keys = (slot * given.kv_heads + kv_head) * (given.capacity * cached_width)
         self._cache = group.buffer("cache", "f32" if given.cache_type == Element.F32 else "i16")
@@ -88,16 +88,18 @@ def write_cache(group: Workgroup) -> None:
     key = token.prepared(group.x + given.query_heads, is_key=True)
     with only_if(token.is_in_cache & (token.index % given.token_parts).equals(given.token_part)):
         row = token.index // given.token_parts % given.capacity
-        with each_of(group.thread, given.key_width, THREADS) as at:
-            token.store(token.key_at(row, at), key(at))
-        if not given.latent:
-            start = (
-                token.row
-                + (given.query_heads + given.kv_heads) * given.key_width
-                + group.x * given.value_width
-            )
-            with each_of(group.thread, given.value_width, THREADS) as at:
-                token.store(token.value_at(row, at), group.buffer("qkv")[start + at])
+        values = (
+            token.row + (given.query_heads + given.kv_heads) * given.key_width + group.x * given.value_width
+        )
+        # One loop for both: Mesa's software driver loses the 16-bit stores of a second.
+        with each_of(group.thread, token.cached_width, THREADS) as at:
+            column = at.at_most(given.key_width - 1)
+            place, element = token.key_at(row, column), key(column)
+            if not given.latent:
+                is_key, column = at < given.key_width, at.at_least(given.key_width) - given.key_width
+                place = is_key.select(place, token.value_at(row, column))
+                element = is_key.select(element, group.buffer("qkv")[values + column])
+            token.store(place, element)
 
 
 def _score(token: _Token, row: Scalar) -> Scalar:

@@ -36,7 +36,7 @@ def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], gp
     largest = max(binding.size for entry in entries for binding in entry.bindings.values())
     if largest >= _LARGEST_BUFFER:
         raise KVPassError(
-            f"a weight or a layer's cache takes {largest / 2**30:.1f} GiB, and a GPU kernel reaches less than 2; "
+            f"a weight or a layer's cache takes {largest / 2**30:.1f} GiB, but a GPU kernel reaches under 2; "
             "use more --devices, or a smaller --context or --max-sequences"
         )
     grids = [_KERNELS[entry.kernel][1](entry.constants) for entry in entries]
