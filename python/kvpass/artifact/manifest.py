@@ -21,6 +21,7 @@ PARAMETER_SCOPE = "model"
 ENTRY_POINTS = {
     "forward": "(tokens, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "forward_one": "(tokens, slots, indices, positions, rows: 1xi64) -> 1xVxf32",
+    "forward_many": "(tokens, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "embed": "(tokens: ?xi64) -> ?xExf32",
     "forward_embeddings": "(embeddings: ?xExf32, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "cache_bytes": "() -> one integer per device",

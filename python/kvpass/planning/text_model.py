@@ -135,7 +135,9 @@ def _check_is_decoder(whole: Any, text: Any) -> None:
         raise _encoder_decoder(whole.model_type)
     if not (config_classes.generates_text(type(whole)) or config_classes.generates_text(known)):
         raise _no_decoder(whole.model_type)
-    if _RECURRENT_NAME.search(known.model_type) and "num_key_value_heads" not in config_classes.declared_types(known):
+    if _RECURRENT_NAME.search(
+        known.model_type
+    ) and "num_key_value_heads" not in config_classes.declared_types(known):
         raise _no_attention(known.model_type)
     # BERT and its kin have a causal head too, which is causal only with this flag.
     needs_flag = config_classes.fills_masks(known) or known.model_type == "bert-generation"

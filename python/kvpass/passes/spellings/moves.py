@@ -193,7 +193,9 @@ def _unpacked(op: ir.Operation) -> Replacement:
 PATTERNS: dict[str, Pattern] = {
     **for_each("alias clone contiguous detach expand expand_as lift_fresh_copy", _copy),
     **for_each("to.device to.dtype to.dtype_layout to.other _to_copy type_as", _conversion),
-    **for_each("view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int squeeze.dims", _view),
+    **for_each(
+        "view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int squeeze.dims", _view
+    ),
     **for_each("transpose.int t mT", _transpose),
     "aten.cat": _cat,
     "aten.copy": _overwrite,
