@@ -72,7 +72,8 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
     if not cached:
         others = " or ".join(sorted({kind.uncached for kind in kinds if kind.uncached}))
         raise KVPassError(
-            f"by {' and '.join(kind_sources)}, no layer has attention with a KV cache of its own: all are {others}"
+            f"by {' and '.join(kind_sources)}, no layer has attention with a KV cache of its own: "
+            f"all are {others}"
         )
 
     context = None
