@@ -116,33 +116,35 @@ def _is_along_keys(op: ir.Operation, position: int) -> bool:
 def _without_peak(scores: ir.Value) -> ir.Value:
     """Subtracting each row's largest score does not change its softmax."""
     lowered = produced_by(scores, "aten.sub.Tensor")
-    peak = lowered and produced_by(lowered.operands[1], "aten.max.dim", "aten.amax")
-    is_own_peak = (
-        lowered
-        and peak
-        and peak.operands[0] == lowered.operands[0]
-        and peak.results[0] == lowered.operands[1]
-    )
-    if lowered and peak and is_own_peak and _is_along_keys(peak, 1) and literal(peak.operands[2]) is True:
-        return lowered.operands[0]
-    return scores
+    if lowered is None or (peak := produced_by(lowered.operands[1], "aten.max.dim", "aten.amax")) is None:
+        return scores
+    is_own_peak = [peak.operands[0], peak.results[0]] == list(lowered.operands[:2])
+    is_by_row = _is_along_keys(peak, 1) and literal(peak.operands[2]) is True
+    return lowered.operands[0] if is_own_peak and is_by_row else scores
 
 
-def _split_off_sinks(joined: ir.Value, cut: ir.Operation) -> tuple[ir.Value, tuple[ir.Value, list[int]]]:
-    """softmax(cat(scores, sinks))[..., :-1]: the scores, and a constant with each head's element of it."""
+def _split_off_sinks(joined: ir.Value, cut: ir.Operation) -> tuple[ir.Value, ir.Value]:
+    """softmax(cat(scores, sinks))[..., :-1]: the scores, and the sinks' column."""
     cat = produced_by(joined, "aten.cat")
     drops_last = _is_along_keys(cut, 1) and [*map(literal, cut.operands[2:])] in ([0, -1, 1], [None, -1, 1])
     if cat is None or not drops_last or not _is_along_keys(cat, 1) or len(items_of(cat.operands[0])) != 2:
         raise NoMatchError("only a part of it is used")
     scores, column = items_of(cat.operands[0])
-    expand = produced_by(column, "aten.expand")
-    sinks = column if expand is None else expand.operands[0]
-    if not is_constant(sinks) or shape_of(column)[-2:] != (DYNAMIC, 1) or type_of(sinks).dtype != "f32":
+    is_column = shape_of(column)[-2:] == (DYNAMIC, 1) and type_of(column).dtype == "f32"
+    if not is_column or not is_constant(_before_expanding(column)):
         raise NoMatchError("its last column is not one constant for each head")
-    return _skip_batch_reshapes(scores), (
-        sinks,
-        np.broadcast_to(numbered(sinks), per_token(shape_of(column))).ravel().tolist(),
-    )
+    return _skip_batch_reshapes(scores), column
+
+
+def _before_expanding(value: ir.Value) -> ir.Value:
+    expand = produced_by(value, "aten.expand")
+    return value if expand is None else expand.operands[0]
+
+
+def _for_each_head(builder: Builder, column: ir.Value) -> ir.Value:
+    source = _before_expanding(column)
+    elements = np.broadcast_to(numbered(source), per_token(shape_of(column)))
+    return builder.take(builder.view(source, (numbered(source).size,)), 0, elements.ravel().tolist())
 
 
 def _additive(builder: Builder, mask: _Mask) -> ir.Value:
@@ -204,6 +206,6 @@ def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
         scale=scores.factor * query_factor * key_factor,
         original_kv_heads=0,
         soft_cap=scores.soft_cap,
-        sinks=sinks and builder.take(builder.view(sinks[0], (numbered(sinks[0]).size,)), 0, sinks[1]),
+        sinks=None if sinks is None else _for_each_head(builder, sinks),
         mask=reduce(builder.add, masks) if masks else None,
     )
