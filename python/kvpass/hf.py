@@ -48,7 +48,9 @@ class KVPassModelForCausalLM(transformers.PreTrainedModel, transformers.Generati
         cls, model: str | os.PathLike[str], *, threads: int | None = None, device: Any = None, **options: Any
     ) -> Self:
         """`model` is an artifact, or a hub id or a folder, which is exported with `options`."""
-        return cls(load(find_artifact(model, **options), threads=threads, device=device))
+        return cls(
+            load(find_artifact(model, **options), threads=threads, device=None if device == "cpu" else device)
+        )
 
     def save_pretrained(self, *arguments: object, **keywords: object) -> None:
         raise KVPassError(f"the model is the artifact {self._model._folder}; copy that folder")

@@ -219,7 +219,7 @@ def test_bad_options(tiny, tmp_path, capsys, flags, message):
             ),
             "no use for lm_head.bias",
         ),
-        (lambda folder: edit_config(folder, model_type="homemade"), "own code is not run"),
+        (lambda folder: edit_config(folder, model_type="homemade"), "no model of type 'homemade'"),
         (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
     ],
 )
@@ -241,7 +241,12 @@ def test_weights_that_f16_cannot_hold(own_checkpoint):
         ("gpt2", {}, {"context": 97}, "learned only 96 positions; use --context 96"),
         ("gptj", {"rotary_dim": 4}, {"context": 97}, "only 96 positions; use --context 96"),
         ("mpt", {"max_seq_len": 96}, {"context": 97}, "another path for 97 tokens"),
-        ("falcon", {"alibi": True}, {}, r"not in proportion to the distance.*modeling_falcon.py:\d+"),
+        (
+            "falcon",
+            {"alibi": True},
+            {"context": 400},
+            r"not in proportion to the distance.*modeling_falcon.py:\d+",
+        ),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "does not count its positions from 0"),
         ("mistral", {"sliding_window": 32768}, {"context": 131072}, "too long to check"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "lfm2 has recurrent layers"),

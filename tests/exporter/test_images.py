@@ -20,7 +20,7 @@ TEMPLATE = (
 
 
 def picture(path, size, colour="red"):
-    image = Image.new("RGB", size, "white")
+    image = Image.new("RGBA", size, (0, 0, 0, 0))
     ImageDraw.Draw(image).ellipse(
         [size[0] * 0.4, size[1] * 0.1, size[0] * 0.4 + size[1] * 0.8, size[1] * 0.9], fill=colour
     )
@@ -34,6 +34,7 @@ def llava(tmp_path_factory):
     words = {f"w{number}": number for number in range(image_token)} | {"<image>": image_token}
     backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
     backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.post_processor = tokenizers.processors.TemplateProcessing("w1 $A", special_tokens=[("w1", 1)])
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessorPil(size={"shortest_edge": 24}, crop_size={"height": 24, "width": 24}),
         transformers.TokenizersBackend(

@@ -16,7 +16,7 @@ from kvpass.runtime.engine import Engine
 from support.commands import run_kvpass, run_tool
 from support.families import FAMILIES
 from support.matching import TINY_BOUND, assert_matches
-from support.tiny_models import VOCABULARY, load_reference, random_ids, reference_logits
+from support.tiny_models import load_reference, random_ids, reference_logits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -93,7 +93,10 @@ def test_greedy_decoding_brings_back_only_tokens(tiny, artifact, monkeypatch):
     expected = load_reference(tiny()).generate(torch.tensor([prompt]), max_new_tokens=9, do_sample=False)
     with kvpass.load(artifact) as model:
         assert prompt + [token.id for token in model.generate(prompt, max_tokens=9)] == expected[0].tolist()
-    assert shapes == [[1, VOCABULARY], *[[1]] * 8]
+        lists = [prompt, [0] * 6, range(6), range(6), [5, 1, 3]]
+        best = reference_logits(load_reference(tiny()), prompt).argmax(-1)
+        assert model._engine.choose(*lists).tolist() == best[lists[-1]].tolist()
+    assert shapes == [*[[1]] * 9, [3]]
 
 
 @pytest.mark.parametrize("position", range(5))

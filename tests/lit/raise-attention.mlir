@@ -142,7 +142,6 @@ func.func @filled(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
 !scores = !torch.vtensor<[1,4,?,?],f32>
 !mask = !torch.vtensor<[1,1,?,?],f32>
 !bits = !torch.vtensor<[1,1,?,?],i1>
-// expected-error @below {{found no attention}}
 module {
 func.func @filled_too_high(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
   %none = torch.constant.none
@@ -155,6 +154,7 @@ func.func @filled_too_high(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
   %fill = torch.constant.float -3.0
   %scores = torch.aten.masked_fill.Scalar %0, %hidden, %fill : !scores, !bits, !torch.float -> !scores
   %weights = torch.aten.softmax.int %scores, %int-1, %none : !scores, !torch.int, !torch.none -> !scores
+  // expected-error @below {{found no attention}}
   %out = torch.aten.matmul %weights, %v : !scores, !q -> !q
   return %out : !q
 }
@@ -167,7 +167,6 @@ func.func @filled_too_high(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
 !scores = !torch.vtensor<[1,4,?,?],f32>
 !mask = !torch.vtensor<[1,1,?,?],f32>
 !bits = !torch.vtensor<[1,1,?,?],i1>
-// expected-error @below {{found no attention}}
 module {
 func.func @softmax_along_queries(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
   %none = torch.constant.none
@@ -180,6 +179,7 @@ func.func @softmax_along_queries(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
   %fill = torch.constant.float -1.0e9
   %scores = torch.aten.masked_fill.Scalar %0, %hidden, %fill : !scores, !bits, !torch.float -> !scores
   %weights = torch.aten.softmax.int %scores, %int2, %none : !scores, !torch.int, !torch.none -> !scores
+  // expected-error @below {{found no attention}}
   %out = torch.aten.matmul %weights, %v : !scores, !q -> !q
   return %out : !q
 }
@@ -192,7 +192,6 @@ func.func @softmax_along_queries(%q: !q, %k: !q, %v: !q, %hidden: !bits) -> !q {
 !scores = !torch.vtensor<[1,4,?,?],f32>
 !mask = !torch.vtensor<[1,1,?,?],f32>
 !bits = !torch.vtensor<[1,1,?,?],i1>
-// expected-error @below {{found no attention}}
 module {
 func.func @other_op_on_the_scores(%q: !q, %k: !q, %v: !q) -> !q {
   %none = torch.constant.none
@@ -204,6 +203,7 @@ func.func @other_op_on_the_scores(%q: !q, %k: !q, %v: !q) -> !q {
   %0 = torch.aten.matmul %q, %kt : !q, !torch.vtensor<[1,4,8,?],f32> -> !scores
   %scores = torch.aten.relu %0 : !scores -> !scores
   %weights = torch.aten.softmax.int %scores, %int-1, %none : !scores, !torch.int, !torch.none -> !scores
+  // expected-error @below {{found no attention}}
   %out = torch.aten.matmul %weights, %v : !scores, !q -> !q
   return %out : !q
 }
@@ -273,7 +273,6 @@ func.func @sinks(%q: !q, %k: !k, %v: !q) -> !q {
 !k = !torch.vtensor<[1,2,8,?],f32>
 !scores = !torch.vtensor<[1,2,?,?],f32>
 !column = !torch.vtensor<[1,2,?,1],f32>
-// expected-error @below {{found no attention}}
 module {
 func.func @the_first_key_is_dropped_and_not_the_sink(%q: !q, %k: !k, %v: !q) -> !q {
   %none = torch.constant.none
@@ -291,6 +290,7 @@ func.func @the_first_key_is_dropped_and_not_the_sink(%q: !q, %k: !k, %v: !q) -> 
   %joined = torch.aten.cat %both, %int-1 : !torch.list<vtensor>, !torch.int -> !scores
   %softmax = torch.aten.softmax.int %joined, %int-1, %none : !scores, !torch.int, !torch.none -> !scores
   %weights = torch.aten.slice.Tensor %softmax, %int-1, %int1, %none, %int1 : !scores, !torch.int, !torch.int, !torch.none, !torch.int -> !scores
+  // expected-error @below {{found no attention}}
   %out = torch.aten.matmul %weights, %v : !scores, !q -> !q
   return %out : !q
 }

@@ -140,6 +140,7 @@ def test_attention_without_a_cache_matches(tmp_path, mask, injected):
 @pytest.mark.parametrize(
     ("mask", "positions", "passes", "message"),
     [
+        ("window", "none", ["--inject-causal-mask=context=3", CACHE], "checked only up to 3 tokens"),
         ("none", "none", [MASK], "attention has no mask"),
         ("prefix", "none", [MASK], "neither causal nor a causal sliding window"),
         ("curved bias", "none", [MASK], "neither causal|not in proportion to the distance"),

@@ -103,8 +103,12 @@ def test_sinks_must_leave_room_for_other_tokens(talker):
 
 @pytest.mark.parametrize(
     ("model_type", "config"),
-    [("gpt2", {"num_key_value_heads": 6}), pytest.param("ministral3", {}, marks=pytest.mark.full)],
-    ids=["learned positions", "RoPE, and queries scaled by their position"],
+    [
+        ("gpt2", {"num_key_value_heads": 6}),
+        ("hunyuan_v1_dense", {"head_dim": 8}),
+        pytest.param("ministral3", {}, marks=pytest.mark.full),
+    ],
+    ids=["learned positions", "a norm after RoPE", "RoPE, and queries scaled by their position"],
 )
 def test_positions_that_cannot_be_shifted_are_refused(tiny, compiled, model_type, config):
     model = kvpass.load(compiled(tiny(model_type, num_hidden_layers=1, **config)))

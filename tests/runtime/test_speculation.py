@@ -10,7 +10,8 @@ import torch
 
 import kvpass
 from kvpass.runtime import drafters
-from kvpass.runtime.drafters import Guess, PromptLookup
+from kvpass.runtime.drafters import DraftModel, Guess, PromptLookup
+from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.speculation import Speculation
 from support.commands import run_kvpass
 from support.texts import greedy
@@ -242,6 +243,13 @@ class Oracle:
 def test_a_poor_draft_is_given_up(step_cost, rate):
     is_right = np.random.default_rng(0).random(200) < rate
     assert Oracle(step_cost, is_right.__getitem__).cost_per_token(100) <= 1.1
+
+
+@pytest.mark.parametrize(("step_cost", "read"), [(0.05, 90), (0.1, 72), (0.4, 64)])
+def test_a_costly_draft_reads_only_the_end_of_a_long_prompt(draft, step_cost, read):
+    with draft.new_sequence() as sequence:
+        next(DraftModel(sequence, Sampler(0, None, 1, None), 101, step_cost).drafts([5] * 90))
+        assert len(sequence) == read
 
 
 def test_drafts_grow_long_again_once_they_are_right():

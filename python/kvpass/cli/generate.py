@@ -2,8 +2,10 @@
 
 import argparse
 import logging
+from pathlib import Path
 
 import kvpass
+from kvpass.artifact.manifest import is_artifact
 from kvpass.cli.export import add_export_options
 from kvpass.cli.prompts_file import answer_requests, read_requests
 from kvpass.cli.running import (
@@ -42,13 +44,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_export_options(parser)
 
 
+def _draft_of(arguments: argparse.Namespace) -> Path:
+    is_trusted_model = arguments.trust_remote_code and not is_artifact(Path(arguments.draft))
+    return find_artifact(arguments.draft, **({"trust_remote_code": True} if is_trusted_model else {}))
+
+
 def _answer_one(arguments: argparse.Namespace) -> None:
     with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
         tokens = model.generate(
             arguments.prompt_ids or arguments.prompt,
             max_tokens=arguments.max_tokens,
             raw=arguments.raw,
-            draft=None if arguments.draft is None else find_artifact(arguments.draft),
+            draft=None if arguments.draft is None else _draft_of(arguments),
             prompt_lookup=arguments.prompt_lookup,
             prompt_cache=arguments.prompt_cache,
             image=arguments.image,

@@ -1,5 +1,6 @@
 """MODEL|DIR: what names something to run."""
 
+import inspect
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from kvpass.exporter.export_model import export_model
 
 def find_artifact(model: str | os.PathLike[str], **keywords: Any) -> Path:
     """An artifact as it is, or a model's export, which is made on first use."""
+    if unknown := sorted(set(keywords) - set(inspect.signature(export_model).parameters)):
+        raise KVPassError(f"{unknown[0]} is not an option of kvpass's export; see kvpass export --help")
     folder = Path(model).expanduser()
     if not (folder / MANIFEST_FILE).exists() or (folder / "config.json").exists():
         return export_model(model, **keywords)

@@ -9,7 +9,10 @@ from iree.compiler import ir
 from kvpass.ir.attention import ATTENTION, Attention, decoder_function
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
-from kvpass.ir.graph import name_of, ops_in
+from kvpass.ir.experts import is_head_projection
+from kvpass.ir.graph import LIST, name_of, ops_in, tensor_operands
+from kvpass.ir.layout import MOVES
+from kvpass.ir.parameters import is_constant
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import DYNAMIC, shape_of
 from kvpass.passes.lengths import is_size, known_at
@@ -19,6 +22,13 @@ _LARGEST_SHIFT = 2**17
 _PROBES = (1, 0, 7, 1000, 10_007, _LARGEST_SHIFT - 1)
 _ANGLE_TOLERANCE = 0.05
 _WAVES = ("aten.sin", "aten.cos")
+_OF_ROTATIONS = (
+    LIST,
+    *(
+        f"aten.{name}"
+        for name in ("cat", "neg", "add.Tensor", "sub.Tensor", "mul.Tensor", "mul.Scalar", "div.Scalar")
+    ),
+)
 
 
 def _reached(function: ir.Operation, sources: Iterable[ir.Value], *ends: str) -> list[ir.Operation]:
@@ -29,6 +39,15 @@ def _reached(function: ir.Operation, sources: Iterable[ir.Value], *ends: str) ->
             reached.append(op)
             values.update(() if name_of(op) in ends else op.results)
     return reached
+
+
+def _keeps_turns(op: ir.Operation) -> bool:
+    """Whether an op can be part of a rotation. A weight for each column, as in a later norm, cannot."""
+    # A latent's projection by head takes only the part of the query that is not turned.
+    if name_of(op) in (ATTENTION, *MOVES) or is_head_projection(op):
+        return True
+    weighted = any(is_constant(each) and max(shape_of(each), default=1) > 1 for each in tensor_operands(op))
+    return name_of(op) in _OF_ROTATIONS and not weighted
 
 
 def _is_proportional(angle: ir.Value, known: dict, read_parameter: Callable[[str], torch.Tensor]) -> bool:
@@ -51,9 +70,7 @@ def largest_shift(module: ir.Operation, read_parameter: Callable[[str], torch.Te
     before = _reached(function, [positions], ATTENTION, *_WAVES)
     waves = [op for op in before if name_of(op) in _WAVES]
     after = _reached(function, [op.result for op in waves], ATTENTION)
-    if any(name_of(op) in (ATTENTION, "func.return") for op in before) or any(
-        name_of(op) in ("aten.linear", "func.return") for op in after
-    ):
+    if any(name_of(op) in (ATTENTION, "func.return") for op in before) or not all(map(_keeps_turns, after)):
         return 0
     turned = {result for op in after if name_of(op) != ATTENTION for result in op.results}
     for attention in (Attention.read(op) for op in after if name_of(op) == ATTENTION):

@@ -22,6 +22,7 @@ _ATTRIBUTES = (
     "latent_width",
     "causal",
     "window",
+    "checked_length",
     "token_part",
     "token_parts",
 )
@@ -52,6 +53,7 @@ class Attention:
     latent_width: int | None = None  # `value` is `key`, of which this many columns count; it is cached once
     causal: bool = False
     window: int | None = None  # a token sees this many tokens, itself included
+    checked_length: int | None = None  # the mask that `causal` replaced was seen to be so up to this length
     token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
     token_parts: int = 1
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores

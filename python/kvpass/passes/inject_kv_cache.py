@@ -63,8 +63,15 @@ class InjectKVCache:
         function = decoder_function(module)
         ops = ops_in(function, ATTENTION)
         for op in ops:
-            if Attention.read(op).indices is None:
+            attention = Attention.read(op)
+            if attention.indices is None:
                 raise RefusalError(op, "attention is not known to be causal; run inject-causal-mask first")
+            if (attention.checked_length or self.context) < self.context:
+                raise RefusalError(
+                    op,
+                    f"the mask was checked only up to {attention.checked_length} tokens; "
+                    f"give inject-causal-mask context={self.context} too",
+                )
         check_token_locality(function)
         _check_position_tables(function, self.context)
         slots = ensure_argument(function, "slots")

@@ -23,6 +23,7 @@ _ROUNDING = 4 * 2.0**-23  # of the largest bias, which a few f32 operations have
 class CausalMask:
     window: int | None = None
     slopes: tuple[float, ...] | None = None
+    checked_length: int | None = None
 
 
 def _probe_lengths(mask: ir.Value, context: int) -> list[int]:
@@ -132,4 +133,4 @@ def read_mask(op: ir.Operation, context: int) -> CausalMask:
     for term in terms_of(attention.mask):
         slopes += torch.tensor(reader.slopes.get(term, [0.0]), dtype=torch.float64)
     window = reader.window if reader.window < lengths[-1] else None
-    return CausalMask(window, tuple(slopes.float().tolist()) if slopes.any() else None)
+    return CausalMask(window, tuple(slopes.float().tolist()) if slopes.any() else None, context)

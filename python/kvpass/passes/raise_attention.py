@@ -26,6 +26,7 @@ from kvpass.passes.simplify import Simplify
 log = logging.getLogger(__name__)
 
 _SDPA = "aten.scaled_dot_product_attention"
+_NONE_FOUND = "found no attention: no SDPA, and no matmul-softmax-matmul with the token count alone dynamic"
 
 
 def _from_sdpa(op: ir.Operation) -> Attention:
@@ -83,6 +84,7 @@ class RaiseAttention:
 
     def run(self, module: ir.Operation) -> None:
         Simplify().run(module)
+        near_misses = []
         for function in functions(module):
             for op in ops_in(function, _SDPA, "aten.matmul", "aten.bmm"):
                 try:
@@ -90,6 +92,9 @@ class RaiseAttention:
                 except NoMatchError as reason:
                     log.info(
                         "%s: the softmax at %s is not attention: %s", self.name, describe(op.location), reason
+                    )
+                    near_misses.append(
+                        RefusalError(op, f"found no attention: this softmax is not, as {reason}")
                     )
                     continue
                 if found is None:
@@ -102,6 +107,6 @@ class RaiseAttention:
             erase_dead_ops(function)
         blocks = [Attention.read(op) for op in attention_ops(module)]
         if not blocks:
-            raise RefusalError(module, "found no attention: no SDPA and no matmul-softmax-matmul")
+            raise near_misses[0] if near_misses else RefusalError(module, _NONE_FOUND)
         shapes = sorted({f"{each.query_heads} query / {each.kv_heads} KV heads" for each in blocks})
         log.info("%s: %d attention blocks of %s", self.name, len(blocks), ", ".join(shapes))

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 # How often a text goes on as it did before, once its last 1, 2, ... tokens have.
 _CHANCE_BY_MATCH = (0.3, 0.5, 0.65, 0.75, 0.8, 0.85, 0.9, 0.93)
 # How often two models agree where the smaller is at a loss.
+# Of a long prompt, a draft model reads only as much of the end as adds this share to the target's own reading.
+_PROMPT_SHARE, _ALWAYS_READ = 0.08, 64
 _LEAST_CHANCE = 0.25
 
 
@@ -65,6 +67,9 @@ class DraftModel:
 
     def drafts(self, tokens: list[int]) -> Iterator[list[Guess]]:
         context, vocab_size = self._interface.context, self._interface.vocab_size
+        if not len(self._sequence):
+            affordable = _PROMPT_SHARE * len(tokens) / max(self.step_cost, _PROMPT_SHARE)
+            self._start = max(len(tokens) - max(round(affordable), _ALWAYS_READ), 0)
         if not 0 < len(tokens) - self._start <= context:
             self._start = max(len(tokens) - (context + 1) // 2, 0)
         # Models that share a tokenizer may still pad their vocabularies to different sizes.

@@ -61,22 +61,20 @@ class Engine:
 
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
-        views = self._upload_lists(lists)
-        function = self._forward
-        if ImageToken in map(type, lists[0]):
-            function, views[0] = (
-                self._module.lookup_function("forward_embeddings"),
-                self._embed(lists[0], views[0]),
-            )
-        return self._download(self._call(function, *views), [len(lists[-1]), self._logit_count], np.float32)
+        return self._download(self._run(lists), [len(lists[-1]), self._logit_count], np.float32)
 
     def choose(self, *lists: Sequence[int]) -> np.ndarray:
         """As `forward`, but gives each row's greedy token, or -1 if it is not numbers."""
-        if self._is_gpu and len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
+        if not self._is_gpu:
+            logits = self.forward(*lists)
+            return np.where(np.isnan(logits[:, 0]), -1, logits.argmax(-1))
+        if len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
             results = self._call(self._module.lookup_function("step"), *self._upload_lists(lists))
             return self._download(results, [1], np.int64, at=1)
-        logits = self.forward(*lists)
-        return np.where(np.isnan(logits[:, 0]), -1, logits.argmax(-1))
+        view = self._run(lists).get_as_object(0, rt.HalBufferView)
+        return self._download(
+            self._call(self._module.lookup_function("greedy_tokens"), view), [len(lists[-1])], np.int64
+        )
 
     def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:
         """Runs the vision tower, on the first device."""
@@ -98,6 +96,15 @@ class Engine:
     def write_cache(self, number: int, slot: int, device: int, elements: np.ndarray) -> None:
         buffer = self._upload(elements.view(np.uint8), None, device)
         self._call(self._module.lookup_function("write_cache"), number, slot, buffer)
+
+    def _run(self, lists: Sequence[Sequence[int]]) -> Any:
+        function, views = self._forward, self._upload_lists(lists)
+        if ImageToken in map(type, lists[0]):
+            function, views[0] = (
+                self._module.lookup_function("forward_embeddings"),
+                self._embed(lists[0], views[0]),
+            )
+        return self._call(function, *views)
 
     def _load(self, module_file: str, weights_file: str, devices: list[Any]) -> tuple[Any, Any]:
         """The module, and the context that runs it."""

@@ -17,12 +17,12 @@ def _open_image(image: Any) -> Any:
     from PIL import Image, ImageOps
 
     if isinstance(image, Image.Image):
-        return image.convert("RGB")
+        return image
     if not isinstance(image, str | os.PathLike):
         raise KVPassError(f"an image must be a path or a PIL image, not {image!r:.40}")
     try:
         with Image.open(Path(image).expanduser()) as opened:
-            return ImageOps.exif_transpose(opened).convert("RGB")
+            return ImageOps.exif_transpose(opened)  # a loaded copy; the processor deals with transparency
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise KVPassError(
             f"cannot read the image {image}: {getattr(error, 'strerror', None) or error}"

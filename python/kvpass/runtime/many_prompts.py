@@ -48,8 +48,11 @@ def run_jobs(model: Model, jobs: list[Job]) -> Iterator[Job]:
                 running[sequence] = waiting.popleft()
             if running:
                 runs = [(sequence, job.tokens[-1:] or job.prompt, 1) for sequence, job in running.items()]
-                for (sequence, job), logits in zip(list(running.items()), model._append(runs), strict=True):
-                    _advance(job, job.sampler.choose(logits), model)
+                greedy = all(job.sampler.is_greedy for job in running.values())
+                for (sequence, job), row in zip(
+                    list(running.items()), model._append(runs, greedy), strict=True
+                ):
+                    _advance(job, int(row) if greedy else job.sampler.choose(row), model)
                     if job.finish:
                         del running[sequence]
                         free.append(sequence)

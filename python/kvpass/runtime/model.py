@@ -30,7 +30,7 @@ class Model:
     """A loaded artifact. Calls from several threads take turns."""
 
     def __init__(self, folder: Path, threads: int | None, uris: list[str]) -> None:
-        self._folder, self._threads = folder, threads
+        self._folder, self._threads, self._uris = folder, threads, uris
         self._manifest = read_manifest(folder)
         self._interface = self._manifest.interface
         self._engine = Engine(folder, self._manifest, threads, uris)
@@ -73,6 +73,8 @@ class Model:
 
     def step(self, sequences: Iterable[Sequence], next_ids: Iterable[int]) -> np.ndarray:
         """Appends one token to each sequence, in one call. Gives [len(sequences), vocab] logits."""
+        if not isinstance(sequences, Iterable):
+            raise KVPassError("step takes a list of sequences, even for one")
         listed, ids = list(sequences), self._token_ids(next_ids)
         if len(listed) != len(ids) or len({id(each) for each in listed}) != len(listed):
             raise KVPassError("step needs one token for each sequence, and no sequence twice")
@@ -111,7 +113,7 @@ class Model:
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
         if draft is not None and not isinstance(draft, Model):
-            draft = load(draft, threads=self._threads)
+            draft = self._load_beside(file_path(draft, "--draft"))
         file = None if prompt_cache is None else file_path(prompt_cache, "--prompt-cache")
         tally = Tally()
         tokens = generate_tokens(self, ids, sampler, max_tokens, draft, prompt_lookup, file, tally)
@@ -155,6 +157,14 @@ class Model:
             ):
                 raise KVPassError("the sequence is closed, or belongs to another model")
             yield
+
+    def _load_beside(self, folder: Path) -> "Model":
+        """On this model's own GPUs, if they were chosen and it can use them."""
+        other = read_manifest(folder)
+        uris = (
+            self._uris[: other.interface.devices] if other.target.name == self._manifest.target.name else []
+        )
+        return Model(folder, self._threads, uris)
 
     def _release(self, sequence: Sequence) -> None:
         with self._lock:

@@ -96,7 +96,10 @@ class Tokenizer:
         return _render_chat(self._template, parted if self._in_parts else messages, self._special_tokens)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
-        return self._encode(self.render_chat(messages), add_special_tokens=self._template is None)
+        text = self.render_chat(messages)
+        # A tokenizer's template writes the start token itself; a processor's may leave it to the tokenizer.
+        lacks_start = self._in_parts and not text.startswith(self._special_tokens.get("bos_token") or "\0")
+        return self._encode(text, add_special_tokens=self._template is None or lacks_start)
 
     def encode_after(self, tokens: list[int], text: str) -> list[int]:
         """`text` as it goes on from `tokens`. On its own, some tokenizers would start it with a space."""

@@ -50,6 +50,11 @@ def add_cache_access(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
         whole = declaration.attributes["type"].value
         part = ir.RankedTensorType.get([whole.shape[0] // slots, *whole.shape[1:]], whole.element_type)
         device = affinity(tensor.device) if plan.placement.devices > 1 else None
-        caches.append({"symbol": symbol_name(declaration), "whole": whole, "part": part, "device": device})
+        rows = ir.RankedTensorType.get(
+            [ir.ShapedType.get_dynamic_size(), *whole.shape[1:]], whole.element_type
+        )
+        caches.append(
+            {"symbol": symbol_name(declaration), "whole": whole, "part": part, "rows": rows, "device": device}
+        )
     append_symbols(module, render(__package__, "cache_access.mlir.j2", caches=caches, slots=slots))
     return [tensor for tensor, _ in found]

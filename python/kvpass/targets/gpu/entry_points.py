@@ -18,7 +18,7 @@ def define_step_kernels(module: ir.Operation, interface: Interface, gpu: Gpu) ->
         "indices": interface.context,
         "positions": interface.context + interface.largest_shift,
     }
-    row = {"logits": Binding(4 * interface.logit_count), "token": Binding(8)}
+    row = {"logits": Binding(4 * interface.logit_count, per=0), "token": per_token}
     entries = [
         Entry("screen", "screen", lists, limits, sizes=2),
         Entry("screen_with_tokens", "screen", {"tokens": per_token} | lists, limits, sizes=2),

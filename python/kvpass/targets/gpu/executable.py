@@ -28,7 +28,7 @@ _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int
     "write_cache": (attention.write_cache, lambda given: (given["kv_heads"], "n")),
     "attend": (attention.attend, lambda given: (given["query_heads"], "n")),
     "screen": (steps.screen, lambda given: (1, "1")),
-    "greedy": (steps.greedy, lambda given: (1, "1")),
+    "greedy": (steps.greedy, lambda given: (1, "n")),
 }
 
 

@@ -29,14 +29,15 @@ def screen(group: Workgroup) -> None:
 def greedy(group: Workgroup) -> None:
     """The first of a row's largest logits; -1 if the row is not numbers."""
     count, logits = group.constants.count, group.buffer("logits")
+    row = group.y * count
 
     def keep_larger(at: Scalar, peak: Scalar, place: Scalar) -> list[Scalar]:
-        is_larger = logits[at] > peak
-        return [is_larger.select(logits[at], peak), is_larger.select(at.to_float(), place)]
+        is_larger = logits[row + at] > peak
+        return [is_larger.select(logits[row + at], peak), is_larger.select(at.to_float(), place)]
 
     peak, place = fold(group.thread, count, THREADS, [LOWEST, 0.0], keep_larger)
     is_best = peak.equals(group.reduce(peak, Scalar.at_least))
     best = group.reduce(is_best.select(place, float(count - 1)), Scalar.at_most)
-    is_number = (logits[0].bits_as("i32") & 0x7FFFFFFF) < 0x7F800001
+    is_number = (logits[row].bits_as("i32") & 0x7FFFFFFF) < 0x7F800001
     with only_if(group.thread.equals(0)):
-        group.put_listed("token", 0, is_number.select(best.to_integer(), 2**32 - 1))
+        group.put_listed("token", group.y, is_number.select(best.to_integer(), 2**32 - 1))
