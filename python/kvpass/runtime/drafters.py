@@ -18,9 +18,9 @@ if TYPE_CHECKING:
 # How often a text goes on as it did before, once its last 1, 2, ... tokens have.
 _CHANCE_BY_MATCH = (0.3, 0.5, 0.65, 0.75, 0.8, 0.85, 0.9, 0.93)
 # How often two models agree where the smaller is at a loss.
-# Of a long prompt, a draft model reads only as much of the end as adds this share to the target's own reading.
-_PROMPT_SHARE, _ALWAYS_READ = 0.08, 64
 _LEAST_CHANCE = 0.25
+# Of a long prompt, a draft model reads only as much of the end as adds this share to the target's reading.
+_PROMPT_SHARE, _ALWAYS_READ = 0.08, 64
 
 
 class Guess(NamedTuple):
