@@ -1,7 +1,7 @@
 // Vectors of the instruction set being built, and loads and stores of every element type.
 //
-// A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, 16-bit conversions,
-// and `maximum`, which gives its second argument if either is NaN.
+// A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, the STREAMS in which
+// one token reads a panel, 16-bit conversions, and `maximum`, which gives its second argument if either is NaN.
 #ifndef KVPASS_SIMD_H
 #define KVPASS_SIMD_H
 

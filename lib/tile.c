@@ -93,11 +93,42 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
   multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, (struct prefetch){0});
 }
 
+// A Zen 3 core reads several streams, which its own prefetcher follows, a fifth faster than one that we prefetch.
+INLINE void multiply_in_streams(const float *staged, const enum element type, const char *panel, int64_t depth,
+                                float *sums, int accumulate) {
+  int64_t stride = PANEL * size_of(type), length = depth / STREAMS;
+  vec totals[2][MAX_PAIRS][2] = {0};
+  for (int64_t at = 0; at < length; at++) {
+    UNROLL for (int stream = 0; stream < STREAMS; stream++) {
+      UNROLL for (int pair = 0; pair < MAX_PAIRS; pair++) {
+        vec low, high;
+        load_pair(type, panel + (stream * length + at) * stride, pair * LANES, &low, &high);
+        totals[stream % 2][pair][0] += staged[stream * length + at] * low;
+        totals[stream % 2][pair][1] += staged[stream * length + at] * high;
+      }
+    }
+  }
+  UNROLL for (int pair = 0; pair < MAX_PAIRS; pair++) {
+    UNROLL for (int half = 0; half < 2; half++) {
+      float *sum = sums + pair * LANES + half * HALF;
+      store(sum, totals[0][pair][half] + totals[1][pair][half] + (accumulate ? load(sum) : splat(0)));
+    }
+  }
+  int64_t done = STREAMS * length;
+  if (done < depth) multiply_tile(1, staged + done, type, panel + done * stride, stride, depth - done, sums, PANEL, 1);
+}
+
 // Rows that do not fit the registers take several passes over the weights, and memory would stand idle in all
 // but the first. So they take turns at a short chunk, and each fetches its share of the next.
 void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
                      float *sums, int accumulate) {
   int64_t stride = PANEL * size_of(type), tiles = ceil_div(rows, TILE_ROWS), step = stride / tiles;
+  if (STREAMS > 1 && rows == 1) {
+    if (type == F32) multiply_in_streams(staged, F32, panel, depth, sums, accumulate);
+    if (type == F16) multiply_in_streams(staged, F16, panel, depth, sums, accumulate);
+    if (type == BF16_PAIRS) multiply_in_streams(staged, BF16_PAIRS, panel, depth, sums, accumulate);
+    return;
+  }
   if (tiles == 1 && passes_over_panel(rows) == 1) {
     multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, accumulate);
     return;

@@ -3,6 +3,7 @@
 
 #define LANES 8
 #define TILE_ROWS 6
+#define STREAMS 3
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 

@@ -1,6 +1,7 @@
 // Any CPU: the compiler's own 128-bit vectors, and conversions in integer arithmetic.
 #define LANES 4
 #define TILE_ROWS 4
+#define STREAMS 1
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
