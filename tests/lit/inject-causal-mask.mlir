@@ -3,7 +3,7 @@
 // CHECK-LABEL: @additive
 // CHECK-SAME: %arg3: !torch.vtensor<[?],si64> {kvpass.role = "indices"}
 // CHECK-NEXT: "kvpass.attention"(%arg0, %arg1, %arg2, %arg3)
-// CHECK-SAME: {causal = true, head_map = [0, 0, 1, 1], optional_operands = ["indices"], original_kv_heads = 2 : i64, scale = 5.000000e-01 : f64}
+// CHECK-SAME: {causal = true, checked_length = 6000 : i64, head_map = [0, 0, 1, 1], optional_operands = ["indices"], original_kv_heads = 2 : i64, scale = 5.000000e-01 : f64}
 !q = !torch.vtensor<[1,4,?,8],f32>
 !kv = !torch.vtensor<[1,2,?,8],f32>
 !list = !torch.vtensor<[?],si64>
