@@ -53,8 +53,5 @@ def add_entry_points(module: ir.Operation, interface: Interface, hardware: Hardw
     package = "gpu" if isinstance(hardware, Gpu) else "cpu"
     calls = render(f"{__package__}.{package}", "forward.mlir.j2", **values)
     if isinstance(hardware, Gpu):
-        define_step_kernels(module, interface, hardware)
-        calls += next(
-            op for op in ops_in(module) if symbol_name(op) == "steps"
-        ).get_asm()  # what the calls refer to
+        calls += define_step_kernels(module, interface, hardware)
     append_symbols(module, render(__package__, "entry_points.mlir.j2", caches=caches, calls=calls, **values))

@@ -3,12 +3,15 @@
 from iree.compiler import ir
 
 from kvpass.artifact.manifest import Interface
+from kvpass.ir.graph import ops_in
+from kvpass.ir.symbols import symbol_name
 from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.gpu.executable import define_kernels
 from kvpass.targets.kernels.dispatch import Binding, Entry
 
 
-def define_step_kernels(module: ir.Operation, interface: Interface, gpu: Gpu) -> None:
+def define_step_kernels(module: ir.Operation, interface: Interface, gpu: Gpu) -> str:
+    """Gives their text too, without which the calls of them would not parse."""
     per_token, per_row = Binding(8, per=0), Binding(8, per=1)
     lists = {"slots": per_token, "indices": per_token, "positions": per_token, "rows": per_row}
     lists |= {"safe_slots": per_token, "safe_positions": per_token, "safe_rows": per_row, "flaw": Binding(4)}
@@ -19,9 +22,16 @@ def define_step_kernels(module: ir.Operation, interface: Interface, gpu: Gpu) ->
         "positions": interface.context + interface.largest_shift,
     }
     row = {"logits": Binding(4 * interface.logit_count, per=0), "token": per_token}
-    entries = [
-        Entry("screen", "screen", lists, limits, sizes=2),
-        Entry("screen_with_tokens", "screen", {"tokens": per_token} | lists, limits, sizes=2),
-        Entry("greedy", "greedy", row, {"count": interface.logit_count}),
-    ]
-    define_kernels(module, "steps", entries, gpu)
+    # Apart, because the entries of one SPIR-V executable must take the same number of sizes.
+    executables = {
+        "screening": [
+            Entry("screen", "screen", lists, limits, sizes=2),
+            Entry("screen_with_tokens", "screen", {"tokens": per_token} | lists, limits, sizes=2),
+        ],
+        "choosing": [Entry("greedy", "greedy", row, {"count": interface.logit_count})],
+    }
+    for name, entries in executables.items():
+        define_kernels(module, name, entries, gpu)
+    return "\n".join(
+        op.get_asm(use_local_scope=True) for op in ops_in(module) if symbol_name(op) in executables
+    )
