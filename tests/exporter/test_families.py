@@ -19,7 +19,18 @@ from support.matching import assert_matches
 
 GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
 GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
-# The quick run gives each family several devices, which takes every pass that one device does.
+# Between them, these have every way of writing positions, projections and attention.
+QUICK = (
+    "qwen3",
+    "phi3",
+    "gemma2",
+    "opt, 350M layout",
+    "codegen",
+    "gpt_bigcode",
+    "mpt",
+    "mixtral",
+    "deepseek_v3",
+)
 DEVICES = {name: 2 + number % 2 for number, name in enumerate(FAMILIES)}
 
 
@@ -40,7 +51,9 @@ def test_one_device(tiny, compiled, caplog, name):
     assert_matches_on_kernels(compiled, caplog, checkpoint(tiny, name))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in FAMILIES]
+)
 def test_several_devices(tiny, compiled, caplog, name):
     assert_matches_on_kernels(compiled, caplog, checkpoint(tiny, name), devices=DEVICES[name])
 
@@ -56,13 +69,13 @@ def test_one_kv_head_for_each_query_head(tiny, compiled, name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("deepseek_v3", {"devices": 2, "split": "tokens"}),
         ("bloom", {"devices": 4, "split": "tokens"}),
         ("gpt_oss", {"no_kernels": True}),
         *(
             pytest.param(name, options, marks=pytest.mark.full)
             for name, options in [
                 ("deepseek_v3", {"no_kernels": True, "kv_repeat": 2}),
+                ("deepseek_v3", {"devices": 2, "split": "tokens"}),
                 ("deepseek_v3", {"kv_dtype": "f16"}),
                 ("gpt_oss", {"devices": 3, "split": "tokens"}),
                 ("mpt", {"devices": 4, "split": "tokens", "no_kernels": True}),
@@ -96,7 +109,10 @@ def weight_bytes(folder, output, **options):
 
 @pytest.mark.parametrize(
     ("name", "split"),
-    [*((name, "heads") for name in FAMILIES if "llama," not in name), ("deepseek_v3", "tokens")],
+    [
+        *(pytest.param(name, "heads", marks=() if name in QUICK else pytest.mark.full) for name in FAMILIES),
+        ("deepseek_v3", "tokens"),
+    ],
 )
 def test_each_device_holds_the_weights_that_the_plan_gives_it(tiny, tmp_path, name, split):
     folder, placement = checkpoint(tiny, name), {"devices": DEVICES[name], "split": split}
@@ -109,6 +125,7 @@ def test_each_device_holds_the_weights_that_the_plan_gives_it(tiny, tmp_path, na
 def test_the_manuals_table_lists_these_families(tiny):
     manual = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")
     listed = dict(re.findall(r"(?m)^\| `(\w+)` \| ([a-z, ]+) \|", manual.split("## Other")[0].lower()))
+    del listed["model_type"]  # the heading
     kinds = {}
     for name, (model_type, _) in FAMILIES.items():
         kinds.setdefault(model_type, set()).add(kvpass.plan(checkpoint(tiny, name)).kind)

@@ -31,8 +31,8 @@ def full(*values):
     ("name", "options"),
     [
         (SMALL, {}),
-        (SMALL, {"kv_repeat": 3}),
-        (SMALL, {"devices": 2}),
+        full(SMALL, {"kv_repeat": 3}),
+        full(SMALL, {"devices": 2}),
         full(SMALL, {"devices": 3}),
         full(SMALL, {"devices": 4}),
         full(SMALL, {"devices": 2, "split": "tokens"}),

@@ -16,7 +16,6 @@ QUICK = [
     (9, 3, 4, "heads"),
     (14, 2, 3, "heads"),
     (8, 1, 2, "tokens"),
-    (12, 12, 8, "heads"),
 ]
 QUICK += [(10, 5, 3, "tokens"), (14, 2, 4, "tokens")]
 CASES = [

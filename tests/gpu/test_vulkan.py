@@ -38,7 +38,6 @@ def artifact(tiny, on_vulkan):
         ("mistral", {"dtype": torch.bfloat16}, {"devices": 2, "split": "tokens", "kv_repeat": 1}),
         ("gpt2", {"dtype": torch.float16}, {"kv_dtype": "f16"}),
         ("llama", {"head_dim": 150, "num_hidden_layers": 1}, {"kv_dtype": "f16"}),
-        ("gpt_oss", {}, {}),
         (
             "falcon, multi-query",
             {"dtype": torch.bfloat16},
@@ -49,6 +48,7 @@ def artifact(tiny, on_vulkan):
             for name, config, options in [
                 ("llama", {"head_dim": 150, "intermediate_size": 300}, {}),
                 ("gemma2", {}, {}),
+                ("gpt_oss", {}, {}),
                 ("codegen", {}, {}),
                 ("bloom", {}, {"devices": 4, "split": "tokens"}),
                 ("deepseek_v3", {}, {"devices": 2, "split": "tokens"}),

@@ -114,7 +114,8 @@ HANDWRITTEN = [
 @pytest.mark.parametrize(
     ("mask", "positions", "decomposed"),
     sweep(
-        [*HANDWRITTEN, *((mask, positions, not kept) for mask, positions, kept in HANDWRITTEN)], HANDWRITTEN
+        [*HANDWRITTEN, *((mask, positions, not kept) for mask, positions, kept in HANDWRITTEN)],
+        HANDWRITTEN[1::2],
     ),
 )
 def test_a_handwritten_decoder_with_the_passes_in_another_order(

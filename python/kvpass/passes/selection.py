@@ -15,7 +15,16 @@ from kvpass.ir.axes import POINTWISE, Axes, operand_axes
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import describe
 from kvpass.ir.experts import PROJECTIONS, is_head_projection, project_like
-from kvpass.ir.graph import ancestors, items_of, literal, name_of, produced_by, producer, tensor_operands
+from kvpass.ir.graph import (
+    ancestors,
+    items_of,
+    literal,
+    name_of,
+    produced_by,
+    producer,
+    tensor_operands,
+    users,
+)
 from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, numbered, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
@@ -164,9 +173,11 @@ class Selector:
 def _is_part_of_heads(value: ir.Value) -> bool:
     """RoPE's halves should be cut from the selected heads, and not get projections of their own."""
     op = produced_by(value, "aten.slice.Tensor")
-    if op is None or type_of(op.operands[0]).rank < 4:  # a row, not heads
+    if op is None or shape_of(op.operands[0])[-1] == shape_of(value)[-1]:
         return False
-    return shape_of(op.operands[0])[-1] != shape_of(value)[-1]
+    # A single head looks like a row, but RoPE also uses it whole.
+    is_only_cut = all(name_of(user) == "aten.slice.Tensor" for user in users(op.operands[0]))
+    return not (is_row_per_token(op.operands[0]) and is_only_cut)
 
 
 def _needs_whole_operand(op: ir.Operation, axes: Axes) -> bool:
