@@ -53,7 +53,7 @@ def uses_of_globals(function):
         {"no_kernels": True},
         {"devices": 3},
         {"devices": 4, "split": "tokens"},
-        {"devices": 2, "no_kernels": True},
+        pytest.param({"devices": 2, "no_kernels": True}, marks=pytest.mark.full),
     ],
     ids=str,
 )

@@ -58,7 +58,7 @@ def test_matches(compiled, name, options):
     ("name", "devices"),
     [
         ("distilbert/distilgpt2", 1),
-        ("EleutherAI/pythia-70m", 3),
+        full("EleutherAI/pythia-70m", 3),
         full("distilbert/distilgpt2", 2),
         full("EleutherAI/pythia-70m", 1),
     ],

@@ -13,11 +13,10 @@ from support.tiny_models import load_reference, random_ids, reference_logits
 SHAPES = [(9, 3), (14, 2), (8, 1), (12, 12), (10, 5)]
 QUICK = [
     (9, 3, 2, "heads"),
-    (9, 3, 4, "heads"),
     (14, 2, 3, "heads"),
     (8, 1, 2, "tokens"),
+    (10, 5, 3, "tokens"),
 ]
-QUICK += [(10, 5, 3, "tokens"), (14, 2, 4, "tokens")]
 CASES = [
     (*shape, devices, split) for shape in SHAPES for devices in (2, 3, 4, 8) for split in ("heads", "tokens")
 ]
@@ -41,9 +40,7 @@ def test_any_heads_on_any_devices(tiny, compiled, query_heads, kv_heads, devices
     assert_matches(compiled, with_heads(tiny, query_heads, kv_heads), devices=devices, split=split)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(2, 8))]
-)
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(1, 8))])
 def test_drawn_shapes(tiny, compiled, seed):
     draw = random.Random(seed)
     kv_heads, group = draw.randint(1, 5), draw.randint(2, 4)

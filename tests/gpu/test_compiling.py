@@ -27,6 +27,8 @@ MARKS = {
     ("hip", "gfx1100"): b"amd-amdhsa-unknown-gfx1100",
     ("metal", "generic"): b"#include <metal_stdlib>",
 }
+# The quick run has each architecture once, and each target on one device and on two.
+SLOWER = {("sm_80", 2), ("sm_89", 1), ("gfx942", 2), ("gfx1100", 1)}
 
 
 def assert_compiles(model, folder, target, arch, **options):
@@ -35,8 +37,14 @@ def assert_compiles(model, folder, target, arch, **options):
     assert json.loads((folder / "manifest.json").read_text())["target"]["arch"] == arch
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-@pytest.mark.parametrize(("target", "arch"), MARKS)
+@pytest.mark.parametrize(
+    ("target", "arch", "devices"),
+    [
+        pytest.param(*each, devices, marks=pytest.mark.full if (each[1], devices) in SLOWER else ())
+        for each in MARKS
+        for devices in (1, 2)
+    ],
+)
 def test_tiny_models(tiny, tmp_path, target, arch, devices):
     folder = tiny(num_hidden_layers=1, dtype=torch.float16 if devices == 1 else torch.bfloat16)
     assert_compiles(folder, tmp_path, target, arch, devices=devices)
@@ -88,7 +96,7 @@ def test_a_cpu_artifact_takes_no_gpu(tiny, compiled):
         kvpass.load(compiled(tiny()), device="vulkan://0")
 
 
-@pytest.fixture(scope="module", params=["vulkan", "cuda"])
+@pytest.fixture(scope="module", params=["vulkan", pytest.param("cuda", marks=pytest.mark.full)])
 def stream_ir(request, tiny, tmp_path_factory):
     """By the number of layers, the text of each function and of the whole module."""
 

@@ -38,16 +38,16 @@ def artifact(tiny, on_vulkan):
         ("mistral", {"dtype": torch.bfloat16}, {"devices": 2, "split": "tokens", "kv_repeat": 1}),
         ("gpt2", {"dtype": torch.float16}, {"kv_dtype": "f16"}),
         ("llama", {"head_dim": 150, "num_hidden_layers": 1}, {"kv_dtype": "f16"}),
-        (
-            "falcon, multi-query",
-            {"dtype": torch.bfloat16},
-            {"devices": 2, "split": "tokens", "kv_dtype": "bf16"},
-        ),
         *(
             pytest.param(name, config, options, marks=pytest.mark.full)
             for name, config, options in [
                 ("llama", {"head_dim": 150, "intermediate_size": 300}, {}),
                 ("gemma2", {}, {}),
+                (
+                    "falcon, multi-query",
+                    {"dtype": torch.bfloat16},
+                    {"devices": 2, "split": "tokens", "kv_dtype": "bf16"},
+                ),
                 ("gpt_oss", {}, {}),
                 ("codegen", {}, {}),
                 ("bloom", {}, {"devices": 4, "split": "tokens"}),
@@ -178,6 +178,7 @@ def test_a_missing_driver(artifact, monkeypatch):
     assert done.returncode == 2 and "needs a Vulkan driver" in done.stderr
 
 
+@pytest.mark.full
 def test_too_little_memory(tiny, on_vulkan):
     """The software driver takes the process's own memory, which is what is limited here."""
     folder = on_vulkan(tiny(num_hidden_layers=8, head_dim=256), context=4096, max_sequences=64)
