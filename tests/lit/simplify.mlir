@@ -44,7 +44,7 @@ func.func @near_misses(%q: !q) -> !q {
 
 // CHECK-LABEL: @router
 // CHECK-NOT: torch.aten.{{topk|gather|scatter|sort}}
-// CHECK: torch.aten.amax {{.*}} -> !torch.vtensor<[?,2],si64>
+// CHECK: torch.aten.amax {{.*}} -> !torch.vtensor<[?,2],f32>
 // CHECK-NOT: torch.aten.{{topk|gather|scatter|sort}}
 // CHECK: torch.aten.masked_fill.Scalar
 // Along the tokens, it is no router's.

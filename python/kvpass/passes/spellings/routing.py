@@ -1,7 +1,7 @@
 """A router's top-k, gather and scatter become comparisons and sums.
 
 Those plainly treat each token on its own, and need no sort on any target. They cost the square of the
-number of experts, which is little beside one expert.
+number of experts, which is little beside one expert. They count in f32, as Vulkan may have no i64.
 """
 
 from iree.compiler import ir
@@ -34,7 +34,10 @@ def _as_row(builder: Builder, value: ir.Value) -> ir.Value:
 
 def _one_hot(builder: Builder, indices: ir.Value, count: int) -> ir.Value:
     return builder.pointwise(
-        "eq.Tensor", _as_column(builder, indices), builder.integers(range(count)), dtype="i1"
+        "eq.Tensor",
+        _as_column(builder, builder.convert(indices, "f32")),
+        builder.floats(range(count)),
+        dtype="i1",
     )
 
 
@@ -61,7 +64,7 @@ def _topk(op: ir.Operation) -> Replacement:
     own, others, numbers = (
         _as_column(builder, source),
         _as_row(builder, source),
-        builder.integers(range(count)),
+        builder.floats(range(count)),
     )
     wins_tie = test(
         "logical_and",
@@ -71,12 +74,12 @@ def _topk(op: ir.Operation) -> Replacement:
     is_ahead = test(
         "logical_or", test("gt.Tensor" if literal(largest) else "lt.Tensor", others, own), wins_tie
     )
-    places = _sum(builder, builder.convert(is_ahead, "si64"), -1, "si64")
-    chosen = test("eq.Tensor", _as_row(builder, places), _as_column(builder, builder.integers(range(kept))))
+    places = _sum(builder, builder.convert(is_ahead, "f32"), -1, "f32")
+    chosen = test("eq.Tensor", _as_row(builder, places), _as_column(builder, builder.floats(range(kept))))
     # The largest and not the sum: NaNs all take first place, and an index must stay in range.
     candidates = builder.pointwise("where.ScalarOther", chosen, numbers, 0)
-    indices = builder.aten("amax", type_of(op.results[1]), candidates, [-1], False)
-    return [_gathered(builder, source, chosen), indices]
+    indices = builder.aten("amax", TensorType(shape_of(op.results[1])), candidates, [-1], False)
+    return [_gathered(builder, source, chosen), builder.convert(indices, "si64")]
 
 
 def _gather(op: ir.Operation) -> Replacement:
@@ -91,9 +94,7 @@ def _scatter_value(op: ir.Operation) -> Replacement:
     if not _is_per_token_choice(source, axis, indices):
         return None
     builder = Builder(op)
-    hits = _sum(
-        builder, builder.convert(_one_hot(builder, indices, shape_of(source)[-1]), "si64"), -2, "si64"
-    )
+    hits = _sum(builder, builder.convert(_one_hot(builder, indices, shape_of(source)[-1]), "f32"), -2, "f32")
     is_hit = builder.pointwise("gt.Scalar", hits, 0, dtype="i1")
     return [builder.aten("masked_fill.Scalar", type_of(source), source, is_hit, value)]
 
