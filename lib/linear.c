@@ -74,7 +74,7 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
     centres[row] = op->norm == LAYER_NORM ? mean_of(from, op->depth) : 0;
     factors[row] = op->norm == NO_NORM ? 1 : inverse_deviation(from, op->depth, centres[row], op->epsilon);
   }
-  // A single row may use the whole staging area, and then reads the weights as one unbroken stream.
+  // A single row may use the whole staging area, and then reads each panel whole.
   int64_t longest = rows == 1 ? STREAM_ROWS * STAGED_DEPTH : STAGED_DEPTH;
   int64_t step = round_up(ceil_div(op->depth, ceil_div(op->depth, longest)), LANES);
   int64_t stride = PANEL * size_of(op->weight_type);

@@ -153,7 +153,7 @@ def _build_without_storage(config: Any) -> Any:
 
 
 def _text_parameters(model: Any, *, nested: bool) -> dict[str, Any]:
-    """Tied weights appear once. Vision and audio towers are left out, as kvpass compiles the text model."""
+    """Tied weights appear once. Vision and audio towers are left out: the plan is for the text model."""
     parameters = dict(model.named_parameters())
     if not nested:
         return parameters
