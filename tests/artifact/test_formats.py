@@ -2,32 +2,28 @@
 
 formats/N is a tiny random Llama as format version N wrote it, and formats/N.npy is transformers' logits for
 the tokens 0 to 41. formats/1 has only the fields that a manifest must have, and formats/1-ring, a Mistral,
-has all. They are never written again.
+has a ring. formats/1-rebuildable has checksums, its IR and a tokenizer. They are never written again.
 """
-
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import kvpass
-from kvpass.artifact.host import host_machine
 from kvpass.artifact.manifest import FORMAT_VERSION
 from support.matching import TINY_BOUND
+from support.stored import FORMATS, needs_x86
 from support.tiny_models import logits_in_phases
 
-FORMATS = Path(__file__).parent / "formats"
 
-
-@pytest.mark.skipif(host_machine() != "x86_64", reason="the stored modules are x86-64 code")
-@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "1-ring"])
+@needs_x86
+@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "1-ring", "1-rebuildable"])
 def test_each_format_version_runs(version):
     with kvpass.load(FORMATS / str(version)) as model:
         logits = logits_in_phases(model, list(range(42)))
     np.testing.assert_allclose(logits, np.load(FORMATS / f"{version}.npy"), rtol=0, atol=TINY_BOUND)
 
 
-@pytest.mark.skipif(host_machine() != "x86_64", reason="the stored modules are x86-64 code")
+@needs_x86
 def test_format_1_saves_restores_and_crops_its_ring(tmp_path):
     with kvpass.load(FORMATS / "1-ring") as model:
         with model.new_sequence() as sequence:

@@ -41,8 +41,8 @@ def rewrite(name, change):
         ),
         (edit_manifest(lambda values: values["target"].update(machine="vax")), "is for vax"),
         (rewrite("model.irpa", lambda data: data[:-64]), "model.irpa is missing or has the wrong size"),
-        (rewrite("model.irpa", lambda data: bytes(len(data))), "IREE cannot load"),
-        (rewrite("model.vmfb", lambda data: bytes(len(data))), "IREE cannot load"),
+        (rewrite("model.irpa", lambda data: bytes(len(data))), "model.irpa is damaged"),
+        (rewrite("model.vmfb", lambda data: bytes(len(data))), "model.vmfb is damaged"),
     ],
 )
 def test_damaged_artifacts_are_refused(artifact, damage, message):

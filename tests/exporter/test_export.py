@@ -114,13 +114,14 @@ def test_a_users_file_is_not_replaced_by_one_of_the_same_name(tiny, compiled, tm
     kvpass.load(folder).close()
 
 
-def test_a_half_installed_artifact_is_refused_and_then_replaced(tiny, compiled, tmp_path, monkeypatch):
+def test_a_damaged_artifact_is_not_reused_and_the_working_folder_may_be_the_output(
+    tiny, compiled, tmp_path, monkeypatch
+):
     monkeypatch.chdir(shutil.copytree(compiled(tiny()), tmp_path / "out"))
-    with pytest.raises(kvpass.KVPassError, match="cannot write"), staging(Path()) as new:
-        (new / "model.irpa").write_bytes(Path("model.irpa").read_bytes()[::-1])  # and no manifest follows
+    Path("model.irpa").write_bytes(Path("model.irpa").read_bytes()[::-1])
     with pytest.raises(kvpass.KVPassError, match="export the model again"):
         kvpass.load(".")
-    kvpass.load(kvpass.export_model(tiny(), ".")).close()
+    kvpass.load(kvpass.export_model(tiny(), ".", kv_dtype="f32")).close()
 
 
 def test_one_f32_tensor_does_not_widen_the_others(tiny, compiled, tmp_path):

@@ -1,86 +1,89 @@
-"""Puts a finished artifact in place, so that a failed export leaves the old one as it was."""
+"""Puts a finished artifact in place, so that a folder holds the old one or the whole new one."""
 
-import fcntl
-import os
-import tempfile
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from kvpass.artifact.manifest import (
-    IR_FILES,
-    MANIFEST_FILE,
-    check_files,
-    is_artifact,
-    listed_files,
-    read_manifest,
-    unfinished_manifest,
-)
+from kvpass.artifact.integrity import is_intact
+from kvpass.artifact.manifest import IR_FILES, MANIFEST_FILE, is_artifact, listed_files, reading
+from kvpass.artifact.replacement import changing, is_unfinished, replace_files, replacing, scratch_in
 from kvpass.errors import KVPassError
 
-_SCRATCH = ".kvpass-partial-"
-
-
-def default_folder(model_name: str, digest: str) -> Path:
-    """Where an export goes when no folder is given."""
-    base = os.environ.get("KVPASS_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "kvpass"
-    return Path(base).expanduser() / f"{Path(model_name).name}-{digest[:16]}"
+_NO_ROOM = 2**20  # bytes
 
 
 def holds_export(folder: Path, digest: str) -> bool:
     try:
-        manifest = read_manifest(folder)
-        check_files(folder, manifest, list(manifest.files))
+        with reading(folder) as manifest:
+            return manifest.hash == digest and all(
+                is_intact(folder, manifest, name) for name in manifest.files
+            )
     except KVPassError:
         return False
-    return manifest.hash == digest
 
 
 @contextmanager
-def _writing(folder: Path) -> Iterator[None]:
+def writing_to(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise KVPassError(f"cannot write {folder}: {error.strerror or error}") from error
+        raise KVPassError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def _check_contents(folder: Path) -> None:
+    if not is_artifact(folder) and not all(
+        path.name in IR_FILES.values() or is_unfinished(path) for path in folder.iterdir()
+    ):
+        raise KVPassError(f"{folder} exists and is not a kvpass artifact; give a new or empty folder")
 
 
 def check_replaceable(folder: Path) -> None:
-    with _writing(folder):
-        if not folder.exists() or is_artifact(folder):
-            return
-        if not folder.is_dir() or any(
-            path.name not in IR_FILES.values() and not path.name.startswith(_SCRATCH)
-            for path in folder.iterdir()
-        ):
+    with writing_to(folder):
+        if folder.exists() and not folder.is_dir():
             raise KVPassError(f"{folder} exists and is not a kvpass artifact; give a new or empty folder")
+        with suppress(FileNotFoundError), changing(folder):
+            _check_contents(folder)
 
 
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
-    with _writing(folder):
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
+    """Makes the folder if need be, and takes it back if it stays empty."""
+
+    def remove_if_empty() -> None:
+        with suppress(OSError):
+            folder.rmdir()
+
+    with writing_to(folder), ExitStack() as stack:
+        if not folder.exists():
+            stack.callback(remove_if_empty)
         try:
-            with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=folder) as scratch:
-                yield Path(scratch)
-        finally:
-            if is_new and not any(folder.iterdir()):
-                folder.rmdir()
+            folder.mkdir(parents=True, exist_ok=True)
+            new = stack.enter_context(scratch_in(folder))
+        except FileNotFoundError:  # another export took it back just now
+            folder.mkdir(parents=True, exist_ok=True)
+            new = stack.enter_context(scratch_in(folder))
+        try:
+            yield new
+        except Exception as error:  # each library reports a full disk in its own way, or as something else
+            if shutil.disk_usage(new).free < _NO_ROOM or "No space left" in str(error):
+                raise KVPassError(f"cannot write {folder}: the disk is full") from error
+            raise
 
 
 def _install(new: Path, folder: Path) -> None:
-    """Only kvpass's own files are touched. While they are mixed, the manifest is one that loading refuses."""
-    check_replaceable(folder)
+    """Only kvpass's own files are touched."""
+    _check_contents(folder)
+    for path in filter(Path.is_dir, list(new.iterdir())):  # a tokenizer's further templates, for tools
+        shutil.rmtree(path)
     old, names = listed_files(folder), {path.name for path in new.iterdir()} - {MANIFEST_FILE}
-    if clashes := sorted(name for name in names - old if (folder / name).exists()):
+    if clashes := sorted(
+        name for name in names if (folder / name).is_dir() or (name not in old and (folder / name).exists())
+    ):
         raise KVPassError(
             f"{folder / clashes[0]} is not kvpass's file, and the artifact needs its name; move it"
         )
-    write_whole(folder / MANIFEST_FILE, unfinished_manifest(old | names))
-    for name in old - names:
-        (folder / name).unlink(missing_ok=True)
-    for name in [*names, MANIFEST_FILE]:
-        (new / name).replace(folder / name)
+    replace_files(new, {name for name in old - names if (folder / name).is_file()}, MANIFEST_FILE)
 
 
 @contextmanager
@@ -88,19 +91,15 @@ def staging(folder: Path) -> Iterator[Path]:
     """An empty folder whose files become the artifact in `folder` if the block succeeds."""
     with _scratch_in(folder) as new:
         yield new
-        lock = os.open(folder, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # two exports take turns
+        with changing(folder):
             _install(new, folder)
-        finally:
-            os.close(lock)
 
 
 def write_whole(path: Path, text: str) -> None:
-    if path.is_char_device() or path.is_fifo():  # /dev/null must be written to, not replaced
-        path.write_text(text, encoding="utf-8")
-        return
-    path = path.resolve()
-    with _scratch_in(path.parent) as scratch:
-        (scratch / path.name).write_text(text, encoding="utf-8")
-        (scratch / path.name).replace(path)
+    with writing_to(path):
+        if path.is_char_device() or path.is_fifo():  # /dev/null must be written to, not replaced
+            path.write_text(text, encoding="utf-8")
+            return
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as new:
+            new.write_text(text, encoding="utf-8")

@@ -1,10 +1,14 @@
 """manifest.json, and the names of the files beside it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
+from kvpass.artifact.checksum import checksum_of, file_checksum
+from kvpass.artifact.replacement import unchanging
 from kvpass.errors import KVPassError
 
 FORMAT = "kvpass-artifact"
@@ -16,6 +20,10 @@ WEIGHTS_FILE = "model.irpa"
 TOKENIZER_FILE = "tokenizer.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
+
+_MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
+_MOST_DEVICES = 512
+_KV_DTYPES = ("f32", "f16", "bf16", "int8")
 
 PARAMETER_SCOPE = "model"
 ENTRY_POINTS = {
@@ -31,6 +39,16 @@ ENTRY_POINTS = {
     "run_forward": "(id: 1x1xi64) -> 1x1xi64",
     "get_seq_step": "() -> integer",
 }
+
+
+def source_of(module: Path) -> Path:
+    """Where the IR is kept that a module was compiled from."""
+    return module.with_suffix(".mlir.gz")
+
+
+def is_plain_name(name: object) -> bool:
+    """Whether it can only name a file directly inside a folder."""
+    return isinstance(name, str) and name not in ("", "..") and "\0" not in name and Path(name).name == name
 
 
 @dataclass(frozen=True)
@@ -106,10 +124,21 @@ class Manifest:
     tool_versions: dict[str, str]
     files: dict[str, int]  # name: size
     caches: list[CacheTensor] = field(default_factory=list)
+    checksums: dict[str, str] = field(default_factory=dict)  # of the files; `write` adds those that it lacks
 
     def write(self, folder: Path) -> None:
         values = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        values["checksums"] = {
+            name: self.checksums.get(name) or file_checksum(folder / name) for name in self.files
+        }
+        values["layout_checksum"] = _layout_checksum(values)
         (folder / MANIFEST_FILE).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
+
+
+def _layout_checksum(values: dict[str, Any]) -> str:
+    """Of the numbers that the runtime takes on trust. The module holds callers to its context itself."""
+    trusted = [values["interface"] | {"context": 0}, values.get("caches")]
+    return checksum_of(json.dumps(trusted, sort_keys=True).encode())
 
 
 def _is_required(each: Field) -> bool:
@@ -131,7 +160,10 @@ def typed(expected: Any, value: Any, where: str) -> Any:
 
 
 def _read_json(folder: Path) -> Any:
-    return json.loads((folder / MANIFEST_FILE).read_bytes())
+    path = folder / MANIFEST_FILE
+    if path.stat().st_size > _MOST_BYTES or not path.is_file():  # a pipe would never end
+        raise ValueError("it is too large, or not a file")
+    return json.loads(path.read_bytes())
 
 
 def is_artifact(folder: Path) -> bool:
@@ -144,36 +176,68 @@ def is_artifact(folder: Path) -> bool:
 
 
 def listed_files(folder: Path) -> set[str]:
-    """The names that an artifact's manifest lists, even a damaged or unfinished one."""
+    """The names that an artifact's manifest lists, even one with other faults."""
     files = _read_json(folder).get("files") if is_artifact(folder) else None
-    return (
-        {name for name in files if Path(name).name == name} - {"", ".."} if isinstance(files, dict) else set()
-    )
+    return set(filter(is_plain_name, files)) if isinstance(files, dict) else set()
 
 
-def unfinished_manifest(names: set[str]) -> str:
-    return json.dumps(
-        {"format": FORMAT, "format_version": FORMAT_VERSION, "files": dict.fromkeys(sorted(names), 0)}
-    )
+def _check_caches(caches: list[CacheTensor], devices: int) -> None:
+    layers = [each.layer for each in caches]
+    if layers != sorted(layers) or set(layers) != set(range(len(set(layers)))):
+        raise ValueError("the caches' layers are not in order")
+    for each in caches:
+        sizes = [each.capacity, len(each.kv_heads), len(each.widths), *each.widths.values()]
+        is_placed = 0 <= each.device < devices and 0 <= each.token_part < each.token_parts
+        if min(sizes) < 1 or min(each.ring_window, *each.kv_heads) < 0 or not is_placed:
+            raise ValueError(f"a cache of layer {each.layer} is impossible")
 
 
-def read_manifest(folder: Path) -> Manifest:
-    try:
-        values = _read_json(folder)
-        if not isinstance(values, dict) or values.get("format") != FORMAT:
-            raise KVPassError(f"{folder} is not a kvpass artifact")
-        if (version := typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
-            raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
-        manifest: Manifest = typed(Manifest, values, "the manifest")
-    except (FileNotFoundError, NotADirectoryError) as error:
-        raise KVPassError(f"{folder} is not a kvpass artifact: it has no {MANIFEST_FILE}") from error
-    except (OSError, ValueError, RecursionError) as error:
-        raise KVPassError(f"{folder / MANIFEST_FILE} is damaged ({error}); export the model again") from error
+def _check_values(manifest: Manifest) -> None:
+    for each in fields(Interface):
+        value = getattr(manifest.interface, each.name)
+        most = _MOST_DEVICES if each.name == "devices" else 2**62
+        if each.type is int and not int(_is_required(each)) <= value <= most:
+            raise ValueError(f"{each.name} is out of range")
+    _check_caches(manifest.caches, manifest.interface.devices)
+    typed(str, manifest.options.get("weights"), "weights")
+    if manifest.options.get("kv_dtype") not in _KV_DTYPES:
+        raise ValueError("kv_dtype is missing or unknown")
+    if outside := [name for name in manifest.files if not is_plain_name(name)]:
+        raise ValueError(f"{outside[0]!r:.60} is not a file beside it")
+
+
+def _parse(folder: Path) -> Manifest:
+    values = _read_json(folder)
+    if not isinstance(values, dict) or values.get("format") != FORMAT:
+        raise KVPassError(f"{folder} is not a kvpass artifact")
+    if (version := typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
+        raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
+    manifest: Manifest = typed(Manifest, values, "the manifest")
+    _check_values(manifest)
+    if "layout_checksum" in values and values["layout_checksum"] != _layout_checksum(values):
+        raise ValueError("its interface or caches are not as they were exported")
     return manifest
 
 
-def check_files(folder: Path, manifest: Manifest, names: list[str]) -> None:
-    for name in names:
-        path = folder / name
-        if not path.is_file() or path.stat().st_size != manifest.files.get(name):
-            raise KVPassError(f"{path} is missing or has the wrong size; export the model again")
+@contextmanager
+def reading(folder: Path) -> Iterator[Manifest]:
+    """The artifact's manifest. No export replaces its files until the block ends."""
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(unchanging(folder))
+            manifest = _parse(folder)
+        except (FileNotFoundError, NotADirectoryError) as error:
+            raise KVPassError(f"{folder} is not a kvpass artifact: it has no {MANIFEST_FILE}") from error
+        except OSError as error:
+            raise KVPassError(f"cannot read {folder}: {error.strerror or error}") from error
+        except (ValueError, RecursionError) as error:
+            first = "" if is_artifact(folder) else "delete the folder and "
+            raise KVPassError(
+                f"{folder / MANIFEST_FILE} is damaged ({error}); {first}export the model again"
+            ) from error
+        yield manifest
+
+
+def read_manifest(folder: Path) -> Manifest:
+    with reading(folder) as manifest:
+        return manifest

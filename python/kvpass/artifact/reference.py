@@ -1,13 +1,14 @@
 """reference.npz: transformers' logits, stored in an artifact for a host that cannot compute them."""
 
-import tempfile
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from kvpass.artifact.folder import writing_to
 from kvpass.artifact.manifest import Manifest
+from kvpass.artifact.replacement import replacing
 from kvpass.errors import KVPassError
 
 REFERENCE_FILE = "reference.npz"
@@ -20,12 +21,9 @@ class Reference:
     logit_bound: float
 
     def write(self, folder: Path, manifest: Manifest) -> Path:
-        try:
-            with tempfile.TemporaryDirectory(dir=folder) as scratch:
-                np.savez(Path(scratch) / REFERENCE_FILE, export=manifest.hash, **vars(self))
-                return (Path(scratch) / REFERENCE_FILE).replace(folder / REFERENCE_FILE)
-        except OSError as error:
-            raise KVPassError(f"cannot write {folder / REFERENCE_FILE}: {error.strerror or error}") from error
+        with writing_to(path := folder / REFERENCE_FILE), replacing(path) as new:
+            np.savez(new, export=manifest.hash, **vars(self))
+        return path
 
 
 def read_reference(folder: Path, manifest: Manifest) -> Reference | None:

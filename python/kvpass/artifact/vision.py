@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kvpass.artifact.manifest import Manifest, check_files, typed
+from kvpass.artifact.integrity import check_files
+from kvpass.artifact.manifest import Manifest, typed
 from kvpass.errors import KVPassError
 
 VISION_FILE = "vision.json"
@@ -26,7 +27,7 @@ class VisionSettings:
 def read_vision_settings(folder: Path, manifest: Manifest) -> VisionSettings:
     if VISION_FILE not in manifest.files:
         raise KVPassError("the model has no vision tower that kvpass compiles, so it takes no image")
-    check_files(folder, manifest, [VISION_MODULE_FILE, VISION_WEIGHTS_FILE])
+    check_files(folder, manifest, [VISION_FILE, VISION_MODULE_FILE, VISION_WEIGHTS_FILE])
     try:
         settings: VisionSettings = typed(
             VisionSettings, json.loads((folder / VISION_FILE).read_bytes()), "it"

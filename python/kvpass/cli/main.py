@@ -1,56 +1,58 @@
-"""`kvpass COMMAND ...`: dispatches to the file of that name, and turns refusals into exit status 2."""
+"""`kvpass COMMAND ...`: dispatches to the file of that name."""
 
-import argparse
-import logging
-import os
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from importlib import import_module
 
-from kvpass.cli import bench, chat, export, generate, plan, verify
-from kvpass.errors import KVPassError
+from kvpass.cli.reporting import Parser, run_command
 
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Each command, with its examples.
 COMMANDS = {
-    "plan": plan,
-    "export": export,
-    "generate": generate,
-    "chat": chat,
-    "verify": verify,
-    "bench": bench,
+    "plan": [f"{_MODEL} --devices 2", "config.json --devices 8 --split tokens --memory 24GiB --json"],
+    "export": [f"{_MODEL} -o smol", "./checkpoint --devices 2 --context 8192 --max-sequences 4"],
+    "generate": [
+        f'{_MODEL} --prompt "Why is the sky blue?"',
+        "smol --prompt Hello --temperature 0.7 --seed 1",
+    ],
+    "chat": ["smol", f'{_MODEL} --system "Be brief." --sink-tokens 4'],
+    "verify": ["smol", "smol --save-reference"],
+    "bench": ["smol --threads 2"],
+    "rebuild": ["smol"],
+    "cache": ["list", f"clear {_MODEL}"],
 }
+_ENVIRONMENT = """environment:
+  KVPASS_CACHE      where artifacts go without -o (default: ~/.cache/kvpass)
+  HF_TOKEN          for private and gated models; `hf auth login` works too
+  HF_HUB_OFFLINE=1  use only models that have been downloaded"""
 
 
-def report_refusals(program: str, action: Callable[[], int], *, debug: bool = False) -> int:
-    try:
-        return action()
-    except KVPassError as error:
-        if debug:
-            raise
-        print(f"{program}: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
-        return 141
-
-
-def log_to_stderr() -> None:
-    logger = logging.getLogger("kvpass")
-    logger.handlers = [logging.StreamHandler(sys.stderr)]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
+def make_parser() -> Parser:
+    parser = Parser(
+        prog="kvpass",
+        description="Compile Hugging Face language models with IREE, and run them.",
+        examples=[f"kvpass {name} {COMMANDS[name][0]}" for name in ("generate", "plan", "export", "chat")],
+        epilog=_ENVIRONMENT,
+    )
+    parser.add_version_argument()
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, examples in COMMANDS.items():
+        command = import_module(f"kvpass.cli.{name}")
+        subparser = commands.add_parser(
+            name,
+            help=command.__doc__,
+            description=command.__doc__,
+            examples=[f"kvpass {name} {example}" for example in examples],
+        )
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run)
+    return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="kvpass", description="Compile Hugging Face language models with IREE, and run them."
-    )
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.add_argument("--debug", action="store_true", help="show a traceback with errors")
-        subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args(argv)
-    log_to_stderr()
-    return report_refusals("kvpass", lambda: arguments.run(arguments), debug=arguments.debug)
+    def run() -> int:
+        arguments = make_parser().parse_args(argv)
+        status: int = arguments.run(arguments)
+        return status
+
+    return run_command("kvpass", run, argv)

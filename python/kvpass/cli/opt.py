@@ -12,7 +12,7 @@ from iree.compiler import ir
 
 from kvpass.artifact.folder import write_whole
 from kvpass.cli.expected_errors import Diagnostic, unmet_expectations
-from kvpass.cli.main import log_to_stderr, report_refusals
+from kvpass.cli.reporting import Parser, run_command
 from kvpass.errors import KVPassError
 from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
@@ -37,14 +37,18 @@ def _parser() -> argparse.ArgumentParser:
         f"  --{name}" + "".join(f" {option}={field.default}" for option, field in _options_of(each).items())
         for name, each in PASSES.items()
     ]
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         prog="kvpass-opt",
         description="Run kvpass's passes on torch IR, in the order given.",
         epilog='passes, with their default options (write --shard="devices=2 split=tokens"):\n'
         + "\n".join(listing),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        examples=[
+            "kvpass-opt model.torch.mlir --raise-attention --replicate-kv-heads=repeat=3",
+            "kvpass-opt model.torch.mlir --raise-attention --mlir-print-ir-after-all -o raised.mlir",
+        ],
         allow_abbrev=False,
     )
+    parser.add_version_argument()
     parser.add_argument(
         "input", nargs="?", default="-", metavar="FILE", help="text or bytecode (default: stdin)"
     )
@@ -140,5 +144,4 @@ def main(argv: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if argv is None else argv)
     pass_flags = [each for each in given if each.startswith("--") and each[2:].partition("=")[0] in PASSES]
     arguments = _parser().parse_args([each for each in given if each not in pass_flags])
-    log_to_stderr()
-    return report_refusals("kvpass-opt", lambda: _run(arguments, pass_flags))
+    return run_command("kvpass-opt", lambda: _run(arguments, pass_flags), given)

@@ -4,6 +4,8 @@ import argparse
 import json
 
 from kvpass.cli.placement import add_placement_arguments, placement_keywords
+from kvpass.cli.revision import add_revision_argument
+from kvpass.planning.config_file import locate_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", metavar="SIZE", help="check against each device's memory, such as 24GiB; exit 1 if over"
     )
+    add_revision_argument(parser)
     add_placement_arguments(parser)
 
 
@@ -19,6 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kvpass.planning.plan import plan
     from kvpass.planning.report import format_report
 
-    result = plan(arguments.model, memory=arguments.memory, **placement_keywords(arguments))
+    model = locate_config(arguments.model, arguments.revision) if arguments.revision else arguments.model
+    result = plan(model, memory=arguments.memory, **placement_keywords(arguments))
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else format_report(result.as_dict()))
     return 1 if result.fit is not None and result.fit.fits is False else 0

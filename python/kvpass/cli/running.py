@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kvpass.cli.export import export_keywords
+from kvpass.cli.revision import add_revision_argument
 from kvpass.exporter.find_artifact import find_artifact
 from kvpass.runtime.generation import Token
 
@@ -15,6 +16,7 @@ SAMPLING = ("temperature", "top_k", "top_p", "seed")
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL|DIR", help="a hub id, a model's folder or an artifact")
+    add_revision_argument(parser)
 
 
 def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,7 +52,8 @@ def hardware_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def artifact_of(arguments: argparse.Namespace) -> Path:
-    return find_artifact(arguments.model, **export_keywords(arguments))
+    revision = {} if arguments.revision is None else {"revision": arguments.revision}
+    return find_artifact(arguments.model, **revision, **export_keywords(arguments))
 
 
 def print_tokens(tokens: Iterator[Token], *, as_ids: bool = False) -> str:

@@ -5,11 +5,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from kvpass.artifact.folder import check_replaceable, default_folder, holds_export
-from kvpass.artifact.manifest import Source
-from kvpass.errors import KVPassError
+from kvpass.artifact.folder import check_replaceable, holds_export, writing_to
+from kvpass.artifact.manifest import MANIFEST_FILE, Source, is_artifact
+from kvpass.artifact.user_cache import cached_folders, default_folder, remove_cached, remove_leftovers
 from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
 from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.installation import check_can_export
+from kvpass.paths import file_path
 from kvpass.planning.placement import Placement
 from kvpass.targets.choice import Hardware, find_hardware
 from kvpass.targets.gpu.architectures import Gpu
@@ -25,6 +27,15 @@ def _uses_kernels(hardware: Hardware, no_kernels: bool) -> bool:
     if not no_kernels and hardware.kernel_object is None:
         log.warning("this installation has no %s kernels, so the model will be slow", hardware.name)
     return not no_kernels and hardware.kernel_object is not None
+
+
+def _folder_in_cache(model_name: str, digest: str) -> Path:
+    remove_leftovers()
+    folder = default_folder(model_name, digest)
+    if folder in cached_folders() and (folder / MANIFEST_FILE).exists() and not is_artifact(folder):
+        with writing_to(folder):  # elsewhere, a damaged manifest leaves it to the user whose folder that is
+            remove_cached(folder)
+    return folder
 
 
 def export_model(
@@ -43,23 +54,24 @@ def export_model(
     no_kernels: bool = False,
     compile_to: str = "vmfb",
     trust_remote_code: bool = False,
+    revision: str | None = None,
 ) -> Path:
     """Compiles `model`, a hub id or a folder, and returns the artifact's folder.
 
     Without `output`, that is a folder in the user's cache. The keywords are `kvpass export`'s flags.
     """
-    if not isinstance(output, str | os.PathLike | None):
-        raise KVPassError(f"the output must be a path, not {output!r}")
+    check_can_export()
+    chosen = None if output is None else file_path(output, "the output")
     check_choice("--compile-to", compile_to, STAGES)
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
     hardware = find_hardware(target, arch)
     options = ExportOptions(placement, hardware, weights, _uses_kernels(hardware, no_kernels))
 
-    checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
+    checkpoint = find_checkpoint(model, revision, trust_remote_code)
     options = replace(options, trust_remote_code=checkpoint.runs_own_code)
     source = Source(checkpoint.name, checkpoint.revision or "", checkpoint.identity())
     digest = export_hash(source.identity, options)
-    folder = default_folder(checkpoint.name, digest) if output is None else Path(output).expanduser()
+    folder = chosen or _folder_in_cache(checkpoint.name, digest)
     check_replaceable(folder)
     if compile_to == "vmfb" and holds_export(folder, digest):
         log.info("reusing %s", folder)

@@ -1,19 +1,26 @@
 """Finds a model's files, and tells one checkpoint from another. Needs no torch."""
 
+import glob
 import hashlib
+import importlib.util
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from kvpass.errors import KVPassError
-from kvpass.planning.config_file import read_config
+from kvpass.artifact.manifest import is_plain_name
+from kvpass.errors import KVPassError, one_line
+from kvpass.hub import check_revision, downloading, is_hub_id
+from kvpass.paths import file_path
+from kvpass.planning.config_file import read_config, read_json_object
 
 _TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 _CODE_FILES = "*.py"
 _WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+_INDEX = ".index.json"
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,7 @@ class Checkpoint:
     folder: Path
     weight_files: tuple[Path, ...]
     is_trusted: bool = False
+    _hashed_states: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False, repr=False)
 
     @cached_property
     def has_own_code(self) -> bool:
@@ -37,52 +45,112 @@ class Checkpoint:
         """A digest of the weights, the config, the tokenizer and any code that is run."""
         patterns = (*_TEXT_FILES, _CODE_FILES) if self.runs_own_code else _TEXT_FILES
         texts = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
-        digests = [(path.name, _digest(path)) for path in sorted([*self.weight_files, *texts])]
-        return hashlib.sha256(repr(digests).encode()).hexdigest()
+        paths = sorted([*self.weight_files, *texts])
+        self._hashed_states.update({path: _state(path) for path in paths})
+        return hashlib.sha256(repr([(path.name, _digest(path)) for path in paths]).encode()).hexdigest()
+
+    def check_unchanged(self) -> None:
+        """Since `identity`. Otherwise an export would be stored under the digest of other weights."""
+        if changed := [path for path, state in self._hashed_states.items() if _state(path) != state]:
+            raise KVPassError(f"{changed[0]} changed during the export; export the model again")
+
+
+def _state(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _digest(path: Path) -> str:
-    target = path.resolve()
-    if target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name):
-        return target.name  # the hub's cache names large files by their SHA-256
     try:
+        # The hub's cache names a large file by its SHA-256, and links to it once it is whole.
+        target = path.resolve()
+        is_blob = (
+            path.is_symlink() and target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name)
+        )
+        if is_blob and target.stat().st_mtime_ns <= path.lstat().st_mtime_ns:
+            return target.name
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise KVPassError(f"cannot read {path}: {error.strerror}") from error
 
 
+def _check_beside(index: Path, names: Any) -> None:
+    if not isinstance(names, list) or not names:
+        raise KVPassError(f"{index} is damaged: its list of files is missing")
+    if outside := [name for name in names if not is_plain_name(name)]:
+        raise KVPassError(f"{index} names {outside[0]!r:.80}, which is not a file beside it")
+
+
+def _read_as_transformers(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        values = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+    except (OSError, ValueError, RecursionError) as error:
+        raise KVPassError(f"{path} is damaged, or not JSON in plain UTF-8: {one_line(error)}") from error
+    if not isinstance(values, dict):
+        raise KVPassError(f"{path} is damaged: it must hold a JSON object")
+    return values
+
+
 def _weight_files(folder: Path) -> tuple[Path, ...]:
-    """The files that transformers will load, and no others."""
-    for name in _WEIGHT_NAMES:
-        if (folder / name).is_file():
-            return (folder / name,)
-        if (index := folder / f"{name}.index.json").is_file():
-            try:
-                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-                outside = [shard for shard in shards if Path(shard).name != shard]
-            except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
-                raise KVPassError(f"{index} is damaged: {error!r}") from error
-            if outside:
-                raise KVPassError(f"{index} names {outside[0]}, which is not a file beside it")
-            return tuple(folder / shard for shard in shards)
-    return ()
+    """The files that transformers will load, and no others. They need not be there."""
+    config = folder / "config.json"
+    if config.is_file() and (name := read_json_object(config).get("transformers_weights")) is not None:
+        _check_beside(config, [name])
+    else:
+        names = (each + ending for each in _WEIGHT_NAMES for ending in ("", _INDEX))
+        name = next((each for each in names if (folder / each).is_file()), None)
+    if name is None or not name.endswith(_INDEX) or not (folder / name).is_file():
+        return () if name is None else (folder / name,)
+    places = _read_as_transformers(folder / name).get("weight_map")
+    shards = list(places.values()) if isinstance(places, dict) else []
+    _check_beside(folder / name, shards)
+    return tuple(folder / shard for shard in sorted(set(shards)))
+
+
+def _check_weights(weight_files: tuple[Path, ...]) -> None:
+    for path in weight_files:
+        if not path.is_file():
+            raise KVPassError(f"the weights in {path} are missing")
+        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
+            raise KVPassError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+
+
+def _check_side_files(folder: Path) -> None:
+    """What transformers would pass over in silence, or read from beyond the files that are hashed."""
+    ends = _read_as_transformers(path := folder / "generation_config.json").get("eos_token_id")
+    if ends is not None and not all(
+        type(each) is int for each in (ends if isinstance(ends, list) else [ends])
+    ):
+        raise KVPassError(f"eos_token_id in {path} must be a token id or a list of them, not {ends!r:.40}")
+    if names := _read_as_transformers(path := folder / "tokenizer_config.json").get("fast_tokenizer_files"):
+        _check_beside(path, names)
+    if (folder / "adapter_config.json").exists() and importlib.util.find_spec("peft"):
+        raise KVPassError(
+            f"{folder} holds an adapter beside the model; merge it into the weights, or move it"
+        )
 
 
 def _download(hub_id: str, revision: str | None, is_trusted: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    for name in _WEIGHT_NAMES:
-        wanted = [*_TEXT_FILES, name.replace(".", "*."), *[_CODE_FILES] * is_trusted]
-        try:
-            folder = Path(
-                snapshot_download(hub_id, revision=revision, allow_patterns=wanted, ignore_patterns="*/*")
+    def fetch(patterns: list[str], revision: str | None) -> Path:
+        with downloading(hub_id, revision):
+            return Path(
+                snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
             )
-        except Exception as error:  # the client lets its HTTP library's errors through
-            reason = str(error).partition("\n")[0]
-            raise KVPassError(f"{hub_id} is no folder, and the hub did not deliver it: {reason}") from error
-        if _weight_files(folder):
+
+    for name in _WEIGHT_NAMES:
+        folder = fetch([*_TEXT_FILES, name.replace(".", "*."), *[_CODE_FILES] * is_trusted], revision)
+        revision = folder.name  # the commit, in case the branch moves
+        if weight_files := _weight_files(folder):
             break
+    if unusual := [glob.escape(path.name) for path in weight_files if not path.exists()]:
+        fetch(unusual, revision)
     return folder
 
 
@@ -93,12 +161,13 @@ def find_checkpoint(
         raise KVPassError(f"trust_remote_code must be True or False, not {trust_remote_code!r}")
     if not isinstance(model, str | os.PathLike) or model == "":
         raise KVPassError(f"the model must be a hub id or a folder, not {model!r}")
-    path = Path(model).expanduser()
+    path = file_path(model, "the model")
+    check_revision(model, revision, is_local=path.exists())
     if path.is_dir():
-        name, revision, folder = str(path.resolve()), None, path.resolve()
-    elif isinstance(model, str) and not path.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
-        folder = _download(model, revision, trust_remote_code)
-        name, revision = model, folder.name
+        name, folder = str(path.resolve()), path.resolve()
+    elif not path.exists() and is_hub_id(model):
+        folder = _download(str(model), revision, trust_remote_code)
+        name, revision = str(model), folder.name
     else:
         raise KVPassError(f"{model} is neither a folder nor a hub id")
     if not (folder / "config.json").is_file():
@@ -107,4 +176,6 @@ def find_checkpoint(
         raise KVPassError(
             f"{model} holds no weights: no model.safetensors, pytorch_model.bin or index of shards"
         )
+    _check_weights(weight_files)
+    _check_side_files(folder)
     return Checkpoint(name, revision, folder, weight_files, trust_remote_code)

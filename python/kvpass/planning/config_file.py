@@ -3,39 +3,52 @@
 import json
 import os
 import re
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvpass.errors import KVPassError
+from kvpass.hub import check_revision, downloading, is_hub_id
 from kvpass.planning.config_classes import config_class, declared_types
 from kvpass.planning.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
 
 _FILE_NAMES = ("config.json", "params.json")  # the second is Meta's and Mistral's native format
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 # For keys that no config class gives a type: these are real numbers even when they happen to be whole.
 _REAL_VALUED = re.compile(r"theta|(?<!share_)factor|scale|beta")
 
 
+def read_json_object(path: Path) -> dict[str, Any]:
+    """A config as it is written, which takes no import of transformers."""
+    try:
+        with path.open("rb") as file:
+            return _parse(file.read(MAX_CONFIG_BYTES + 1), path)
+    except OSError as error:
+        raise KVPassError(f"cannot read {path}: {error.strerror}") from error
+
+
 def read_config(model: str | os.PathLike[str]) -> dict[str, Any]:
     """The config's JSON, with numbers in the types that transformers' config classes insist on."""
-    if not isinstance(model, str | os.PathLike):
-        raise KVPassError(f"the model must be a hub id or a path, not {model!r}")
-    try:
-        path = _locate(model)
-        with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-    except (OSError, ValueError) as error:
-        raise KVPassError(f"cannot read {model}: {getattr(error, 'strerror', None) or error}") from error
-    config = _normalise_object(_parse(data, path), None, depth=1)
+    config = _normalise_object(read_json_object(locate_config(model)), None, depth=1)
     if config.get("model_type") == "mistral" and config.get("layer_types"):
         config["model_type"] = "ministral"  # as AutoConfig does: Mistral's own code has one window for all
     return config
 
 
-def _locate(model: str | os.PathLike[str]) -> Path:
+def locate_config(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    if not isinstance(model, str | os.PathLike):
+        raise KVPassError(f"the model must be a hub id or a path, not {model!r}")
     if model == "":
         raise KVPassError("the model's name is empty; give a hub id, a folder or a config file")
+    try:
+        return _locate(model, revision)
+    except (OSError, ValueError) as error:
+        raise KVPassError(f"cannot read {model}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _locate(model: str | os.PathLike[str], revision: str | None) -> Path:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    check_revision(model, revision, is_local=path.exists())
     if path.is_dir():
         for name in _FILE_NAMES:
             if (path / name).is_file():
@@ -45,30 +58,18 @@ def _locate(model: str | os.PathLike[str]) -> Path:
         raise KVPassError(f"{model} holds no config.json")
     if path.exists():
         return path
-    if isinstance(model, str) and _HUB_ID.fullmatch(model) and path.suffix != ".json":
-        return _download(model)
+    if is_hub_id(model) and path.suffix != ".json":
+        return _download(str(model), revision)
     raise KVPassError(f"{model} is not a file, a folder or a hub id")
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, revision: str | None) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
+    download = hf_hub_download if revision is None else partial(hf_hub_download, revision=revision)
     for name in _FILE_NAMES:
-        try:
-            return Path(hf_hub_download(hub_id, name))
-        except errors.RemoteEntryNotFoundError:
-            continue
-        except errors.GatedRepoError as error:
-            raise KVPassError(f"{hub_id} is gated: accept its terms on the hub, and set HF_TOKEN") from error
-        except errors.RepositoryNotFoundError as error:
-            raise KVPassError(
-                f"{hub_id} is neither a local path nor a model on the hub (a private one needs HF_TOKEN)"
-            ) from error
-        except Exception as error:  # the client lets its HTTP library's errors through
-            reason = str(error).partition("\n")[0]
-            raise KVPassError(
-                f"{hub_id} is no local path, and the hub did not deliver it: {reason}"
-            ) from error
+        with downloading(hub_id, revision), suppress(errors.RemoteEntryNotFoundError):
+            return Path(download(hub_id, name))
     raise KVPassError(f"found no config.json for {hub_id}, neither locally nor on the hub")
 
 

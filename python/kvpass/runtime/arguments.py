@@ -1,14 +1,15 @@
 """Checks on what callers pass."""
 
 import operator
-import os
 from collections.abc import Iterable
-from pathlib import Path
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
 
 from kvpass.errors import KVPassError
+
+MOST_TOKENS_IN_A_CALL = 2**22
 
 
 class ImageToken(int):
@@ -35,20 +36,16 @@ def whole_number(value: Any, what: str, lowest: int, highest: int | None = None)
 
 def token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     try:
-        listed = ids.tolist() if hasattr(ids, "tolist") else list(ids)
+        listed = ids.tolist() if hasattr(ids, "tolist") else list(islice(ids, MOST_TOKENS_IN_A_CALL + 1))
     except TypeError:
         listed = None
     if not isinstance(listed, list) or isinstance(ids, str | bytes):
         raise KVPassError(f"token ids must be a list of whole numbers, not {ids!r:.40}")
+    if len(listed) > MOST_TOKENS_IN_A_CALL:
+        raise KVPassError(f"a call takes at most {MOST_TOKENS_IN_A_CALL:,} tokens")
     if not listed:
         raise KVPassError("there are no tokens to run; give at least one")
     return [
         token if isinstance(token, ImageToken) else whole_number(token, "a token id", 0, vocab_size - 1)
         for token in listed
     ]
-
-
-def file_path(path: Any, what: str) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise KVPassError(f"{what} must be a path, not {path!r:.40}")
-    return Path(path).expanduser()

@@ -1,6 +1,5 @@
 """A sequence's cache as a safetensors file. docs/generation.md describes the format."""
 
-import tempfile
 import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kvpass.artifact.manifest import Manifest
+from kvpass.artifact.replacement import replacing
 from kvpass.errors import KVPassError
 
 if TYPE_CHECKING:
@@ -59,12 +59,11 @@ def _write_whole(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None
     try:
         if path.exists() and not (path.is_file() and (not path.stat().st_size or _is_cache_file(path))):
             raise KVPassError(f"{path} exists and is not a saved cache; give another name")
-        with tempfile.TemporaryDirectory(prefix=".kvpass-partial-", dir=path.resolve().parent) as scratch:
-            (new := Path(scratch, "cache")).touch()
+        with replacing(path) as new:
+            new.touch()
             mode = (path if path.exists() else new).stat().st_mode  # safetensors ignores the umask
             safetensors.numpy.save_file(tensors, new, metadata)
             new.chmod(mode)
-            new.replace(path.resolve())
     except (OSError, safetensors.SafetensorError) as error:
         raise KVPassError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
 

@@ -1,5 +1,7 @@
 """An artifact's module, loaded on its devices."""
 
+import ctypes
+import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,29 +11,32 @@ import iree.runtime as rt
 import numpy as np
 
 from kvpass.artifact.host import host_cpu_features, host_machine
-from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest, Target, check_files
+from kvpass.artifact.integrity import check_files, export_command, way_to_a_module
+from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
-from kvpass.runtime.gpus import open_gpus, reason_of
+from kvpass.runtime.gpus import open_gpus
 from kvpass.runtime.workers import Workers, waking_politely
 
 
-def _check_host(target: Target, uris: Sequence[str]) -> None:
+def _check_host(folder: Path, manifest: Manifest, uris: Sequence[str]) -> None:
+    target = manifest.target
+    way_out = f"export it here: {export_command(folder, manifest, without=('arch',))}"
     if uris:
         raise KVPassError(
             "--device picks GPUs, but the artifact is for a CPU; --threads says how much of it to use"
         )
     if target.machine != host_machine():
-        raise KVPassError(f"the artifact is for {target.machine}, not {host_machine()}; export it here")
+        raise KVPassError(f"the artifact is for {target.machine}, not {host_machine()}; {way_out}")
     if missing := sorted(set(target.cpu_features) - host_cpu_features()):
-        raise KVPassError(f"the artifact needs {', '.join(missing)}, which this CPU lacks; export it here")
+        raise KVPassError(f"the artifact needs {', '.join(missing)}, which this CPU lacks; {way_out}")
 
 
 def _describe_memory(manifest: Manifest) -> str:
     try:
         cache = max(float(device["cache_bytes"]) for device in manifest.plan["devices"])
-    except (LookupError, TypeError, ValueError):  # the plan is for reading only
+    except (LookupError, TypeError, ValueError, OverflowError):  # the plan is for reading only
         cache = 0
     cache, weights = cache / 2**20, manifest.files[WEIGHTS_FILE] / manifest.interface.devices / 2**20
     return f"the plan gives a device {cache:,.0f} MiB of cache and about {weights:,.0f} MiB of weights"
@@ -39,15 +44,14 @@ def _describe_memory(manifest: Manifest) -> str:
 
 class Engine:
     def __init__(self, folder: Path, manifest: Manifest, threads: int | None, uris: Sequence[str]) -> None:
-        check_files(folder, manifest, [MODULE_FILE, WEIGHTS_FILE])
-        self._folder, self._is_gpu = folder, manifest.target.name != "cpu"
+        check_files(folder, manifest, [WEIGHTS_FILE, MODULE_FILE])
+        self._folder, self._manifest, self._is_gpu = folder, manifest, manifest.target.name != "cpu"
         if self._is_gpu:
             workers, self._devices = None, open_gpus(manifest.target.name, manifest.interface.devices, uris)
         else:
-            _check_host(manifest.target, uris)
+            _check_host(folder, manifest, uris)
             workers = Workers(manifest.interface.devices, threads)
             self._devices = workers.devices
-        self._memory_needed = _describe_memory(manifest)
         self._module, self._context = self._load(MODULE_FILE, WEIGHTS_FILE, self._devices)
         self._tower: tuple[Any, Any] | None = None  # loaded with the first image
         if workers:
@@ -108,21 +112,30 @@ class Engine:
 
     def _load(self, module_file: str, weights_file: str, devices: list[Any]) -> tuple[Any, Any]:
         """The module, and the context that runs it."""
+        instance, weights = rt.VmInstance(), rt.ParameterIndex()
         try:
-            instance, weights = rt.VmInstance(), rt.ParameterIndex()
             weights.load(str(self._folder / weights_file))
+        except (RuntimeError, ValueError, IndexError, OSError) as error:
+            way_out = f"; export the model again: {export_command(self._folder, self._manifest)}"
+            raise self._failure(f"IREE cannot load {self._folder / weights_file}", error, way_out) from error
+        try:
             module = rt.VmModule.copy_buffer(instance, (self._folder / module_file).read_bytes())
             parameters = rt.create_io_parameters_module(instance, weights.create_provider(PARAMETER_SCOPE))
             hal = rt.create_hal_module(instance, devices=devices)
             return module, rt.VmContext(instance, [parameters, hal, module])
         except (RuntimeError, ValueError, IndexError, OSError) as error:
-            raise self._failure(f"IREE cannot load {self._folder}", error) from error
+            built_by = self._manifest.tool_versions.get("iree-base-compiler")
+            raise self._failure(
+                f"IREE cannot load {self._folder / module_file}, which IREE {built_by} compiled",
+                error,
+                f"\nTo get one for this release, {way_to_a_module(self._folder, self._manifest)}",
+            ) from error
 
-    def _failure(self, what: str, error: Exception) -> KVPassError:
+    def _failure(self, what: str, error: Exception, way_out: str = "") -> KVPassError:
         if not re.search("RESOURCE_EXHAUSTED|OUT_OF_(DEVICE_|HOST_)?MEMORY|OutOfMemory", str(error)):
-            return KVPassError(f"{what}: {reason_of(error)}")
+            return KVPassError(f"{what}: {one_line(error)}{way_out}")
         return KVPassError(
-            f"there is too little memory: {self._memory_needed}; "
+            f"there is too little memory: {_describe_memory(self._manifest)}; "
             "export with a smaller --context or --max-sequences, or more --devices"
         )
 
@@ -130,6 +143,10 @@ class Engine:
         self, results: Any, shape: list[int], dtype: Any, *, at: int = 0, device: int = 0
     ) -> np.ndarray:
         view = results.get_as_object(at, rt.HalBufferView)
+        if view.byte_length != math.prod(shape) * np.dtype(dtype).itemsize:  # IREE would read past its end
+            raise KVPassError(
+                f"the manifest in {self._folder} does not fit its module; export the model again"
+            )
         if self._is_gpu:  # its memory may not be mapped
             source, on = view.get_buffer(), self._devices[device]
             memory, usage = (
@@ -180,3 +197,7 @@ class Engine:
     def close(self) -> None:
         """In this order: workers that outlive their buffers can crash the process."""
         del self._tower, self._forward, self._context, self._module, self._devices
+
+    def abandon(self) -> None:
+        """For a forked process, where freeing the devices would wait for workers that are not there."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(dict(vars(self))))

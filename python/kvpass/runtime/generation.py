@@ -1,5 +1,6 @@
 """The loop that turns a prompt into a stream of tokens."""
 
+import threading
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -97,6 +98,7 @@ class Generation:
 
     def __init__(self, tokens: Generator[Token, None, None], tally: Tally) -> None:
         self._tokens, self._tally = tokens, tally
+        self._turn = threading.RLock()  # a generator fails if two threads are inside it
 
     @property
     def drafted(self) -> int:
@@ -109,10 +111,12 @@ class Generation:
         return self._tally.accepted
 
     def close(self) -> None:
-        self._tokens.close()
+        with self._turn:
+            self._tokens.close()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Token:
-        return next(self._tokens)
+        with self._turn:
+            return next(self._tokens)

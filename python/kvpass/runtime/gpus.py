@@ -5,7 +5,7 @@ from typing import Any
 
 from iree.runtime._binding import create_hal_driver
 
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
 
 _NEEDS = {
     "vulkan": "a Vulkan driver",
@@ -14,10 +14,6 @@ _NEEDS = {
     "metal": "macOS, and IREE's runtime built for it",
 }
 _SOFTWARE_RENDERERS = ("llvmpipe", "SwiftShader")
-
-
-def reason_of(error: Exception) -> str:
-    return " ".join(str(error).split())[:300]
 
 
 def _default_uris(target: str, driver: Any, count: int) -> list[str]:
@@ -44,7 +40,7 @@ def _open(driver: Any, target: str, uri: str) -> Any:
         return driver.create_device(found[uri]) if uri in found else driver.create_device_by_uri(uri)
     except (RuntimeError, ValueError, IndexError) as error:
         present = ", ".join(f"{name} ({each['name']})" for name, each in found.items()) or "none"
-        raise KVPassError(f"cannot open {uri}; there is {present}: {reason_of(error)}") from error
+        raise KVPassError(f"cannot open {uri}; there is {present}: {one_line(error)}") from error
 
 
 def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
@@ -63,7 +59,7 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
         uris = uris or _default_uris(target, driver, count)
     except (RuntimeError, ValueError) as error:
         raise KVPassError(
-            f"the artifact is for {target}, which needs {_NEEDS[target]}: {reason_of(error)}"
+            f"the artifact is for {target}, which needs {_NEEDS[target]}: {one_line(error)}"
         ) from error
     # Once each: two Vulkan devices wake each other's queues in a race, which Mesa reports as a lost device.
     opened = {uri: _open(driver, target, uri) for uri in dict.fromkeys(uris)}

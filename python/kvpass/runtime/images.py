@@ -8,7 +8,7 @@ import numpy as np
 
 from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.vision import read_vision_settings
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.engine import Engine
 
@@ -37,8 +37,7 @@ def _load_processor(folder: Path) -> Any:
             folder, trust_remote_code=False, local_files_only=True
         )
     except Exception as error:  # an import error, or whatever the processor's class raises
-        reason = " ".join(str(error).split())[:200]
-        raise KVPassError(f"cannot load the image processor in {folder}: {reason}") from error
+        raise KVPassError(f"cannot load the image processor in {folder}: {one_line(error)}") from error
 
 
 class ImagePrompts:
@@ -49,6 +48,8 @@ class ImagePrompts:
 
     def process(self, prompt: str, images: list[Any], raw: bool) -> tuple[list[int], np.ndarray]:
         """The prompt's token ids, and its tiles. Images go first, unless the text marks their places."""
+        from kvpass.runtime.chat_template import template_time_limit
+
         opened = [_open_image(image) for image in images]
         self._processor = processor = self._processor or _load_processor(self._folder)
         mark = str(processor.image_token)
@@ -60,15 +61,16 @@ class ImagePrompts:
                 inputs = processor(text=mark * unplaced + prompt, images=opened, return_tensors="np")
             else:
                 content = [*[{"type": "image"}] * unplaced, {"type": "text", "text": prompt}]
-                text = processor.apply_chat_template(
-                    [{"role": "user", "content": content}], add_generation_prompt=True
-                )
+                with template_time_limit():
+                    text = processor.apply_chat_template(
+                        [{"role": "user", "content": content}], add_generation_prompt=True
+                    )
                 has_start = text.startswith(processor.tokenizer.bos_token or "\0")
                 inputs = processor(
                     text=text, images=opened, add_special_tokens=not has_start, return_tensors="np"
                 )
         except Exception as error:  # a processor, with its template, may fail in any way
-            raise KVPassError(f"the model's processor cannot take this prompt: {error}") from error
+            raise KVPassError(f"the model's processor cannot take this prompt: {one_line(error)}") from error
         ids, pixels, shape = inputs["input_ids"][0].tolist(), inputs["pixel_values"], self.settings.tile_shape
         if list(pixels.shape[-3:]) != shape or not np.all(inputs.get("pixel_attention_mask", True)):
             raise KVPassError(

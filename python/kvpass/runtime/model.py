@@ -4,16 +4,17 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
-from kvpass.artifact.manifest import read_manifest
+from kvpass.artifact.manifest import read_manifest, reading
 from kvpass.errors import KVPassError
-from kvpass.runtime.arguments import file_path, token_ids, whole_number
+from kvpass.paths import file_path
+from kvpass.runtime.arguments import token_ids, whole_number
 from kvpass.runtime.batch import Batch, chunk_tokens
 from kvpass.runtime.cache_file import restore_cache
 from kvpass.runtime.cache_store import CacheStore
@@ -25,17 +26,29 @@ from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.sink_sequence import SinkSequence
 from kvpass.runtime.tokenizer import Tokenizer
 
+# Far above any real text, but tokenizing a gigabyte only to refuse it would take minutes.
+_MOST_CHARACTERS_PER_TOKEN = 256
+
+
+def _close(engine: Engine, lock: AbstractContextManager[Any], process: int) -> None:
+    """Also at exit, when another thread may still be in a call."""
+    if os.getpid() != process:
+        engine.abandon()
+        return
+    with lock:
+        engine.close()
+
 
 class Model:
     """A loaded artifact. Calls from several threads take turns."""
 
     def __init__(self, folder: Path, threads: int | None, uris: list[str]) -> None:
         self._folder, self._threads, self._uris = folder, threads, uris
-        self._manifest = read_manifest(folder)
+        with reading(folder) as self._manifest:
+            self._engine = Engine(folder, self._manifest, threads, uris)
         self._interface = self._manifest.interface
-        self._engine = Engine(folder, self._manifest, threads, uris)
-        self._close_engine = weakref.finalize(self, self._engine.close)
-        self._lock = threading.RLock()
+        self._lock, self._process = threading.RLock(), os.getpid()
+        self._close_engine = weakref.finalize(self, _close, self._engine, self._lock, self._process)
         # Weak, so that a sequence which nobody can use any more frees its slot.
         self._slots: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
 
@@ -120,8 +133,7 @@ class Model:
         return Generation(tokens, tally)
 
     def close(self) -> None:
-        with self._lock:
-            self._close_engine()
+        self._close_engine()
 
     def __enter__(self) -> Self:
         return self
@@ -149,6 +161,8 @@ class Model:
 
     @contextmanager
     def _using(self, *sequences: Sequence) -> Iterator[None]:
+        if os.getpid() != self._process:
+            raise KVPassError("the model's threads do not survive a fork; load it in this process")
         with self._lock:
             if not self._close_engine.alive:
                 raise KVPassError("the model is closed")
@@ -175,6 +189,11 @@ class Model:
         return token_ids(ids, self._interface.vocab_size)
 
     def _prompt_ids(self, prompt: str | Iterable[int], raw: bool) -> list[int]:
+        if isinstance(prompt, str) and len(prompt) > _MOST_CHARACTERS_PER_TOKEN * self.context:
+            raise KVPassError(
+                f"the context of {self.context} tokens is full: the prompt has {len(prompt):,} characters; "
+                + self._way_to_more_room
+            )
         ids = self._token_ids(self._tokenizer.encode(prompt, raw=raw) if isinstance(prompt, str) else prompt)
         with self._using():
             self._check_room(0, len(ids))

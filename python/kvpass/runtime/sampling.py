@@ -1,6 +1,6 @@
 """Chooses the next token from logits."""
 
-import math
+import sys
 from collections import deque
 
 import numpy as np
@@ -28,10 +28,10 @@ class Sampler:
     def __init__(
         self, temperature: float = 0.0, top_k: int | None = None, top_p: float = 1.0, seed: int | None = None
     ) -> None:
-        if not isinstance(temperature, _NUMBER) or not 0 <= temperature < math.inf:
-            raise KVPassError(f"--temperature must be 0 or more, not {temperature!r}")
+        if not isinstance(temperature, _NUMBER) or not 0 <= temperature <= sys.float_info.max:
+            raise KVPassError(f"--temperature must be 0 or more, not {temperature!r:.40}")
         if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
-            raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r}")
+            raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r:.40}")
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
         self._random = np.random.default_rng(None if seed is None else whole_number(seed, "--seed", 0))

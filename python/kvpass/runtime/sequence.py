@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from kvpass.errors import KVPassError
-from kvpass.runtime.arguments import file_path, whole_number
+from kvpass.paths import file_path
+from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.batch import Batch
 from kvpass.runtime.cache_file import save_cache
 

@@ -1,52 +1,19 @@
 """Text to tokens and back, from the artifact's own files and without transformers."""
 
-import json
+import logging
 from collections.abc import Callable
-from datetime import datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
+from kvpass.artifact.integrity import is_intact
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, Manifest
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
+
+log = logging.getLogger(__name__)
 
 # Enough of the prompt for a decoder to tell whether the next token starts a word.
 _DECODING_CONTEXT = 8
-
-
-def _render_chat(template: str, messages: list[dict[str, Any]], special_tokens: dict[str, str]) -> str:
-    """In a sandbox, with the settings and helpers that transformers gives chat templates."""
-    import jinja2
-    from jinja2.ext import Extension
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    class GenerationBlock(Extension):
-        """`{% generation %}` marks text for training, and renders as its body."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: Any) -> Any:
-            next(parser.stream)
-            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-    def raise_exception(message: str) -> NoReturn:
-        raise jinja2.TemplateError(message)
-
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", GenerationBlock]
-    )
-    environment.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    helpers = {
-        "raise_exception": raise_exception,
-        "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-    }
-    values = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
-    try:
-        return environment.from_string(template, helpers).render(**special_tokens, **values)
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise KVPassError(f"the chat template failed ({error}); --raw skips it") from error
 
 
 class Tokenizer:
@@ -64,10 +31,15 @@ class Tokenizer:
                 self._backend.no_padding()
             if CHAT_TEMPLATE_FILE in manifest.files:
                 self._template = (folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8-sig")
+        except ModuleNotFoundError as error:
+            raise KVPassError("text needs the package tokenizers; install it, or give token ids") from error
         except Exception as error:  # tokenizers raises the bare class
             raise KVPassError(
-                f"the tokenizer in {folder} is damaged ({error}); export the model again"
+                f"the tokenizer in {folder} is damaged ({one_line(error)}); export the model again"
             ) from error
+        for name in (TOKENIZER_FILE, CHAT_TEMPLATE_FILE):
+            if name in manifest.files and not is_intact(folder, manifest, name):  # people do edit these
+                log.warning("warning: %s has changed since the export", folder / name)
 
     @property
     def exists(self) -> bool:
@@ -90,10 +62,12 @@ class Tokenizer:
         """Up to where the model's answer starts. Without a template, the turns are lines of one text."""
         if self._template is None:
             return "\n".join(message["content"] for message in messages)
+        from kvpass.runtime.chat_template import render_chat  # here, as only a template needs jinja2
+
         parted = [
             message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages
         ]
-        return _render_chat(self._template, parted if self._in_parts else messages, self._special_tokens)
+        return render_chat(self._template, parted if self._in_parts else messages, self._special_tokens)
 
     def encode_chat(self, messages: list[dict[str, str]]) -> list[int]:
         text = self.render_chat(messages)
@@ -116,11 +90,14 @@ class Tokenizer:
         return self._backend
 
     def _encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        backend = self._needed()
         try:
             text.encode()
+            return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
         except UnicodeEncodeError as error:
             raise KVPassError(f"the prompt is not UTF-8 text: it has {text[error.start]!a}") from error
-        return list(self._needed().encode(text, add_special_tokens=add_special_tokens).ids)
+        except Exception as error:  # tokenizers raises the bare class
+            raise KVPassError(f"the tokenizer cannot take this text: {one_line(error)}") from error
 
     def stream(self, prompt: list[int]) -> Callable[[int], str]:
         """A function from each next token to the text that it completes."""

@@ -1,7 +1,11 @@
 """Runs `iree-compile`, in two halves with one pass of ours between them."""
 
+import gzip
+import io
+import os
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -9,11 +13,14 @@ from pathlib import Path
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
 
-from kvpass.errors import KVPassError
+from kvpass.artifact.manifest import source_of
+from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
-from kvpass.ir.pass_manager import run_passes
+from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.targets.choice import Hardware
 from kvpass.targets.scratch import PreallocateScratch
+
+_OBJECTS = "--iree-hal-executable-object-search-path"
 
 
 def compile_flags(hardware: Hardware, devices: int, input_type: str = "none") -> list[str]:
@@ -32,34 +39,74 @@ def compile_flags(hardware: Hardware, devices: int, input_type: str = "none") ->
 
 
 def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
-    """On failure the IR is kept, and the error gives the command that fails again."""
-    folder = Path(tempfile.mkdtemp(prefix="kvpass-"))
-    source, keep = folder / "model.mlirbc", False
-    try:
-        with source.open("wb") as file:
-            module.write_bytecode(file)
-        command = [str(Path(find_tool("iree-compile")).resolve()), str(source), *flags]
-        done = subprocess.run([*command, "-o", str(output)], capture_output=True, text=True, errors="replace")
-        if keep := done.returncode != 0:
-            errors = [line for line in done.stderr.splitlines() if "error" in line]
-            reason = errors[0][:300] if errors else f"status {done.returncode}"
-            again = shlex.join([*command, "-o", str(folder / "output")])
-            raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
-    finally:
-        if not keep:
-            shutil.rmtree(folder)
+    """Links the kernels beside `output`. A failure keeps the IR, and gives the command that repeats it."""
+    module.write_bytecode(source := io.BytesIO())
+    tool = Path(find_tool("iree-compile")).resolve()
+    flags = [flag for flag in flags if not flag.startswith(_OBJECTS)]
+    # IREE hands its linker's command to a shell unquoted, so no folder's name may get into it.
+    done = subprocess.run(
+        [tool, "-", *flags, f"{_OBJECTS}=.", "--iree-llvmcpu-embedded-linker-path=iree-lld"],
+        input=source.getvalue(),
+        capture_output=True,
+        cwd=output.parent,
+        env=os.environ | {"TMPDIR": ".", "PATH": os.pathsep.join([str(tool.parent), *os.get_exec_path()])},
+    )
+    if done.returncode == 0:
+        output.write_bytes(done.stdout)
+        return
+    if done.returncode == -signal.SIGINT:  # Ctrl-C goes to both processes
+        raise KeyboardInterrupt
+    errors = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line]
+    reason = errors[0][:300] if errors else f"status {done.returncode}"
+    kept = Path(tempfile.mkdtemp(prefix="kvpass-"))
+    (kept / "model.mlirbc").write_bytes(source.getvalue())
+    for kernels in output.parent.glob("*.o"):
+        shutil.copy(kernels, kept)
+    again = shlex.join(
+        map(str, [tool, kept / "model.mlirbc", *flags, f"{_OBJECTS}={kept}", "-o", kept / "output"])
+    )
+    raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
 
 
-def compile_function(module: ir.Operation, hardware: Hardware, output: Path) -> None:
-    """For one device, and with the torch function itself as the entry point."""
-    _iree_compile(module, compile_flags(hardware, 1, "torch"), output)
-
-
-def compile_module(module: ir.Operation, hardware: Hardware, output: Path) -> None:
-    flags = compile_flags(hardware, device_count(module))
+def _compile_decoder(module: ir.Operation, hardware: Hardware, flags: list[str], output: Path) -> None:
     _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output)
     scheduled = ir.Module.parse(output.read_bytes())
     run_passes(
         scheduled.operation, [PreallocateScratch("forward_one" if hardware.target == "cpu" else "step")]
     )
     _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
+
+
+def _keep_source(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+    """As text, which can be mended if a later IREE spells an op otherwise; and the kernels that it calls."""
+    text = module.get_asm()
+    source_of(output).write_bytes(gzip.compress(text.encode(), compresslevel=6, mtime=0))
+    kernels = getattr(hardware, "kernel_object", None)
+    if kernels and f'"{kernels.name}"' in text:
+        shutil.copyfile(kernels, output.with_name(kernels.name))
+
+
+def compile_function(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+    """For one device, and with the torch function itself as the entry point."""
+    _keep_source(module, hardware, output)
+    _iree_compile(module, compile_flags(hardware, 1, "torch"), output)
+
+
+def compile_module(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+    _keep_source(module, hardware, output)
+    _compile_decoder(module, hardware, compile_flags(hardware, device_count(module)), output)
+
+
+def compile_again(compiled: Path, hardware: Hardware, output: Path, *, is_decoder: bool) -> None:
+    """From the IR that was kept beside `compiled`."""
+    with mlir_context():
+        try:
+            owner = ir.Module.parse(gzip.decompress(source_of(compiled).read_bytes()))
+        except ir.MLIRError as error:
+            raise KVPassError(f"this IREE does not read {source_of(compiled)}: {one_line(error)}") from error
+        module = owner.operation
+        flags = compile_flags(hardware, device_count(module), "none" if is_decoder else "torch")
+        if is_decoder:
+            _compile_decoder(module, hardware, flags, output)
+        else:
+            _iree_compile(module, flags, output)

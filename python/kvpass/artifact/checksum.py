@@ -1,0 +1,34 @@
+"""CRC-32 finds damage at gigabytes a second. It is no defence against someone who means it."""
+
+import time
+import zlib
+from functools import lru_cache
+from pathlib import Path
+
+_BLOCK = 2**20
+_CLOCK_STEP_NS = 2 * 10**9  # the coarsest that a file system keeps its times
+
+
+def checksum_of(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def _read_through(path: Path) -> str:
+    total, block = 0, memoryview(bytearray(_BLOCK))
+    with path.open("rb", buffering=0) as file:
+        while count := file.readinto(block):
+            total = zlib.crc32(block[:count], total)
+    return f"{total:08x}"
+
+
+@lru_cache(maxsize=64)
+def _remembered(path: Path, *state: int) -> str:
+    return _read_through(path)
+
+
+def file_checksum(path: Path) -> str:
+    """Finding an export and then loading it reads its weights once, not twice."""
+    status = path.stat()
+    if time.time_ns() - status.st_ctime_ns < _CLOCK_STEP_NS:  # another change might get the same time
+        return _read_through(path)
+    return _remembered(path, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)

@@ -1,0 +1,58 @@
+"""Holds an artifact's files against its manifest, and names the command that mends them."""
+
+import re
+import shlex
+from pathlib import Path
+
+from kvpass.artifact.checksum import file_checksum
+from kvpass.artifact.manifest import MODULE_FILE, Manifest, source_of
+from kvpass.errors import KVPassError
+
+
+def _as_argument(path: Path | str) -> str:
+    return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...] = ()) -> str:
+    """A manifest cannot consent to --trust-remote-code, so that is left for the export to ask."""
+    words = ["kvpass", "export", _as_argument(manifest.source.model)]
+    options = {"revision": manifest.source.revision or None} | manifest.options
+    for name, value in options.items():
+        is_given = value is not None and value is not False and re.fullmatch("[a-z_]+", name)
+        if is_given and name not in without and not "trust_remote_code".startswith(name):
+            words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
+    return shlex.join([*words, "-o", _as_argument(folder)])
+
+
+def way_to_a_module(folder: Path, manifest: Manifest) -> str:
+    if is_intact(folder, manifest, source_of(Path(MODULE_FILE)).name):
+        return f"run, where IREE's compiler is installed: kvpass rebuild {shlex.quote(_as_argument(folder))}"
+    return f"export the model again: {export_command(folder, manifest)}"
+
+
+def _fault(folder: Path, manifest: Manifest, name: str) -> str | None:
+    path = folder / name
+    try:
+        if not path.is_file() or path.stat().st_size != manifest.files.get(name):
+            return "is missing or has the wrong size"
+        if name in manifest.checksums and file_checksum(path) != manifest.checksums[name]:
+            return "is damaged: its checksum is wrong"
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    return None
+
+
+def is_intact(folder: Path, manifest: Manifest, name: str) -> bool:
+    return _fault(folder, manifest, name) is None
+
+
+def check_files(folder: Path, manifest: Manifest, names: list[str]) -> None:
+    """IREE trusts its files: a changed bit in a module can crash it, and one in a weight goes unnoticed."""
+    for name in names:
+        if fault := _fault(folder, manifest, name):
+            way_out = (
+                way_to_a_module(folder, manifest)
+                if name.endswith(".vmfb")
+                else f"export the model again: {export_command(folder, manifest)}"
+            )
+            raise KVPassError(f"{folder / name} {fault}; {way_out}")

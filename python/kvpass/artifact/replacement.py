@@ -1,0 +1,131 @@
+"""Replaces some of a folder's files in what readers see as one step, whenever the writer dies.
+
+The new files are made in a scratch folder inside it, and one rename marks them as ready. Whoever finds
+ready files, writer or reader, moves them into place before doing anything else.
+"""
+
+import fcntl
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+_SCRATCH = ".kvpass-partial-"
+_READY = ".kvpass-ready"
+# In the ready folder, in the order of their use: marks for the files to delete, the new files, their index.
+_STEPS = ("obsolete", "new", "last")
+
+
+def is_unfinished(path: Path) -> bool:
+    return path.name.startswith(_SCRATCH) or path.name == _READY
+
+
+@contextmanager
+def _locked(folder: Path, mode: int) -> Iterator[None]:
+    """The system releases the lock when its process dies."""
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, mode)
+        except BlockingIOError:
+            raise
+        except OSError:  # a file system without locks: go on, but never take work for abandoned
+            if mode & fcntl.LOCK_NB:
+                raise
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def has_ready_files(folder: Path) -> bool:
+    return os.path.lexists(folder / _READY)
+
+
+def _finish(folder: Path) -> None:
+    """Each step can be made again, so this too may be killed."""
+    ready = folder / _READY
+    if not has_ready_files(folder):
+        return
+    if any(path.is_symlink() for path in (ready, *(ready / step for step in _STEPS))):
+        raise OSError(f"{ready} links to another folder")
+    for step in _STEPS:
+        for path in sorted((ready / step).glob("*")):
+            if step == "obsolete":
+                (folder / path.name).unlink(missing_ok=True)
+                path.unlink()
+            else:
+                path.replace(folder / path.name)
+    shutil.rmtree(ready)
+
+
+@contextmanager
+def changing(folder: Path) -> Iterator[None]:
+    """Waits for readers and other writers, and keeps them out."""
+    with _locked(folder, fcntl.LOCK_EX):
+        _finish(folder)
+        yield
+
+
+@contextmanager
+def unchanging(folder: Path) -> Iterator[None]:
+    """Keeps writers out. These blocks may be nested."""
+    while True:
+        with _locked(folder, fcntl.LOCK_SH):
+            if not has_ready_files(folder):
+                yield
+                return
+        with changing(folder):
+            pass
+
+
+def remove_abandoned(folder: Path) -> None:
+    """Removes the scratch folders of processes that have died. Call it while `changing` the folder."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        with suppress(OSError), _locked(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB):
+            shutil.rmtree(scratch)
+
+
+@contextmanager
+def scratch_in(folder: Path) -> Iterator[Path]:
+    """An empty folder for new files, which is removed afterwards."""
+    with ExitStack() as stack:
+        with changing(folder):
+            remove_abandoned(folder)
+            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
+            stack.enter_context(_locked(scratch, fcntl.LOCK_SH))
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        for step in _STEPS:
+            (scratch / step).mkdir()
+        yield scratch / "new"
+
+
+def replace_files(new: Path, obsolete: set[str], index: str) -> None:
+    """Call it while `changing` the folder that `new` is scratch in. `index` goes first, and comes last."""
+    scratch, folder = new.parent, new.parent.parent
+    for name in obsolete | {index}:
+        (scratch / "obsolete" / name).touch()
+    for path in new.iterdir():
+        _flush(path)
+    (new / index).replace(scratch / "last" / index)
+    scratch.replace(folder / _READY)
+    _finish(folder)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write a single file, which takes the place of `path` if the block succeeds."""
+    path = path.resolve()
+    with scratch_in(path.parent) as new:
+        yield new / path.name
+        _flush(new / path.name)
+        (new / path.name).replace(path)

@@ -1,0 +1,32 @@
+"""Starts `kvpass-opt` in a child process: MLIR's parsers crash on deep nesting and on damaged bytecode."""
+
+import os
+import signal
+import sys
+
+from kvpass.cli.reporting import run_command
+from kvpass.errors import KVPassError
+
+_CRASHES = (signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGTRAP)
+
+
+def _run_opt() -> int:
+    from kvpass.cli import opt  # here, so that a host without the compiler is told so in a line
+
+    return opt.main()
+
+
+def _wait_for(child: int) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda received, frame: os.kill(child, received))
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    if -status in _CRASHES:
+        raise KVPassError(
+            f"MLIR stopped with {signal.Signals(-status).name}; the input is damaged, or nested too deeply"
+        )
+    return status if status >= 0 else 128 - status
+
+
+def main() -> int:
+    child = 0 if "--debug" in sys.argv else os.fork()
+    return run_command("kvpass-opt", (lambda: _wait_for(child)) if child else _run_opt, None)

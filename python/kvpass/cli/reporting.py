@@ -1,0 +1,84 @@
+"""How every command talks to its user: progress on stderr, and a line or two when it stops."""
+
+import argparse
+import io
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from kvpass.errors import KVPassError, one_line
+from kvpass.installation import describe_versions, lacking
+
+
+class _PrintVersions(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *others: Any, **keywords: Any) -> NoReturn:
+        print(describe_versions())
+        parser.exit()
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *, examples: Sequence[str] = (), epilog: str = "", **keywords: Any) -> None:
+        shown = "\n  ".join(["examples:", *examples])
+        super().__init__(
+            epilog=f"{shown}\n\n{epilog}", formatter_class=argparse.RawDescriptionHelpFormatter, **keywords
+        )
+        self.add_argument("--debug", action="store_true", help="show a traceback with errors")
+
+    def add_version_argument(self) -> None:
+        self.add_argument("--version", action=_PrintVersions, nargs=0, help="name kvpass and its toolchain")
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, KVPassError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError):
+        return lacking(str(error.name))
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, MemoryError):
+        return "there is too little memory"
+    return f"unexpected {type(error).__name__}: {one_line(error)}\n--debug shows where it came from"
+
+
+def _flush_or_drop_output() -> None:
+    try:
+        sys.stdout.flush()
+    except OSError:  # or the flush at exit fails too
+        with suppress(OSError):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _prepare_streams() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write in any script
+    logger = logging.getLogger("kvpass")
+    logger.handlers = [logging.StreamHandler(sys.stderr)]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def run_command(program: str, action: Callable[[], int], argv: Sequence[str] | None) -> int:
+    """Gives the exit status. `action` imports and parses too, as those may fail or be interrupted."""
+    _prepare_streams()
+    try:
+        status = action()
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        return 141
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        if "--debug" in (sys.argv[1:] if argv is None else argv):
+            raise
+        first, _, rest = _reason(error).partition("\n")
+        print(f"{program}: error: {first}\n{' '.join(rest.splitlines())}".strip(), file=sys.stderr)
+        return 2
+    finally:
+        _flush_or_drop_output()

@@ -1,0 +1,32 @@
+"""Which of kvpass's tools this host has. One that only runs artifacts lacks most of them."""
+
+import platform
+from importlib import metadata
+
+from kvpass.errors import KVPassError
+
+_FOR_EXPORTING = ("torch", "torch-mlir", "transformers", "iree-base-compiler")
+_FOR_RUNNING = ("tokenizers", "jinja2", "safetensors")
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def describe_versions() -> str:
+    packages = ("kvpass", "iree-base-runtime", *reversed(_FOR_EXPORTING))
+    lines = [f"{package} {_version(package) or '(not installed)'}" for package in packages]
+    return "\n".join([*lines, f"Python {platform.python_version()} on {platform.machine()}"])
+
+
+def lacking(package: str) -> str:
+    way_out = f"pip install {package}" if package in _FOR_RUNNING else "install kvpass with its dependencies"
+    return f"this needs {package}, which is not installed; {way_out}"
+
+
+def check_can_export() -> None:
+    if missing := [package for package in _FOR_EXPORTING if _version(package) is None]:
+        raise KVPassError(f"{lacking(missing[0])}, or export the model elsewhere and copy the artifact here")

@@ -1,0 +1,78 @@
+"""The files that are hashed are the ones that transformers reads, and all lie in the model's folder."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+import kvpass
+from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.hf_model import load_model
+from support.tiny_models import edit_config, load_reference
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny(), tmp_path / "checkpoint")
+
+
+def test_weights_that_the_config_names(tiny, folder):
+    edit_config(folder, transformers_weights="other.safetensors")
+    identities = set()
+    for source in (tiny(), tiny(seed=1)):
+        shutil.copy(source / "model.safetensors", folder / "other.safetensors")
+        checkpoint = find_checkpoint(folder)
+        identities.add(checkpoint.identity())
+        assert torch.equal(load_model(checkpoint).lm_head.weight, load_reference(source).lm_head.weight)
+    assert len(identities) == 2
+
+
+def test_a_change_after_hashing_is_noticed(folder):
+    checkpoint = find_checkpoint(folder)
+    checkpoint.identity()
+    checkpoint.check_unchanged()
+    edit_config(folder, rms_norm_eps=0.5)
+    with pytest.raises(kvpass.KVPassError, match=r"config\.json changed during the export"):
+        checkpoint.check_unchanged()
+
+
+@pytest.mark.parametrize("name", ["../model.safetensors", "/model.safetensors", "..", "", "a\0b", 7, None])
+def test_no_list_of_files_reaches_outside(folder, name):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"fast_tokenizer_files": [name]}))
+    with pytest.raises(kvpass.KVPassError, match=r"tokenizer_config\.json names .* not a file beside it"):
+        find_checkpoint(folder)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
+    with pytest.raises(kvpass.KVPassError, match=r"index\.json names .* not a file beside it"):
+        find_checkpoint(folder)
+    edit_config(folder, transformers_weights=name or "../a")
+    with pytest.raises(kvpass.KVPassError, match=r"/config\.json names .* not a file beside it"):
+        find_checkpoint(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("generation_config.json", '{"eos_token_id": [1, 2', "generation_config.json is damaged"),
+        ("generation_config.json", '\ufeff{"eos_token_id": 2}', "not JSON in plain UTF-8"),
+        ("generation_config.json", '{"eos_token_id": "2"}', "must be a token id"),
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("model.safetensors", "", "cannot load the weights"),
+    ],
+)
+def test_damaged_files(folder, name, text, message):
+    (folder / name).write_text(text, encoding="utf-8")
+    with pytest.raises(kvpass.KVPassError, match=message):
+        kvpass.export_model(folder)
+
+
+def test_a_shard_that_is_cut_short_or_missing(tiny, tmp_path):
+    load_reference(tiny()).save_pretrained(tmp_path, max_shard_size="100KB")
+    shard = find_checkpoint(tmp_path).weight_files[-1]
+    shard.write_bytes(shard.read_bytes()[:-4])
+    with pytest.raises(kvpass.KVPassError, match="cannot load the weights"):
+        kvpass.export_model(tmp_path)
+    shard.unlink()
+    with pytest.raises(kvpass.KVPassError, match=f"{shard.name} are missing"):
+        kvpass.export_model(tmp_path)

@@ -1,0 +1,157 @@
+"""Closing, threads, forks and exit; and memory over a long run."""
+
+import itertools
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import kvpass
+from support.stored import FORMATS, NEWEST, needs_x86
+
+pytestmark = needs_x86
+
+ARTIFACT = FORMATS / NEWEST
+
+
+def run_python(program, *arguments):
+    command = [sys.executable, "-c", f"import os, sys, kvpass\n{program}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_every_use_of_what_is_closed_is_refused(tmp_path):
+    model = kvpass.load(ARTIFACT)
+    sequence, tokens = model.new_sequence(), model.generate("w1")
+    sequence.extend([1, 2])
+    sequence.save(tmp_path / "saved")
+    next(tokens)
+    of_the_sequence = [
+        lambda: sequence.extend([1]),
+        lambda: sequence.truncate(0),
+        lambda: sequence.drop(1),
+        lambda: sequence.save(tmp_path / "other"),
+        lambda: model.step([sequence], [1]),
+    ]
+    of_the_model = [
+        model.new_sequence,
+        lambda: model.cache_bytes,
+        lambda: model.restore(tmp_path / "saved"),
+        lambda: model.generate("w1"),
+        lambda: next(tokens),
+    ]
+    for closing, uses in ((sequence, of_the_sequence), (model, of_the_sequence + of_the_model)):
+        closing.close()
+        closing.close()
+        for use in uses:
+            with pytest.raises(kvpass.KVPassError, match="is closed"):
+                use()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [
+        (lambda: "w1 " * 10**7, "has 30,000,000 characters"),
+        (lambda: itertools.repeat(1), "at most 4,194,304"),
+    ],
+)
+def test_a_prompt_without_end_is_refused_unread(prompt, message):
+    with kvpass.load(ARTIFACT) as model, pytest.raises(kvpass.KVPassError, match=message):
+        model.generate(prompt())
+
+
+def test_two_threads_share_one_stream_of_tokens():
+    with kvpass.load(ARTIFACT) as model, ThreadPoolExecutor(2) as pool:
+        expected, tokens = list(model.generate([1], max_tokens=40)), model.generate([1], max_tokens=40)
+        found = [token.id for part in pool.map(list, [tokens] * 2) for token in part]
+    assert sorted(found) == sorted(token.id for token in expected)
+
+
+def test_closing_while_another_thread_decodes():
+    def decode(sequence):
+        with pytest.raises(kvpass.KVPassError, match="model is closed"):
+            while True:
+                sequence.extend([1, 2])
+                sequence.truncate(0)
+
+    for _ in range(5):
+        with ThreadPoolExecutor(1) as pool, kvpass.load(ARTIFACT) as model:
+            decoding = pool.submit(decode, model.new_sequence())
+            model.new_sequence().extend(range(40))
+        decoding.result()
+
+
+def test_a_fork_is_refused_and_exit_is_clean_while_a_thread_decodes():
+    program = """
+import contextlib, threading
+model = kvpass.load(sys.argv[1], threads=2)
+sequence = model.new_sequence()
+sequence.extend([1])
+if not os.fork():
+    try:
+        sequence.extend([1])
+    except kvpass.KVPassError as error:
+        print(error)
+    os.close(2)  # IREE's bindings list what the child cannot free
+    sys.exit(0)
+print(os.wait()[1])
+
+def decode():
+    with contextlib.suppress(kvpass.KVPassError):
+        while True:
+            sequence.extend(range(40))
+            sequence.truncate(0)
+
+threading.Thread(target=decode, daemon=True).start()
+model.new_sequence().extend([1])
+"""
+    assert (
+        run_python(program, ARTIFACT)
+        == "the model's threads do not survive a fork; load it in this process\n0\n"
+    )
+
+
+GROWTH = """
+def held():
+    pages = int(open("/proc/self/statm").read().split()[1])
+    return pages * os.sysconf("SC_PAGE_SIZE"), *(len(os.listdir(f"/proc/self/{x}")) for x in ("fd", "task"))
+
+def cycle():
+    with kvpass.load(sys.argv[1], threads=2) as model:
+        list(model.generate([1, 2], max_tokens=2))
+
+def step():
+    sequence.truncate(len(sequence) % model.context)
+    sequence.extend([1])
+
+model = kvpass.load(sys.argv[1], threads=2)
+sequence = model.new_sequence()
+for work, warming, count in ((cycle, 20, int(sys.argv[2])), (step, 300, int(sys.argv[3]))):
+    for _ in range(warming):
+        work()
+    before = held()
+    for _ in range(count):
+        work()
+    print(*(now - then for now, then in zip(held(), before)))
+"""
+
+
+def assert_flat(artifact, cycles, steps):
+    growth = [
+        list(map(int, line.split())) for line in run_python(GROWTH, artifact, cycles, steps).splitlines()
+    ]
+    assert len(growth) == 2
+    for memory, files, threads in growth:
+        assert memory < 2**20 and files <= 0 and threads <= 0, growth
+
+
+def test_memory_stays_flat():
+    assert_flat(ARTIFACT, 30, 1000)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("devices", [1, 2])
+def test_memory_stays_flat_for_long(tiny, compiled, devices):
+    assert_flat(compiled(tiny(num_hidden_layers=1), devices=devices), 200, 100_000)
