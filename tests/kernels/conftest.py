@@ -1,4 +1,5 @@
 import ctypes
+import os
 import subprocess
 from pathlib import Path
 
@@ -7,9 +8,10 @@ import pytest
 
 from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.targets.cpu.architectures import find_architecture
+from support.sanitizers import IS_SANITIZED
 
 ROOT = Path(__file__).parents[2]
-BUILD = ROOT / "build" / "test"
+BUILD = ROOT / "build" / ("sanitized" if IS_SANITIZED else "test")
 _OFFSET = 64
 
 
@@ -20,8 +22,14 @@ def run_kernel(request):
     """Calls a kernel of one instruction set once for each workgroup, last first."""
     if missing := set(find_architecture(request.param).features) - host_cpu_features():
         pytest.skip(f"this CPU lacks {', '.join(sorted(missing))}")
-    subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, "-DKVPASS_TESTING=ON"], check=True, capture_output=True)
-    subprocess.run(["cmake", "--build", BUILD], check=True, capture_output=True)
+    sanitizing = ["-DKVPASS_SANITIZE=ON", "-DCMAKE_C_COMPILER=gcc"] * IS_SANITIZED
+    for arguments in (
+        ["-S", ROOT, "-B", BUILD, "-DKVPASS_TESTING=ON", *sanitizing],
+        ["--build", BUILD, "--target", f"{request.param}_shared"],
+    ):
+        subprocess.run(
+            ["cmake", *arguments], check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": ""}
+        )
     library = ctypes.CDLL(str(BUILD / "lib" / f"lib{request.param}.so"))
 
     def run(kernel, buffers, constants, tokens, workgroups):

@@ -6,12 +6,16 @@ import mmap
 import numpy as np
 import torch
 
+from support.sanitizers import IS_SANITIZED
+
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 def fenced(tensor):
     """The tensor's bytes, ending where an unreadable page begins, so that any overrun crashes."""
     data = tensor.contiguous().view(-1).view(torch.uint8).numpy()
+    if IS_SANITIZED and data.size % mmap.PAGESIZE:  # it watches both ends; whole pages may be protected
+        return data.copy()
     length = -(-data.size // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, length + mmap.PAGESIZE), np.uint8)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + length), mmap.PAGESIZE, 0) == 0

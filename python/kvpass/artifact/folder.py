@@ -1,6 +1,7 @@
 """Puts a finished artifact in place, so that a folder holds the old one or the whole new one."""
 
 import shutil
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -67,6 +68,7 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
             yield new
         except Exception as error:  # each library reports a full disk in its own way, or as something else
             if shutil.disk_usage(new).free < _NO_ROOM or "No space left" in str(error):
+                traceback.clear_frames(error.__traceback__)  # or IREE's bindings list its objects at exit
                 raise KVPassError(f"cannot write {folder}: the disk is full") from error
             raise
 
