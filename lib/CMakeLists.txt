@@ -2,7 +2,7 @@
 option(KVPASS_TESTING "Treat warnings as errors, and build the shared libraries that the tests load" OFF)
 
 set(CMAKE_C_STANDARD 11)
-set(sources attention.c embedding.c linear.c tile.c)
+set(sources attention.c embedding.c linear.c quantised.c tile.c)
 
 # IREE's executables have no libc, so nothing may turn into a call to memcpy or sqrtf.
 add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast
@@ -35,6 +35,6 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   add_kernels(portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernels(avx2 -DKVPASS_AVX2 -mavx2 -mfma -mf16c)
-    add_kernels(avx512 -DKVPASS_AVX512 -mavx2 -mfma -mf16c -mavx512f)
+    add_kernels(avx512 -DKVPASS_AVX512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw)
   endif()
 endif()

@@ -15,7 +15,8 @@ struct heads {
   int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
   enum element cache_type;
   int64_t slot_count, capacity, token_part, token_parts, ring;
-  int64_t stored_value_width;  // 0 for a latent head
+  int latent;
+  int64_t key_columns, value_columns;  // as stored, with any scales; a latent head stores no value
   float epsilon;
 };
 
@@ -23,19 +24,34 @@ struct heads {
   {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
    DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
    value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, ring,          \
-   latent ? 0 : value_width, epsilon}
+   latent, stored_columns(cache_type, key_width), latent ? 0 : stored_columns(cache_type, value_width), epsilon}
+
+INLINE int64_t stored_columns(enum element type, int64_t width) {
+  return type == INT8 ? width + 2 * ceil_div(width, PANEL) : width;
+}
 
 INLINE const float *row_of(const struct heads *op, int64_t token) {
-  return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + op->kv_heads * op->stored_value_width);
+  return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + (op->latent ? 0 : op->kv_heads * op->value_width));
 }
 
 INLINE char *keys_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  int64_t head_elements = op->capacity * (op->key_width + op->stored_value_width);
+  int64_t head_elements = op->capacity * (op->key_columns + op->value_columns);
   return op->cache + (slot * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
 }
 
 INLINE char *values_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  return keys_of(op, slot, kv_head) + op->capacity * op->key_width * size_of(op->cache_type);
+  return keys_of(op, slot, kv_head) + op->capacity * op->key_columns * size_of(op->cache_type);
+}
+
+// Where an element is among a head's keys, and among its values.
+INLINE int64_t key_place(const struct heads *op, int64_t row, int64_t column) {
+  int64_t block = row - row % PANEL;
+  return block * op->key_columns + column * min(PANEL, op->capacity - block) + row % PANEL;
+}
+
+INLINE int64_t value_place(const struct heads *op, int64_t row, int64_t column) {
+  int64_t panel = column - column % PANEL;
+  return panel * op->capacity + row * min(PANEL, op->value_columns - panel) + column % PANEL;
 }
 
 INLINE int is_in_cache(const struct heads *op, int64_t token) {
@@ -72,28 +88,38 @@ static void prepare_head(const struct heads *op, int64_t token, int64_t head, fl
   for (at = op->rotary_width; at < width; at++) to[at] = from[at] * scale;
 }
 
+// Turns a key or value into its stored columns, as whole numbers. A scale is rounded up, so that no code overflows.
+static const float *quantise_head(const float *head, int64_t width, float *to) {
+  const float rounder = 0x1.8p23f;
+  for (int64_t first = 0; first < width; first += PANEL) {
+    int64_t end = min(first + PANEL, width), peak = 0;
+    for (int64_t at = first; at < end; at++) peak = max(peak, bits_of(head[at]) & 0x7fffffff);  // a NaN wins
+    uint32_t scale = min((bits_of(float_of(peak) / INT8_MAX) + 0xffff) >> 16, 0x7fc0);
+    int is_usable = scale >= 0x0100 && scale < 0x7f80;
+    float inverse = is_usable ? 1 / float_of(scale << 16) : 0;
+    for (int64_t at = first; at < end; at++) to[at] = is_usable ? head[at] * inverse + rounder - rounder : 0;
+    to[width + first / PANEL * 2] = (int8_t)scale;
+    to[width + first / PANEL * 2 + 1] = (int8_t)(scale >> 8);
+  }
+  return to;
+}
+
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   const struct heads op = HEADS;
   struct share own = share_of(kv_heads * tokens, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
     int64_t kv_head = item / tokens, token = item % tokens;
     if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
-    int64_t row = op.indices[token] / token_parts % capacity, block = row - row % PANEL;
-    int64_t block_tokens = min(PANEL, capacity - block);
-    float key[MAX_HEAD_WIDTH];
-    prepare_head(&op, token, query_heads + kv_head, 1, key);
+    int64_t row = op.indices[token] / token_parts % capacity;
+    float prepared[MAX_HEAD_WIDTH], quantised[2 * MAX_HEAD_WIDTH];
+    prepare_head(&op, token, query_heads + kv_head, 1, prepared);
+    const float *key = cache_type == INT8 ? quantise_head(prepared, key_width, quantised) : prepared;
     char *keys = keys_of(&op, op.slots[token], kv_head), *values = values_of(&op, op.slots[token], kv_head);
-    for (int64_t at = 0; at < key_width; at++) {
-      store_element(cache_type, keys, block * key_width + at * block_tokens + row % PANEL, key[at]);
-    }
+    for (int64_t at = 0; at < op.key_columns; at++) store_element(cache_type, keys, key_place(&op, row, at), key[at]);
     if (latent) continue;
     const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
-    for (int64_t column = 0; column < value_width; column += PANEL) {
-      int64_t columns = min(PANEL, value_width - column);
-      for (int64_t at = 0; at < columns; at++) {
-        store_element(cache_type, values, column * capacity + row * columns + at, value[column + at]);
-      }
-    }
+    value = cache_type == INT8 ? quantise_head(value, value_width, quantised) : value;
+    for (int64_t at = 0; at < op.value_columns; at++) store_element(cache_type, values, value_place(&op, row, at), value[at]);
   }
 }
 
@@ -113,6 +139,61 @@ static void multiply_clipped(int64_t rows, const float *staged, enum element typ
       ((char *)padded)[byte] = byte < limit - panel ? panel[byte] : 0;
     }
     multiply_tile(rows, staged + at, type, (char *)padded, 0, 1, sums, STAGED_STRIDE, accumulate || at);
+  }
+}
+
+// The scales that go with a column of `count` INT8 keys from `row` on, all in one block.
+INLINE vec key_scales(const struct heads *op, const char *keys, int64_t row, int64_t column, int64_t count) {
+  uvec bytes[2];
+  EACH(byte, 2) {
+    const char *from = keys + key_place(op, row, op->key_width + column / PANEL * 2 + byte);
+    bytes[byte] = (uvec)__builtin_convertvector(load_first(INT8, from, count), ivec);
+  }
+  return (vec)(bytes[0] << 24 >> 8 | bytes[1] << 24);
+}
+
+// scores = queries x the block of keys from row `block` on.
+static void score_block(const struct heads *op, const char *keys, int64_t block, const char *limit, int64_t rows,
+                        const float *queries, float *scores) {
+  int64_t size = size_of(op->cache_type), tokens = min(PANEL, op->capacity - block);
+  if (op->cache_type != INT8) {
+    multiply_clipped(rows, queries, op->cache_type, keys + key_place(op, block, 0) * size, tokens * size, op->key_width,
+                     limit, scores, 0);
+    return;
+  }
+  float *unscaled = scores + SPAN;  // a staged row is longer than a span
+  for (int64_t first = 0; first < op->key_width; first += PANEL) {
+    multiply_clipped(rows, queries + first, INT8, keys + key_place(op, block, first), tokens,
+                     min(PANEL, op->key_width - first), limit, unscaled, 0);
+    for (int64_t at = 0; at < tokens; at += LANES) {
+      vec scales = key_scales(op, keys, block + at, first, min(LANES, tokens - at));
+      for (int64_t own = at; own < rows * STAGED_STRIDE; own += STAGED_STRIDE) {
+        store(scores + own, load(unscaled + own) * scales + (first ? load(scores + own) : splat(0)));
+      }
+    }
+  }
+}
+
+// outputs += weights x `count` values from row `start` on.
+static void add_values(const struct heads *op, const char *values, int64_t start, int64_t count, const char *limit,
+                       int64_t rows, float *weights, float *outputs) {
+  int64_t size = size_of(op->cache_type);
+  float *scaled = op->cache_type == INT8 ? weights + SPAN : weights;
+  for (int64_t column = 0; column < op->value_width; column += PANEL) {
+    if (op->cache_type == INT8) {
+      float scales[SPAN] ALIGNED;
+      int64_t low = op->value_width + column / PANEL * 2;
+      for (int64_t at = 0; at < round_up(count, LANES); at++) {
+        const uint8_t *bytes = (const uint8_t *)values;
+        scales[at] = at < count ? float_of((uint32_t)bytes[value_place(op, start + at, low)] << 16 |
+                                           (uint32_t)bytes[value_place(op, start + at, low + 1)] << 24) : 0;
+      }
+      for (int64_t own = 0; own < rows * STAGED_STRIDE; own += STAGED_STRIDE) {
+        for (int64_t at = 0; at < count; at += LANES) store(scaled + own + at, load(weights + own + at) * load(scales + at));
+      }
+    }
+    multiply_clipped(rows, scaled, op->cache_type, values + value_place(op, start, column) * size,
+                     min(PANEL, op->value_columns - column) * size, count, limit, outputs + column, 1);
   }
 }
 
@@ -160,9 +241,9 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
   for (int64_t column = 0; column < op->value_width; column++) {
     float values[SPAN] ALIGNED;
     for (int64_t at = 0; at < count; at += LANES) {
-      int64_t block = start + at - at % PANEL, block_tokens = min(PANEL, op->capacity - block);
-      const char *from = keys + (block * op->key_width + column * block_tokens + at % PANEL) * size;
-      store(values + at, load_first(op->cache_type, from, min(LANES, count - at)));
+      vec stored = load_first(op->cache_type, keys + key_place(op, start + at, column) * size, min(LANES, count - at));
+      if (op->cache_type == INT8) stored *= key_scales(op, keys, start + at, column, min(LANES, count - at));
+      store(values + at, stored);
     }
     for (int64_t row = 0; row < rows; row++) {
       vec sums = {0};
@@ -192,7 +273,7 @@ static void attend_tile(const struct attention *attention, struct group group, i
   float queries[TILE_ROWS][STAGED_STRIDE] ALIGNED, scores[TILE_ROWS][STAGED_STRIDE] ALIGNED;
   float outputs[TILE_ROWS][STAGED_STRIDE] ALIGNED;
   struct softmax softmaxes[TILE_ROWS];
-  int64_t first = INT64_MAX, end = 0, size = size_of(op->cache_type);
+  int64_t first = INT64_MAX, end = 0;
   for (int64_t row = 0; row < rows; row++) {
     int64_t token = (first_query + row) / group.heads, index = op->indices[token];
     int64_t head = group.first_head + (first_query + row) % group.heads;
@@ -218,18 +299,15 @@ static void attend_tile(const struct attention *attention, struct group group, i
     int64_t start = next % op->capacity;
     count = min(min(SPAN, end - next), op->capacity - start);
     for (int64_t block = start; block < start + count; block += PANEL) {
-      multiply_clipped(rows, queries[0], op->cache_type, keys + block * op->key_width * size,
-                       min(PANEL, op->capacity - block) * size, op->key_width, limit,
-                       scores[0] + block - start, 0);
+      score_block(op, keys, block, limit, rows, queries[0], scores[0] + block - start);
     }
     for (int64_t row = 0; row < rows; row++) {
       weigh(&softmaxes[row], scores[row], next, count, attention->soft_cap, outputs[row], op->value_width);
     }
-    if (!op->stored_value_width) add_latent_values(op, keys, start, count, rows, scores[0], outputs[0]);
-    for (int64_t column = 0; column < op->stored_value_width; column += PANEL) {
-      int64_t stride = min(PANEL, op->value_width - column) * size;
-      multiply_clipped(rows, scores[0], op->cache_type, values + column * op->capacity * size + start * stride,
-                       stride, count, limit, outputs[0] + column, 1);
+    if (op->latent) {
+      add_latent_values(op, keys, start, count, rows, scores[0], outputs[0]);
+    } else {
+      add_values(op, values, start, count, limit, rows, scores[0], outputs[0]);
     }
   }
 

@@ -22,17 +22,33 @@
 #define MAX_HEAD_WIDTH 576
 
 // BF16_PAIRS stores a panel's row as columns 0, 16, 1, 17, ...: one load then widens into two vectors
-// with a shift and a mask.
-enum element { F32, F16, BF16, BF16_PAIRS };
+// with a shift and a mask. FP8 is E4M3.
+enum element { F32, F16, BF16, BF16_PAIRS, INT8, INT4, FP8 };
 enum norm { NO_NORM, RMS_NORM, LAYER_NORM };
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
+
+// A panel of INT8, INT4 or FP8 is `groups` groups of `group` rows, a multiple of MIN_GROUP up to MAX_GROUP:
+//
+//   scales [PANEL] of scale_type; if has_zeros, zeros [PANEL] of int8; 32-bit words [group * bits / 32][PANEL]
+//
+// A weight is scale * (code - zero), and INT4's zeros count sixteenths. A word holds one column's signed codes for
+// consecutive rows: the even ones in its low half, and the odd ones in its high half. If `has_order`, the panels
+// follow a uint32 for each row: the input's column that it meets. Rows that meet none below `depth` are padding.
+// With `rounds_inputs`, a kernel may round each group of its input to 16-bit integers.
+//
+// Other types have a `group` of 1, and `depth` groups.
+#define MIN_GROUP 8
+#define MAX_GROUP 256
+#define WEIGHT_CONSTANTS                                                                                \
+  int64_t weight_type, int64_t group, int64_t groups, int64_t scale_type, int64_t has_zeros, int64_t has_order, \
+      int64_t rounds_inputs
 
 // out[tokens][width] = activation(norm(input[tokens][depth]) x weight + bias) + residual
 //
 // `norm_weights` is the scale, followed for LAYER_NORM by the shift. `bias` is padded to whole panels.
 // When `gated`, a panel holds 16 gate columns and their 16 up columns, and gives activation(gate) * up.
 void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
-                   BUFFER(out), WORK, int64_t depth, int64_t width, int64_t weight_type, int64_t norm,
+                   BUFFER(out), WORK, int64_t depth, int64_t width, WEIGHT_CONSTANTS, int64_t norm,
                    int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
                    float epsilon);
 
@@ -42,12 +58,12 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
 // Each of the `matrices` is laid out as for kvpass_linear, and is read only if it is chosen. A row whose expert
 // is not one of them is left unwritten.
 void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER(bias), BUFFER(out), WORK,
-                          int64_t depth, int64_t width, int64_t weight_type, int64_t has_bias, int64_t activation,
+                          int64_t depth, int64_t width, WEIGHT_CONSTANTS, int64_t has_bias, int64_t activation,
                           int64_t gated, int64_t matrices, int64_t choices, int64_t input_rows, int64_t has_experts);
 
 // out[token] = row ids[token] - first_id of a table packed like a weight, or zeros if it has no such row.
 void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t depth, int64_t first_id,
-                      int64_t rows, int64_t weight_type);
+                      int64_t rows, WEIGHT_CONSTANTS);
 
 // What the two attention kernels share.
 //
@@ -59,6 +75,9 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
 // only the last block and panel may be short. It holds the tokens whose index % token_parts is token_part.
 // In a `ring`, they go round its rows. A `latent` head's value is its key's first columns: neither `qkv` nor
 // the cache holds it again.
+//
+// In an INT8 cache, each PANEL columns of a key or value share a bf16 scale. The scales' bytes, low one first, are
+// further columns of that key or value.
 #define HEAD_BUFFERS \
   BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache)
 #define HEAD_CONSTANTS                                                                             \

@@ -1,12 +1,12 @@
-// Projections. Work is cut into items of a few panels by a tile of tokens; consecutive items share their
+// Projections. Work is cut into items of a batch of panels by a tile of tokens; consecutive items share their
 // panels, which then stay in the L2 cache.
 #include "functions.h"
+#include "quantised.h"
 #include "shares.h"
-#include "tile.h"
 
-#define MAX_GROUP_PANELS 24
-#define MIN_GROUP_PANELS 6
-#define GROUP_BYTES (384 * 1024)
+#define MAX_BATCH_PANELS 24
+#define MIN_BATCH_PANELS 6
+#define BATCH_BYTES (384 * 1024)
 #define FEW_TILES 4
 
 struct linear {
@@ -14,7 +14,7 @@ struct linear {
   const char *weight;
   float *out;
   int64_t depth, width;
-  enum element weight_type;
+  struct format format;
   enum norm norm;
   enum activation activation;
   int gated;
@@ -45,6 +45,18 @@ INLINE void stage_row(const struct linear *op, const float *row, float centre, f
   for (; at < count; at++) to[at] = (from[at] - centre) * factor * scale[at] + (shift ? shift[at] : 0);
 }
 
+// The same for rows [start, start + count) of the panels, which may be padded and in any order.
+static void stage_in_order(const struct linear *op, const float *row, float centre, float factor, int64_t start,
+                           int64_t count, float *to) {
+  int64_t at = op->format.has_order ? 0 : min(count, max(op->depth - start, 0));
+  if (at) stage_row(op, row, centre, factor, start, at, to);
+  for (; at < count; at++) {
+    int64_t column = column_at(&op->format, op->weight, start + at);
+    to[at] = 0;
+    if (column < op->depth) stage_row(op, row, centre, factor, column, 1, to + at);
+  }
+}
+
 // Turns the sums of one token and one panel into outputs.
 INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, const float *sums) {
   int64_t columns = op->gated ? PANEL / 2 : PANEL;
@@ -64,55 +76,109 @@ INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, 
   }
 }
 
-static void run_item(const struct linear *op, const struct tile *tile, struct share group) {
-  int64_t rows = tile->rows;
-  int64_t first_panel = group.first, panels = group.end - group.first;
-  float staged[STREAM_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_GROUP_PANELS][STREAM_ROWS][PANEL] ALIGNED;
+// One run of the depth: its input rows, and the sums of a batch of panels so far.
+struct chunk {
+  const char *weight;  // in the batch's first panel
+  int64_t groups;
+  float staged[STREAM_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_BATCH_PANELS][STREAM_ROWS][PANEL] ALIGNED;
+  struct summary summaries[STREAM_ROWS * ROW_GROUPS];
+};
+
+// A Zen 3 core reads a few long streams, which its own prefetcher follows, a third faster than one. So each panel
+// is cut into STREAMS pieces, and each stream takes a run of them. The pieces' sums are kept apart, as if they were
+// rows, and meet in one order however the panels were dealt out.
+static void multiply_one_row(const struct format *format, struct chunk *chunk, int64_t panels) {
+  int64_t length = chunk->groups / STREAMS, done = STREAMS * length, bytes = group_bytes(format);
+  for (int64_t step = 0; step < panels; step++) {
+    struct piece pieces[STREAMS];
+    EACH(stream, STREAMS) {
+      int64_t panel = (stream * panels + step) / STREAMS, part = (stream * panels + step) % STREAMS;
+      pieces[stream] = (struct piece){chunk->weight + panel * panel_bytes(format) + part * length * bytes, part * length,
+                                      chunk->sums[panel][part]};
+    }
+    if (is_quantised(format)) {
+      multiply_group_pieces(format, pieces, chunk->staged, chunk->summaries, length);
+    } else {
+      multiply_pieces(format->type, pieces, chunk->staged, length);
+    }
+  }
+  for (int64_t panel = 0; panel < panels && done < chunk->groups; panel++) {
+    const char *rest = chunk->weight + panel * panel_bytes(format) + done * bytes;
+    const float *staged = chunk->staged + done * format->group;
+    if (is_quantised(format)) {
+      multiply_groups(format, 1, staged, chunk->summaries + done, rest, chunk->groups - done, chunk->sums[panel][0]);
+    } else {
+      multiply_tile(1, staged, format->type, rest, bytes, chunk->groups - done, chunk->sums[panel][0], PANEL, 1);
+    }
+  }
+}
+
+static void multiply_rows(const struct format *format, struct chunk *chunk, int64_t panels, const struct tile *tile) {
+  for (int64_t panel = 0; panel < panels; panel++) {
+    const char *weight = chunk->weight + panel * panel_bytes(format);
+    float *sums = chunk->sums[panel][0];
+    if (is_quantised(format)) {
+      multiply_groups(format, tile->rows, chunk->staged, chunk->summaries, weight, chunk->groups, sums);
+    } else if (tile->is_streamed) {
+      multiply_stream(tile->rows, chunk->staged, format->type, weight, chunk->groups, sums);
+    } else {
+      multiply_tile(tile->rows, chunk->staged, format->type, weight, group_bytes(format), chunk->groups, sums, PANEL, 1);
+    }
+  }
+}
+
+static void run_item(const struct linear *op, const struct tile *tile, struct share batch) {
+  const struct format *format = &op->format;
+  int64_t rows = tile->rows, panels = batch.end - batch.first;
+  struct chunk chunk;
   float centres[STREAM_ROWS], factors[STREAM_ROWS];
   for (int64_t row = 0; row < rows; row++) {
     const float *from = op->in + tile->from[row] * op->depth;
     centres[row] = op->norm == LAYER_NORM ? mean_of(from, op->depth) : 0;
     factors[row] = op->norm == NO_NORM ? 1 : inverse_deviation(from, op->depth, centres[row], op->epsilon);
   }
+  for (int64_t panel = 0; panel < panels; panel++) {
+    for (int64_t row = 0; row < (rows == 1 ? STREAMS : rows); row++) {
+      EACH(vector, PANEL / LANES) store(chunk.sums[panel][row] + vector * LANES, splat(0));
+    }
+  }
   // A single row may use the whole staging area, and then reads each panel whole.
-  int64_t longest = rows == 1 ? STREAM_ROWS * STAGED_DEPTH : STAGED_DEPTH;
-  int64_t step = round_up(ceil_div(op->depth, ceil_div(op->depth, longest)), LANES);
-  int64_t stride = PANEL * size_of(op->weight_type);
-  for (int64_t start = 0; start < op->depth; start += step) {
-    int64_t count = min(step, op->depth - start);
+  int64_t longest = (rows == 1 ? STREAM_ROWS * STAGED_DEPTH : STAGED_DEPTH) / format->group;
+  int64_t step = round_up(ceil_div(format->groups, ceil_div(format->groups, longest)), is_quantised(format) ? 1 : LANES);
+  for (int64_t start = 0; start < format->groups; start += step) {
+    chunk.groups = min(step, format->groups - start);
+    chunk.weight = op->weight + order_bytes(format) + batch.first * panel_bytes(format) + start * group_bytes(format);
     for (int64_t row = 0; row < rows; row++) {
-      stage_row(op, op->in + tile->from[row] * op->depth, centres[row], factors[row], start, count,
-                staged + row * STAGED_STRIDE);
+      float *staged = chunk.staged + row * STAGED_STRIDE;
+      stage_in_order(op, op->in + tile->from[row] * op->depth, centres[row], factors[row], start * format->group,
+                     chunk.groups * format->group, staged);
+      if (is_quantised(format)) summarise_groups(format, staged, chunk.groups, chunk.summaries + row * ROW_GROUPS);
     }
-    for (int64_t panel = 0; panel < panels; panel++) {
-      const char *weight = op->weight + ((first_panel + panel) * op->depth + start) * stride;
-      if (tile->is_streamed) {
-        multiply_stream(rows, staged, op->weight_type, weight, count, sums[panel][0], start > 0);
-      } else {
-        multiply_tile(rows, staged, op->weight_type, weight, stride, count, sums[panel][0], PANEL, start > 0);
-      }
-      for (int64_t row = 0; start + count == op->depth && row < rows; row++) {
-        finish_panel(op, tile->to[row], first_panel + panel, sums[panel][row]);
-      }
+    rows == 1 ? multiply_one_row(format, &chunk, panels) : multiply_rows(format, &chunk, panels, tile);
+  }
+  for (int64_t panel = 0; panel < panels; panel++) {
+    float(*sums)[PANEL] = chunk.sums[panel];
+    for (int part = 1; rows == 1 && part < STREAMS; part++) {
+      for (int at = 0; at < PANEL; at += LANES) store(sums[0] + at, load(sums[0] + at) + load(sums[part] + at));
     }
+    for (int64_t row = 0; row < rows; row++) finish_panel(op, tile->to[row], batch.first + panel, sums[row]);
   }
 }
 
-static void run_tokens(const struct linear *op, struct share tokens, struct share group, int is_streamed) {
+static void run_tokens(const struct linear *op, struct share tokens, struct share batch, int is_streamed) {
   struct tile tile;
   tile.is_streamed = is_streamed;
   tile.rows = tokens.end - tokens.first;
   for (int64_t row = 0; row < tile.rows; row++) tile.from[row] = tile.to[row] = tokens.first + row;
-  run_item(op, &tile, group);
+  run_item(op, &tile, batch);
 }
 
-INLINE int64_t panels_in_group(const struct linear *op) {
-  int64_t fitting = GROUP_BYTES / (op->depth * PANEL * size_of(op->weight_type));
-  return min(max(fitting, MIN_GROUP_PANELS), MAX_GROUP_PANELS);
+INLINE int64_t panels_in_batch(const struct linear *op) {
+  return min(max(BATCH_BYTES / panel_bytes(&op->format), MIN_BATCH_PANELS), MAX_BATCH_PANELS);
 }
 
 void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(bias), BUFFER(residual),
-                   BUFFER(out), WORK, int64_t depth, int64_t width, int64_t weight_type, int64_t norm,
+                   BUFFER(out), WORK, int64_t depth, int64_t width, WEIGHT_CONSTANTS, int64_t norm,
                    int64_t has_bias, int64_t activation, int64_t gated, int64_t has_residual,
                    float epsilon) {
   const struct linear op = {
@@ -124,29 +190,29 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
       .out = DATA(float, out),
       .depth = depth,
       .width = width,
-      .weight_type = weight_type,
+      .format = FORMAT,
       .norm = norm,
       .activation = activation,
       .gated = gated,
       .epsilon = epsilon,
   };
   int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), tiles = ceil_div(tokens, TILE_ROWS);
-  int64_t group_panels = panels_in_group(&op);
+  int64_t batch_panels = tokens == 1 ? MAX_BATCH_PANELS : panels_in_batch(&op);
   if (tiles <= FEW_TILES) {
     // The panels alone must keep every worker equally busy.
     struct share own = share_of(panels, workgroup, workgroups);
-    for (int64_t panel = own.first; panel < own.end; panel += group_panels) {
-      struct share group = {panel, min(panel + group_panels, own.end)};
+    for (int64_t panel = own.first; panel < own.end; panel += batch_panels) {
+      struct share batch = {panel, min(panel + batch_panels, own.end)};
       for (int64_t stream = 0, streams = ceil_div(tokens, STREAM_ROWS); stream < streams; stream++) {
-        run_tokens(&op, part_of(tokens, stream, streams), group, 1);
+        run_tokens(&op, part_of(tokens, stream, streams), batch, 1);
       }
     }
     return;
   }
-  int64_t groups = ceil_div(panels, group_panels);
-  struct share own = share_of(groups * tiles, workgroup, workgroups);
+  int64_t batches = ceil_div(panels, batch_panels);
+  struct share own = share_of(batches * tiles, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
-    run_tokens(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, groups), 0);
+    run_tokens(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, batches), 0);
   }
 }
 
@@ -170,20 +236,20 @@ static int64_t next_chosen(const struct routing *routing, int64_t last) {
 
 // Work is divided over the panels of the chosen experts, and all of an expert's rows share one reading of it.
 void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER(bias), BUFFER(out), WORK,
-                          int64_t depth, int64_t width, int64_t weight_type, int64_t has_bias, int64_t activation,
+                          int64_t depth, int64_t width, WEIGHT_CONSTANTS, int64_t has_bias, int64_t activation,
                           int64_t gated, int64_t matrices, int64_t choices, int64_t input_rows, int64_t has_experts) {
   struct linear op = {.in = DATA(float, input), .out = DATA(float, out), .depth = depth, .width = width,
-                      .weight_type = weight_type, .activation = activation, .gated = gated};
+                      .format = FORMAT, .activation = activation, .gated = gated};
   const struct routing routing = {has_experts ? DATA(int64_t, experts) : 0, tokens * choices, choices, matrices};
-  int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), group_panels = panels_in_group(&op), chosen = 0;
+  int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), batch_panels = panels_in_batch(&op), chosen = 0;
   for (int64_t expert = -1; (expert = next_chosen(&routing, expert)) < matrices;) chosen++;
   struct share own = share_of(chosen * panels, workgroup, workgroups);
   for (int64_t before = 0, expert = -1; before < own.end; before += panels) {
     expert = next_chosen(&routing, expert);
-    op.weight = DATA(char, weight) + expert * panels * depth * PANEL * size_of(weight_type);
+    op.weight = DATA(char, weight) + expert * (order_bytes(&op.format) + panels * panel_bytes(&op.format));
     op.bias = has_bias ? DATA(float, bias) + expert * panels * PANEL : 0;
     int64_t end = min(own.end - before, panels);
-    for (int64_t panel = max(own.first - before, 0); panel < end; panel += group_panels) {
+    for (int64_t panel = max(own.first - before, 0); panel < end; panel += batch_panels) {
       struct tile tile;
       tile.rows = 0, tile.is_streamed = 1;
       for (int64_t row = 0; row < routing.rows; row++) {
@@ -192,7 +258,7 @@ void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER
           tile.to[tile.rows++] = row;
         }
         if (tile.rows == STREAM_ROWS || (tile.rows && row + 1 == routing.rows)) {
-          run_item(&op, &tile, (struct share){panel, min(panel + group_panels, end)});
+          run_item(&op, &tile, (struct share){panel, min(panel + batch_panels, end)});
           tile.rows = 0;
         }
       }

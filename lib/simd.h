@@ -1,7 +1,8 @@
 // Vectors of the instruction set being built, and loads and stores of every element type.
 //
 // A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, the STREAMS in which
-// one token reads a panel, 16-bit conversions, and `maximum`, which gives its second argument if either is NaN.
+// one token reads the weights, conversions, and `maximum` and `minimum`, which give their second argument if either
+// is NaN. If it MULTIPLIES_PAIRS, it has `multiply_pairs`: in each lane, the sum of two products of 16-bit integers.
 #ifndef KVPASS_SIMD_H
 #define KVPASS_SIMD_H
 
@@ -9,6 +10,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define ALIGNED __attribute__((aligned(64)))
 
 typedef union {
@@ -28,13 +30,14 @@ INLINE float float_of(uint32_t bits) { return (float_bits){.bits = bits}.value; 
 #endif
 
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
 INLINE int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 INLINE int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-INLINE int64_t size_of(enum element type) { return type == F32 ? 4 : 2; }
+INLINE int64_t size_of(enum element type) { return type == F32 ? 4 : type < INT8 ? 2 : 1; }
 
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
@@ -63,6 +66,9 @@ INLINE void load_pair(enum element type, const char *row, int column, vec *low, 
   if (type == F32) {
     *low = load(row + 4 * column);
     *high = load(row + 4 * (column + PANEL / 2));
+  } else if (type == INT8) {
+    *low = load_int8(row + column);
+    *high = load_int8(row + column + PANEL / 2);
   } else if (type == BF16_PAIRS) {
     uvec pairs = (uvec)load(row + 4 * column);
     *low = (vec)(pairs << 16);
@@ -80,7 +86,22 @@ INLINE vec load_first(enum element type, const char *from, int64_t count) {
     for (int64_t byte = 0; byte < 4 * LANES; byte++) padded[byte] = byte < count * size_of(type) ? from[byte] : 0;
     from = padded;
   }
+  if (type == INT8) return load_int8(from);
   return type == F32 ? load(from) : type == F16 ? load_f16((const void *)from) : load_bf16((const void *)from);
+}
+
+// total + the products of `inputs`, two 16-bit integers, and code number `at` in each half of each word.
+INLINE ivec add_pair_products(ivec total, uvec words, int bits, int at, int32_t inputs) {
+#if MULTIPLIES_PAIRS
+  typedef int16_t halves __attribute__((vector_size(4 * LANES)));
+  typedef uint16_t unsigned_halves __attribute__((vector_size(4 * LANES)));
+  halves codes = (halves)((unsigned_halves)words << (16 - bits - at * bits)) >> (16 - bits);
+  total += (ivec)multiply_pairs((vec)codes, (vec)(inputs - (ivec){0}));
+  __asm__("" : "+v"(total));  // or the compiler reorders the additions, and runs out of registers
+#else
+  (void)words, (void)bits, (void)at, (void)inputs;
+#endif
+  return total;
 }
 
 INLINE uint16_t round_to_bf16(float value) {
@@ -91,6 +112,8 @@ INLINE uint16_t round_to_bf16(float value) {
 INLINE void store_element(enum element type, char *to, int64_t index, float value) {
   if (type == F32) {
     ((float *)to)[index] = value;
+  } else if (type == INT8) {
+    ((int8_t *)to)[index] = (int8_t)value;
   } else {
     ((uint16_t *)to)[index] = type == F16 ? round_to_f16(value) : round_to_bf16(value);
   }

@@ -4,7 +4,6 @@
 
 #define HALF (PANEL / 2)
 #define MAX_PAIRS (HALF / LANES)
-#define PREFETCH_BYTES 4096
 #define CHUNK_DEPTH 192
 
 // What to ask memory for, and how far that moves on with each row of a panel.
@@ -59,7 +58,7 @@ INLINE void multiply_rows(const int rows, const float *staged, const enum elemen
   const int passes = passes_over_panel(rows), pairs = MAX_PAIRS / passes;
   const int chains = rows * pairs <= TILE_ROWS / 3 ? 2 : 1;
   for (int pass = 0; pass < passes; pass++) {
-    struct prefetch own = {panel + PREFETCH_BYTES, panel_stride};
+    struct prefetch own = {panel + FAR_BYTES, panel_stride};
     if (ahead.at) own = (struct prefetch){ahead.at + pass * depth * ahead.step / passes, ahead.step / passes};
     multiply_columns(rows, pairs, chains, pass * pairs * LANES, staged, type, panel, panel_stride, depth, sums,
                      sums_stride, accumulate, own);
@@ -73,7 +72,8 @@ INLINE void multiply_rows(const int rows, const float *staged, const enum elemen
   }
 #define FOR_ROWS(count)                                                                      \
   case count:                                                                                \
-    FOR_TYPE(count, F32) FOR_TYPE(count, F16) FOR_TYPE(count, BF16) FOR_TYPE(count, BF16_PAIRS) break;
+    FOR_TYPE(count, F32) FOR_TYPE(count, F16) FOR_TYPE(count, BF16) FOR_TYPE(count, BF16_PAIRS) \
+    FOR_TYPE(count, INT8) break;
 
 static void multiply(int64_t rows, const float *staged, enum element type, const char *panel, int64_t panel_stride,
                      int64_t depth, float *sums, int64_t sums_stride, int accumulate, struct prefetch ahead) {
@@ -93,44 +93,44 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
   multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, (struct prefetch){0});
 }
 
-// A Zen 3 core reads several streams, which its own prefetcher follows, a fifth faster than one that we prefetch.
-INLINE void multiply_in_streams(const float *staged, const enum element type, const char *panel, int64_t depth,
-                                float *sums, int accumulate) {
-  int64_t stride = PANEL * size_of(type), length = depth / STREAMS;
-  vec totals[2][MAX_PAIRS][2] = {0};
-  for (int64_t at = 0; at < length; at++) {
-    UNROLL for (int stream = 0; stream < STREAMS; stream++) {
-      UNROLL for (int pair = 0; pair < MAX_PAIRS; pair++) {
+INLINE void multiply_typed_pieces(const enum element type, const struct piece *pieces, const float *staged,
+                                  int64_t depth) {
+  vec totals[STREAMS][MAX_PAIRS][2] = {0};
+  for (int64_t at = 0; at < depth; at++) {
+    EACH(piece, STREAMS) {
+      const char *row = pieces[piece].weight + at * PANEL * size_of(type);
+      EACH(line, PANEL * size_of(type) / 64) __builtin_prefetch(row + NEAR_BYTES + 64 * line);
+      EACH(pair, MAX_PAIRS) {
         vec low, high;
-        load_pair(type, panel + (stream * length + at) * stride, pair * LANES, &low, &high);
-        totals[stream % 2][pair][0] += staged[stream * length + at] * low;
-        totals[stream % 2][pair][1] += staged[stream * length + at] * high;
+        load_pair(type, row, pair * LANES, &low, &high);
+        totals[piece][pair][0] += staged[pieces[piece].first + at] * low;
+        totals[piece][pair][1] += staged[pieces[piece].first + at] * high;
       }
     }
   }
-  UNROLL for (int pair = 0; pair < MAX_PAIRS; pair++) {
-    UNROLL for (int half = 0; half < 2; half++) {
-      float *sum = sums + pair * LANES + half * HALF;
-      store(sum, totals[0][pair][half] + totals[1][pair][half] + (accumulate ? load(sum) : splat(0)));
-    }
+  EACH(piece, STREAMS) EACH(pair, MAX_PAIRS) EACH(half, 2) {
+    float *sum = pieces[piece].sums + pair * LANES + half * HALF;
+    store(sum, load(sum) + totals[piece][pair][half]);
   }
-  int64_t done = STREAMS * length;
-  if (done < depth) multiply_tile(1, staged + done, type, panel + done * stride, stride, depth - done, sums, PANEL, 1);
+}
+
+void multiply_pieces(enum element type, const struct piece *pieces, const float *staged, int64_t depth) {
+  if (STREAMS == 1) {
+    multiply_tile(1, staged, type, pieces->weight, PANEL * size_of(type), depth, pieces->sums, PANEL, 1);
+    return;
+  }
+  if (type == F32) multiply_typed_pieces(F32, pieces, staged, depth);
+  if (type == F16) multiply_typed_pieces(F16, pieces, staged, depth);
+  if (type == BF16_PAIRS) multiply_typed_pieces(BF16_PAIRS, pieces, staged, depth);
 }
 
 // Rows that do not fit the registers take several passes over the weights, and memory would stand idle in all
 // but the first. So they take turns at a short chunk, and each fetches its share of the next.
 void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
-                     float *sums, int accumulate) {
+                     float *sums) {
   int64_t stride = PANEL * size_of(type), tiles = ceil_div(rows, TILE_ROWS), step = stride / tiles;
-  if (STREAMS > 1 && rows == 1) {
-    if (type == F32) multiply_in_streams(staged, F32, panel, depth, sums, accumulate);
-    if (type == F16) multiply_in_streams(staged, F16, panel, depth, sums, accumulate);
-    if (type == BF16_PAIRS) multiply_in_streams(staged, BF16_PAIRS, panel, depth, sums, accumulate);
-    return;
-  }
   if (tiles == 1 && passes_over_panel(rows) == 1) {
-    multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, accumulate);
+    multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, 1);
     return;
   }
   for (int64_t start = 0; start < depth; start += CHUNK_DEPTH, panel += CHUNK_DEPTH * stride) {
@@ -139,7 +139,7 @@ void multiply_stream(int64_t rows, const float *staged, enum element type, const
       struct share own = part_of(rows, tile, tiles);
       struct prefetch ahead = {panel + CHUNK_DEPTH * stride + tile * count * step, step};
       multiply(own.end - own.first, staged + own.first * STAGED_STRIDE + start, type, panel, stride, count,
-               sums + own.first * PANEL, PANEL, accumulate || start, ahead);
+               sums + own.first * PANEL, PANEL, 1, ahead);
     }
   }
 }

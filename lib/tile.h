@@ -14,9 +14,23 @@
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
                    int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate);
 
-// The same for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
+// The same, adding, for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
 #define STREAM_ROWS 12
 void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
-                     float *sums, int accumulate);
+                     float *sums);
+
+// How far ahead of one stream, and of each of several, memory is asked for.
+#define FAR_BYTES 4096
+#define NEAR_BYTES 384
+
+// A run of one panel's rows, or of its groups, from number `first` on.
+struct piece {
+  const char *weight;
+  int64_t first;
+  float *sums;
+};
+
+// For each of STREAMS pieces, sums += the one staged row x its `depth` rows.
+void multiply_pieces(enum element type, const struct piece *pieces, const float *staged, int64_t depth);
 
 #endif

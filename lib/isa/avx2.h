@@ -4,6 +4,7 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define STREAMS 3
+#define MULTIPLIES_PAIRS 1
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 
@@ -13,6 +14,10 @@ INLINE vec load_bf16(const uint16_t *from) {
   return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from)), 16);
 }
 
+INLINE vec load_int8(const char *from) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from))); }
+
 INLINE uint16_t round_to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec minimum(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec multiply_pairs(vec a, vec b) { return (vec)_mm256_madd_epi16((__m256i)a, (__m256i)b); }

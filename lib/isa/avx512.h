@@ -4,6 +4,7 @@
 #define LANES 16
 #define TILE_ROWS 12
 #define STREAMS 1
+#define MULTIPLIES_PAIRS 1
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 
@@ -13,6 +14,10 @@ INLINE vec load_bf16(const uint16_t *from) {
   return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)), 16);
 }
 
+INLINE vec load_int8(const char *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from))); }
+
 INLINE uint16_t round_to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT); }
 
 INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec minimum(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec multiply_pairs(vec a, vec b) { return (vec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }

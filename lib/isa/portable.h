@@ -2,6 +2,7 @@
 #define LANES 4
 #define TILE_ROWS 4
 #define STREAMS 1
+#define MULTIPLIES_PAIRS 0
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
@@ -20,6 +21,8 @@ INLINE vec load_f16(const uint16_t *from) {
 
 INLINE vec load_bf16(const uint16_t *from) { return (vec)(load_halves(from) << 16); }
 
+INLINE vec load_int8(const char *from) { return (vec){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]}; }
+
 INLINE uint16_t round_to_f16(float value) {
   uint32_t sign = bits_of(value) >> 16 & 0x8000, magnitude = bits_of(value) & 0x7fffffff;
   if (magnitude > 0x7f800000) return sign | 0x7e00;
@@ -33,3 +36,5 @@ INLINE vec maximum(vec a, vec b) {
   words greater = (words)(a > b);
   return (vec)(((words)a & greater) | ((words)b & ~greater));
 }
+
+INLINE vec minimum(vec a, vec b) { return -maximum(-a, -b); }

@@ -10,7 +10,8 @@ import torch
 
 import kvpass
 from kvpass.frontend.checkpoint import find_checkpoint
-from kvpass.frontend.hf_model import StoredWeights, load_model
+from kvpass.frontend.hf_model import load_model
+from kvpass.frontend.stored_weights import StoredWeights
 from support.families import FAMILIES
 from support.matching import assert_matches
 from support.tiny_models import load_reference

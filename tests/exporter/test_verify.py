@@ -6,7 +6,7 @@ import safetensors.torch
 import torch
 
 from kvpass.exporter import pipeline
-from kvpass.frontend.hf_model import StoredWeights
+from kvpass.frontend.stored_weights import StoredWeights
 from support.commands import run_kvpass
 
 

@@ -8,11 +8,13 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from loss import mean_kl, reference_for
 from prompts import MIXED, REWRITE
 from untrained import untrained
 
@@ -24,6 +26,7 @@ WORK = HERE.parents[1] / "build" / "benchmark"
 PEERS = HERE.parents[1] / ".venv-peers"
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
 LARGEST_KL = 1e-2  # between two systems' outputs; a wrong conversion gives several units
+LARGEST_QUANTISED_KL = 1.0
 SETTLING_SECONDS = 0.2  # for the last system's workers to stop spinning
 
 
@@ -41,6 +44,7 @@ class Workload:
     name: str
     requests: list[dict[str, Any]]  # a round's; the systems take turns at each
     prompt: list[int] | None = None  # is run first, and the systems must agree on its logits
+    largest_kl: float = LARGEST_KL
 
 
 def random_ids(count: int) -> list[int]:
@@ -90,22 +94,54 @@ def peers_python() -> Path:
     return python
 
 
-def against_peers(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
-    model, threads, python = arguments.model or SMALL, arguments.threads, peers_python()
-    own, checkpoint = exported("kvpass", model, threads), find_checkpoint(model).folder
-    gguf = WORK / f"{Path(model).name}-f16.gguf"
+def llama_cpp(model: str, kind: str, threads: int) -> list[System]:
+    python, plain, gguf = (
+        peers_python(),
+        *(WORK / f"{Path(model).name}-{each.lower()}.gguf" for each in ("F16", kind)),
+    )
+    if not plain.exists():
+        subprocess.run([python, HERE / "to_gguf.py", find_checkpoint(model).folder, plain], check=True)
     if not gguf.exists():
-        subprocess.run([python, HERE / "to_gguf.py", checkpoint, gguf], check=True)
-    llama = {"path": str(gguf), "threads": threads}
-    systems = [
-        own,
-        System("llama.cpp F16", "llama.cpp", llama | {"flash_attention": False}, python, True),
+        subprocess.run([python, HERE / "quantise_gguf.py", plain, kind, gguf], check=True)
+    return [
         System(
-            "llama.cpp F16, flash attention", "llama.cpp", llama | {"flash_attention": True}, python, True
-        ),
-        System("transformers f32", "transformers", {"path": str(checkpoint), "threads": threads}),
+            f"llama.cpp {kind}{suffix}",
+            "llama.cpp",
+            {"path": str(gguf), "threads": threads, "flash_attention": bool(suffix)},
+            python,
+            True,
+        )
+        for suffix in ("", ", flash attention")
     ]
+
+
+def against_peers(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    model, threads = arguments.model or SMALL, arguments.threads
+    eager = System(
+        "transformers f32", "transformers", {"path": str(find_checkpoint(model).folder), "threads": threads}
+    )
+    systems = [exported("kvpass", model, threads), *llama_cpp(model, "F16", threads), eager]
     return systems, [prefill(512), decode(64), decode(2048)]
+
+
+def quantised(weights: str, kind: str, arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    model, threads = arguments.model or SMALL, arguments.threads
+    systems = [
+        exported(f"kvpass {weights}", model, threads, weights=weights),
+        *llama_cpp(model, kind, threads),
+    ]
+    report_loss(systems[:2], model)
+    return systems, [replace(each, largest_kl=LARGEST_QUANTISED_KL) for each in (prefill(512), decode(64))]
+
+
+def with_an_int8_cache(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
+    model, threads = arguments.model or SMALL, arguments.threads
+    systems = [
+        exported("int8 cache", model, threads, kv_dtype="int8"),
+        exported("f16 cache", model, threads, is_baseline=True),
+    ]
+    report_loss(systems, model)
+    return systems, [prefill(512), decode(2048)]
 
 
 def against_context(arguments: argparse.Namespace) -> tuple[list[System], list[Workload]]:
@@ -155,6 +191,9 @@ def several_sequences(arguments: argparse.Namespace) -> tuple[list[System], list
 
 SUITES = {
     "peers": against_peers,
+    "int8": partial(quantised, "int8", "Q8_0"),
+    "int4": partial(quantised, "int4", "Q4_0"),
+    "int8-cache": with_an_int8_cache,
     "context": against_context,
     "devices": against_one_device,
     "check": checking_drafts,
@@ -178,16 +217,28 @@ def start(stack: ExitStack, system: System) -> Callable[..., Any]:
     return ask
 
 
-def kl(first: list[float], second: list[float]) -> float:
-    own, other = (np.array(each) - np.logaddexp.reduce(each) for each in (first, second))
-    return float(np.exp(own) @ (own - other))
+def report_loss(systems: list[System], model: str) -> None:
+    texts, reference = reference_for(
+        find_checkpoint(model).folder, WORK / f"{Path(model).name}-reference.npz"
+    )
+    print(f"{f'against f32, on {len(reference)} tokens':36}{'mean KL':>9}{'file, MB':>10}")
+    for system in systems:
+        path, scratch, logits = Path(system.settings["path"]), WORK / "logits.npy", []
+        with ExitStack() as stack:
+            ask = start(stack, system)
+            for text in texts:
+                ask(do="score", ids=text, file=str(scratch))
+                logits.append(np.load(scratch))
+        files = [path] if path.is_file() else [path / "model.irpa", path / "model.vmfb"]
+        size = sum(each.stat().st_size for each in files)
+        print(f"  {system.name:34}{mean_kl(reference, np.concatenate(logits)):9.2e}{size / 1e6:10.1f}")
 
 
-def check_agreement(workers: dict[str, Callable[..., Any]], prompt: list[int]) -> None:
-    logits = {name: ask(do="prefill", ids=prompt)["output"] for name, ask in workers.items()}
+def check_agreement(workers: dict[str, Callable[..., Any]], workload: Workload) -> None:
+    logits = {name: ask(do="prefill", ids=workload.prompt)["output"] for name, ask in workers.items()}
     last = list(logits)[-1]
     for name, own in logits.items():
-        if not kl(logits[last], own) < LARGEST_KL:
+        if not mean_kl(np.array([logits[last]]), np.array([own])) < workload.largest_kl:
             sys.exit(f"{name} and {last} disagree, so their times cannot be compared")
 
 
@@ -214,7 +265,7 @@ def measure(
         workers = {system.name: start(stack, system) for system in systems}
         for workload in workloads:
             if workload.prompt:
-                check_agreement(workers, workload.prompt)
+                check_agreement(workers, workload)
             else:  # so that no round pays for paging the weights in
                 one_round(workers, generation("", MIXED[:1], 4), 0)
             results = [one_round(workers, workload, number) for number in range(rounds)]
@@ -226,10 +277,10 @@ def report(systems: list[System], rates: dict[str, dict[str, list[float]]]) -> N
     for workload, by_system in rates.items():
         baselines = [by_system[system.name] for system in systems if system.is_baseline]
         baseline = max(baselines, key=statistics.median)
-        print(f"{workload:34}{'tokens/s':>9}{'ratio':>8}  quartiles of the rounds' ratios")
+        print(f"{workload:36}{'tokens/s':>9}{'ratio':>8}  quartiles of the rounds' ratios")
         for name, own in by_system.items():
             low, middle, high = statistics.quantiles([a / b for a, b in zip(own, baseline, strict=True)])
-            print(f"  {name:32}{statistics.median(own):9.1f}{middle:7.2f}x  {low:.2f} to {high:.2f}")
+            print(f"  {name:34}{statistics.median(own):9.1f}{middle:7.2f}x  {low:.2f} to {high:.2f}")
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """One system in a process of its own. It answers a line of JSON for each line that `compare.py` sends."""
 
+import ctypes
 import json
 import sys
 import time
@@ -34,6 +35,7 @@ class Kvpass:
         return [sequence.extend(ids) for sequence in self._held][0]  # noqa: RUF015
 
     def check(self, ids: list[int]) -> Any:
+        self._held = self._held or [self._model.new_sequence()]
         return self._held[0].extend(ids, all_logits=True)
 
     def truncate(self, keep: int) -> None:
@@ -86,6 +88,19 @@ class LlamaCpp:
             raise RuntimeError(f"llama_decode gave {status}")
         return np.ctypeslib.as_array(self._api.llama_get_logits_ith(self._context, -1), [self._vocabulary])
 
+    def check(self, ids: list[int]) -> Any:
+        tokens = (self._api.llama_token * len(ids))(*ids)
+        batch, wanted = (
+            self._api.llama_batch_get_one(tokens, len(ids)),
+            (ctypes.c_int8 * len(ids))(*[1] * len(ids)),
+        )
+        batch.logits = wanted
+        if status := self._api.llama_decode(self._context, batch):
+            raise RuntimeError(f"llama_decode gave {status}")
+        return np.ctypeslib.as_array(
+            self._api.llama_get_logits(self._context), [len(ids), self._vocabulary]
+        ).copy()
+
     def truncate(self, keep: int) -> None:
         self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, keep, -1)
 
@@ -102,6 +117,9 @@ def main() -> None:
         if work == "generate":
             output = session.generate(request["prompt"], request["max_tokens"])
             tokens = len(output)
+        elif work == "score":
+            np.save(request["file"], session.check(ids))
+            output, tokens = [], len(ids)
         elif work == "prefill":
             output, tokens = session.extend(ids), len(ids) * copies
         else:

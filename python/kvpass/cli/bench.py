@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
     with kvpass.load(arguments.artifact, **hardware_keywords(arguments)) as model:
         if reference := read_reference(model._folder, model._manifest):
             phases = compare_phases(model, reference.ids, reference.logits)
-            verdict = judge(phases, model._manifest.options["kv_dtype"], reference.logit_bound)
+            verdict = judge(phases, model._manifest, reference.logit_bound)
             print_verdict(verdict)
             if not verdict.matches:
                 return 1

@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
-from kvpass.cli.placement import add_placement_arguments, placement_keywords
+from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
 from kvpass.exporter.export_model import export_model
-from kvpass.exporter.options import STAGES, WEIGHT_TYPES
+from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
 from kvpass.targets.choice import TARGETS
 
 
@@ -28,8 +28,11 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="avx512, avx2 or portable (default: the best for this host); for a GPU, such as sm_80 or gfx942",
     )
+    add_weights_argument(group)
     group.add_argument(
-        "--weights", metavar="|".join(WEIGHT_TYPES), help="the weights' type (default: checkpoint)"
+        "--activations",
+        metavar="|".join(ACTIVATION_TYPES),
+        help="what a CPU multiplies integer weights by; f32 is exact, and slower (default: int16)",
     )
     group.add_argument(
         "--no-kernels", action="store_true", default=None, help="use IREE's generated code alone"
@@ -40,7 +43,7 @@ def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The export options that the user gave."""
     given = {
         name: getattr(arguments, name)
-        for name in ("target", "arch", "weights", "no_kernels", "trust_remote_code")
+        for name in ("target", "arch", "weights", "activations", "no_kernels", "trust_remote_code")
     }
     return placement_keywords(arguments) | {name: value for name, value in given.items() if value is not None}
 

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from kvpass.planning.placement import KV_DTYPES, SPLITS, Placement
+from kvpass.planning.quantisation import WEIGHT_TYPES
 
 
 def add_placement_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,12 @@ def add_placement_arguments(parser: argparse.ArgumentParser) -> None:
     )
     group.add_argument("--max-sequences", type=int, metavar="S", help="sequences held at once (default: 1)")
     group.add_argument("--kv-dtype", metavar="|".join(KV_DTYPES), help="the cache's type (default: f16)")
+
+
+def add_weights_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--weights", metavar="|".join(WEIGHT_TYPES), help="the weights' type (default: checkpoint)"
+    )
 
 
 def placement_keywords(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import argparse
 import json
 
-from kvpass.cli.placement import add_placement_arguments, placement_keywords
+from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--memory", metavar="SIZE", help="check against each device's memory, such as 24GiB; exit 1 if over"
     )
+    add_weights_argument(parser)
     add_placement_arguments(parser)
 
 
@@ -19,6 +20,7 @@ def run(arguments: argparse.Namespace) -> int:
     from kvpass.planning.plan import plan
     from kvpass.planning.report import format_report
 
-    result = plan(arguments.model, memory=arguments.memory, **placement_keywords(arguments))
+    keywords = placement_keywords(arguments) | ({"weights": arguments.weights} if arguments.weights else {})
+    result = plan(arguments.model, memory=arguments.memory, **keywords)
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else format_report(result.as_dict()))
     return 1 if result.fit is not None and result.fit.fits is False else 0

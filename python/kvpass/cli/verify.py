@@ -30,6 +30,11 @@ def print_verdict(verdict: Verdict) -> None:
         agreement = f"{result.agreeing_tokens}/{result.tokens}"
         print(f"{phase:16}{result.largest_error:21.2e}{result.mean_kl:10.1e}{agreement:>17}")
     print(f"{'match' if verdict.matches else 'MISMATCH in the logits'} (bound: {verdict.bound})")
+    if loss := verdict.loss:
+        print(
+            f"loss against the original weights: mean KL {loss.mean_kl:.2e}, "
+            f"token agreement {loss.agreeing_tokens}/{loss.tokens}"
+        )
     if verdict.advice:
         print(verdict.advice)
 

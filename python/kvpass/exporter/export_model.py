@@ -40,6 +40,7 @@ def export_model(
     target: str = "cpu",
     arch: str | None = None,
     weights: str = "checkpoint",
+    activations: str = "int16",
     no_kernels: bool = False,
     compile_to: str = "vmfb",
     trust_remote_code: bool = False,
@@ -53,7 +54,9 @@ def export_model(
     check_choice("--compile-to", compile_to, STAGES)
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
     hardware = find_hardware(target, arch)
-    options = ExportOptions(placement, hardware, weights, _uses_kernels(hardware, no_kernels))
+    options = ExportOptions(
+        placement, hardware, weights, _uses_kernels(hardware, no_kernels), activations=activations
+    )
 
     checkpoint = find_checkpoint(model, trust_remote_code=trust_remote_code)
     options = replace(options, trust_remote_code=checkpoint.runs_own_code)

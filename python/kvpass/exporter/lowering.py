@@ -5,15 +5,17 @@ from pathlib import Path
 from iree.compiler import ir
 
 from kvpass.exporter.options import ExportOptions
-from kvpass.frontend.hf_model import StoredWeights
+from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.ir.pass_manager import run_passes
 from kvpass.passes.lower_attention import LowerAttention
-from kvpass.targets.offload import OffloadToKernels
+from kvpass.targets.kernels.packing import WeightPacker
+from kvpass.targets.offload import OffloadWithWeights
 from kvpass.weights.fold import FoldWeights
 
 
 def lower(module: ir.Operation, weights: StoredWeights, options: ExportOptions, archive: Path) -> None:
     hardware = options.hardware
-    offload = [OffloadToKernels(hardware.target, hardware.name)] if options.kernels else []
+    packer = WeightPacker(weights.read, options.activations == "int16")
+    offload = [OffloadWithWeights(hardware.target, hardware.name, packer)] if options.kernels else []
     fold = FoldWeights(weights.read, archive, widens_late=hardware.target == "cpu")
     run_passes(module, [*offload, fold, LowerAttention()])

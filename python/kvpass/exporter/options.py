@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import kvpass
-from kvpass.errors import KVPassError
-from kvpass.planning.placement import Placement
+from kvpass.planning.placement import Placement, check_choice
+from kvpass.planning.quantisation import WEIGHT_TYPES
 from kvpass.targets.choice import Hardware
 
-WEIGHT_TYPES = ("checkpoint", "f32", "f16", "bf16")
+ACTIVATION_TYPES = ("int16", "f32")
 STAGES = ("torch", "passes", "vmfb")
 
 _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler", "iree-base-runtime")
@@ -26,23 +26,21 @@ class ExportOptions:
     weights: str
     kernels: bool
     trust_remote_code: bool = False  # and the model has some
+    activations: str = "int16"  # where they meet integer weights in a CPU kernel
 
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
+        check_choice("--activations", self.activations, ACTIVATION_TYPES)
 
     def as_dict(self) -> dict[str, Any]:
         chosen = {"target": self.hardware.target, "arch": self.hardware.name, "weights": self.weights}
         return {
             **asdict(self.placement),
             **chosen,
+            "activations": self.activations,
             "no_kernels": not self.kernels,
             "trust_remote_code": self.trust_remote_code,
         }
-
-
-def check_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise KVPassError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
 
 
 def tool_versions() -> dict[str, str]:

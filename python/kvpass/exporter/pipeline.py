@@ -32,9 +32,10 @@ from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.progress import stage
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.frontend.checkpoint import Checkpoint
-from kvpass.frontend.hf_model import StoredWeights, file_dtypes, load_model
+from kvpass.frontend.hf_model import file_dtypes, load_model
 from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.importer import import_text_model
+from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import save_text_files
 from kvpass.frontend.trace import check_default_positions, trace
 from kvpass.ir.pass_manager import mlir_context, run_passes
@@ -82,6 +83,12 @@ def _target_of(hardware: Hardware) -> Target:
     return Target(hardware.target, hardware.name, hardware.machine, list(hardware.features))
 
 
+def _activations(options: ExportOptions, weights: StoredWeights) -> str:
+    """What the module computes with, which is f32 unless a CPU kernel meets integer weights."""
+    may_round = options.kernels and options.hardware.target == "cpu" and weights.has_integers
+    return options.activations if may_round else "f32"
+
+
 def run_pipeline(
     checkpoint: Checkpoint, source: Source, options: ExportOptions, digest: str, folder: Path, last_stage: str
 ) -> None:
@@ -121,7 +128,7 @@ def run_pipeline(
             Manifest(
                 hash=digest,
                 source=source,
-                options=options.as_dict(),
+                options=options.as_dict() | {"activations": _activations(options, weights)},
                 original_kv_heads=planned["kv_heads"],
                 effective_kv_heads=planned["effective_kv_heads"],
                 plan=planned,

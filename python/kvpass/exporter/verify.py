@@ -14,8 +14,12 @@ from kvpass.artifact.reference import Reference
 from kvpass.artifact.vision import VISION_FILE
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import find_checkpoint
-from kvpass.frontend.hf_model import StoredWeights, load_model, refusing
+from kvpass.frontend.hf_model import FLOAT_TYPES, load_model, refusing
+from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.vision import as_pixel_values
+from kvpass.ir.quantised import QuantisedTensor, plain
+from kvpass.planning.cache import SCALED_COLUMNS
+from kvpass.planning.quantisation import AT_EXPORT
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.comparison import (
     DECODED_TOKENS,
@@ -25,13 +29,13 @@ from kvpass.runtime.comparison import (
     compare,
     compare_phases,
     judge,
+    rounds_activations,
 )
 from kvpass.runtime.model import Model, load
 from kvpass.runtime.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_CACHE_DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
 _ALLOWANCE = 4  # times an error that the reference shows itself
 _TEXT = (
     "The ferry left at 6:40, before the bakery had opened, and Marta counted the buoys as they passed: "
@@ -49,14 +53,23 @@ def _sample_ids(folder: Path, manifest: Manifest, count: int) -> list[int]:
     return Tokenizer(folder, manifest).encode(_TEXT * (count // 50 + 1), raw=True)[:count]
 
 
-def _reference_logits(reference: Any, ids: list[int], cache_dtype: torch.dtype | None = None) -> np.ndarray:
+def _as_cached(heads: torch.Tensor, kv_dtype: str) -> torch.Tensor:
+    if kv_dtype != "int8":
+        return heads.to(FLOAT_TYPES[kv_dtype]).to(heads.dtype)
+    groups = [
+        (each, each.abs().amax(-1, True).clamp(min=1e-30) / 127) for each in heads.split(SCALED_COLUMNS, -1)
+    ]
+    return torch.cat([(each / scale).round() * scale for each, scale in groups], -1)
+
+
+def _reference_logits(reference: Any, ids: list[int], kv_dtype: str | None = None) -> np.ndarray:
     class RoundingCache(transformers.DynamicCache):
         def update(self, keys: Any, values: Any, *rest: Any, **more: Any) -> Any:
             return super().update(
-                *(each.to(cache_dtype).to(each.dtype) for each in (keys, values)), *rest, **more
+                *(_as_cached(each, kv_dtype or "f32") for each in (keys, values)), *rest, **more
             )
 
-    cache = {"use_cache": False} if cache_dtype is None else {"cache": RoundingCache(config=reference.config)}
+    cache = {"use_cache": False} if kv_dtype is None else {"cache": RoundingCache(config=reference.config)}
     with torch.no_grad(), refusing("transformers cannot run the model"):
         return np.asarray(reference(torch.tensor([ids]), **cache).logits[0].numpy())
 
@@ -89,13 +102,19 @@ def _load_reference(manifest: Manifest, model: str | None, trust_remote_code: bo
         raise KVPassError(f"{error}; --model says where the artifact's checkpoint is") from error
     if checkpoint.identity() != source.identity:
         log.info("note: the files of %s are not those that were exported", checkpoint.name)
-    reference = load_model(checkpoint, torch.float32)
-    # Rounding that --weights asked for is no fault of the compiler's.
-    stored = StoredWeights(reference, manifest.options["weights"])
+    return load_model(checkpoint, torch.float32)
+
+
+def _round_weights(reference: Any, weights: str) -> None:
+    """Rounding that --weights asked for is no fault of the compiler's."""
+    stored = StoredWeights(reference, weights)
     for key, tensor in reference.state_dict().items():
-        if (rounded := stored.read(key)).dtype != tensor.dtype:
-            tensor.copy_(rounded)
-    return reference
+        if isinstance(tensor, QuantisedTensor):
+            reference.load_state_dict({key: plain(tensor)}, strict=False, assign=True)
+        elif stored.canonical_key(key) == key:  # tied weights are rounded once
+            rounded = stored.read(key)
+            if isinstance(rounded, QuantisedTensor) or rounded.dtype != tensor.dtype:
+                tensor.copy_(plain(rounded))
 
 
 class Verifier:
@@ -108,6 +127,9 @@ class Verifier:
             folder, manifest, min(whole_number(tokens, "--tokens", 1), manifest.interface.context)
         )
         self._reference = _load_reference(manifest, model, trust_remote_code)
+        weights = manifest.options["weights"]
+        self._original = _reference_logits(self._reference, self._ids) if weights in AT_EXPORT else None
+        _round_weights(self._reference, weights)
         self._expected = _reference_logits(self._reference, self._ids)
         if self._expected.shape[1] != manifest.interface.logit_count:
             raise KVPassError("the checkpoint and the artifact have different vocabularies")
@@ -121,22 +143,27 @@ class Verifier:
             phases = compare_phases(loaded, self._ids, self._expected)
             if VISION_FILE in self._manifest.files:
                 phases |= _image_phase(loaded, self._reference, self._ids)
-        verdict = judge(phases, self._kv_dtype)
-        if verdict.matches:
-            return verdict
-        if self._kv_dtype == "f32":
-            return judge(phases, "f32", self._logit_bound())
-        return replace(verdict, advice=self._advice(phases))
+            loss = None
+            if self._original is not None:
+                with loaded.new_sequence() as sequence:
+                    loss = compare(sequence.extend(self._ids, all_logits=True), self._original)
+        verdict = judge(phases, self._manifest)
+        if not verdict.matches and self._kv_dtype != "f32":
+            verdict = replace(verdict, advice=self._advice(phases))
+        elif not verdict.matches and rounds_activations(self._manifest):
+            verdict = replace(
+                verdict, advice="the kernels round activations; --activations f32 rules that out"
+            )
+        elif not verdict.matches:
+            verdict = judge(phases, self._manifest, self._logit_bound())
+        return replace(verdict, loss=loss)
 
     def _logit_bound(self) -> float:
         own_error = np.abs(_reference_logits(self._reference.double(), self._ids) - self._expected).max()
         return max(LOGIT_BOUND, _ALLOWANCE * float(own_error))
 
     def _advice(self, phases: dict[str, Comparison]) -> str:
-        kv_dtype, rounded = (
-            self._kv_dtype,
-            _reference_logits(self._reference, self._ids, _CACHE_DTYPES[self._kv_dtype]),
-        )
+        kv_dtype, rounded = self._kv_dtype, _reference_logits(self._reference, self._ids, self._kv_dtype)
         own = max(
             compare(rounded[-each.tokens :], self._expected[-each.tokens :]).mean_kl
             for each in phases.values()

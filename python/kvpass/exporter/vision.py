@@ -8,8 +8,8 @@ from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_F
 from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.progress import stage
-from kvpass.frontend.hf_model import StoredWeights
 from kvpass.frontend.importer import import_function
+from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.vision import IMAGE_MODEL_TYPES, takes_images, tile_shape, trace_tower
 from kvpass.ir.graph import functions, terminator
 from kvpass.ir.pass_manager import run_passes

@@ -1,8 +1,9 @@
 """Loads a checkpoint through transformers, which knows how its keys are renamed, fused and tied."""
 
+import copy
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 from typing import Any
@@ -14,14 +15,15 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.quantised_files import read_state
 from kvpass.planning.config_file import read_config
+from kvpass.planning.quantisation import Quantisation, read_quantisation
 
 log = logging.getLogger(__name__)
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
-_DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 
 
 @contextmanager
@@ -52,10 +54,10 @@ def _own_code_refusal(checkpoint: Checkpoint, reason: str) -> KVPassError:
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
-    values = read_config(checkpoint.folder)
+    """Of the plain model: quantised weights are ours to read."""
+    values = dict(read_config(checkpoint.folder))
     model_type = values.get("model_type")
-    if values.get("quantization_config"):
-        raise KVPassError("quantised checkpoints are not supported; export the original model")
+    values.pop("quantization_config", None)
     if checkpoint.runs_own_code and (name := values["auto_map"].get("AutoConfig")):
         with refusing("the model's own code rejects the config"):
             return get_class_from_dynamic_module(name, checkpoint.folder).from_dict(values)
@@ -80,10 +82,10 @@ def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
     for path in checkpoint.weight_files:
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:
-                dtypes |= {_DTYPES.get(file.get_slice(key).get_dtype().lower()) for key in file.keys()}  # noqa: SIM118
+                dtypes |= {FLOAT_TYPES.get(file.get_slice(key).get_dtype().lower()) for key in file.keys()}  # noqa: SIM118
         else:
             dtypes |= {tensor.dtype for tensor in torch.load(path, "meta", weights_only=True).values()}
-    return [dtype for dtype in _NAMES if dtype in dtypes] or [torch.float32]
+    return [dtype for dtype in FLOAT_TYPES.values() if dtype in dtypes] or [torch.float32]
 
 
 def _kind_of(key: str) -> str:
@@ -91,12 +93,33 @@ def _kind_of(key: str) -> str:
     return re.sub(r"\.\d+(?=\.)|\.(weight|bias)$", "", key)
 
 
+def _quantised_source(
+    checkpoint: Checkpoint, config: Any, quantisation: Quantisation
+) -> tuple[Any, dict[str, Any]]:
+    """The model's class, and what it loads in place of the folder."""
+    with torch.device("meta"):
+        skeleton = auto_class(checkpoint, config).from_config(
+            copy.deepcopy(config), trust_remote_code=checkpoint.runs_own_code, **EAGER
+        )
+    has_own = (checkpoint.folder / "generation_config.json").is_file()
+    return type(skeleton), {
+        "pretrained_model_name_or_path": None,
+        "state_dict": read_state(checkpoint.weight_files, quantisation, skeleton),
+        "generation_config": transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+        if has_own
+        else None,
+    }
+
+
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
-    config = load_config(checkpoint)
+    quantisation, config = read_quantisation(read_config(checkpoint.folder)), load_config(checkpoint)
     with refusing(f"cannot load the weights of {checkpoint.name}"):
-        model, report = auto_class(checkpoint, config).from_pretrained(
-            checkpoint.folder,
+        loader, source = auto_class(checkpoint, config), {"pretrained_model_name_or_path": checkpoint.folder}
+        if quantisation:
+            loader, source = _quantised_source(checkpoint, config, quantisation)
+        model, report = loader.from_pretrained(
+            **source,
             config=config,
             dtype=dtype or reduce(torch.promote_types, file_dtypes(checkpoint)),
             trust_remote_code=checkpoint.runs_own_code,
@@ -119,47 +142,12 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     used, unused = {_kind_of(key) for key in model.state_dict()}, sorted(report["unexpected_keys"])
     if needed := [key for key in unused if _kind_of(key) in used]:
         raise KVPassError(f"the config has no use for {needed[0]}, so it does not describe this checkpoint")
+    if scales := [key for key in unused if re.search(r"(scale|zero)[^.]*$", key)]:
+        raise KVPassError(
+            f"{scales[0]} belongs to a way of quantising that is not supported, or not in the config"
+        )
     if unused:
         log.warning(
             "the model does not use %d of the checkpoint's tensors, such as %s", len(unused), unused[0]
         )
     return model.eval()
-
-
-class StoredWeights:
-    """A loaded model's tensors by key, in the type that `--weights` asks for."""
-
-    def __init__(self, model: Any, matrix_dtype: str, saved_dtypes: Sequence[torch.dtype] = ()) -> None:
-        self._tensors = model.state_dict()
-        self._matrix_dtype = _DTYPES.get(matrix_dtype)
-        self._narrower = [dtype for dtype in saved_dtypes if dtype.itemsize < model.dtype.itemsize]
-        first_keys: dict[tuple[Any, ...], str] = {}
-        self._canonical = {
-            key: first_keys.setdefault((tensor.data_ptr(), tensor.shape, tensor.stride()), key)
-            for key, tensor in self._tensors.items()
-        }
-
-    def canonical_key(self, key: str) -> str | None:
-        """The same for tied weights; None for a tensor that is not saved."""
-        return self._canonical.get(key)
-
-    def _dtype(self, key: str) -> torch.dtype:
-        tensor = self._tensors[key]
-        if tensor.dim() < 2 or not tensor.is_floating_point():
-            return tensor.dtype
-        # A checkpoint of mixed types is loaded in the widest.
-        lossless = (
-            dtype for dtype in self._narrower if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
-        )
-        return self._matrix_dtype or next(lossless, tensor.dtype)
-
-    def dtype_name(self, key: str) -> str | None:
-        return _NAMES.get(self._dtype(key))
-
-    def read(self, key: str) -> torch.Tensor:
-        tensor = self._tensors[key].to(self._dtype(key))
-        if tensor.dtype != self._tensors[key].dtype and not tensor.isfinite().all():
-            raise KVPassError(
-                f"{key} has values too large for {self.dtype_name(key)}; use --weights checkpoint"
-            )
-        return tensor

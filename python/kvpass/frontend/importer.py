@@ -10,8 +10,9 @@ from iree.compiler import ir
 from torch_mlir.dialects import torch as torch_dialect
 from torch_mlir.extras.fx_importer import FxImporter, FxImporterHooks
 
-from kvpass.frontend.hf_model import StoredWeights, refusing
+from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import KEY_PREFIX
+from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.trace import ARGUMENT_ROLES
 from kvpass.ir.builder import Builder, to_attribute
 from kvpass.ir.diagnostics import RefusalError
@@ -30,8 +31,8 @@ class _Hooks(FxImporterHooks):
         key = self._weights.canonical_key(info.input_spec.target.removeprefix(KEY_PREFIX))
         if key is None:
             return self.resolve_literal(gni, value, info)
-        names = {"name": PARAMETER, "key": key, "stored": self._weights.dtype_name(key)}
-        attributes = {name: torch_mlir.ir.StringAttr.get(text) for name, text in names.items() if text}
+        names = {"name": PARAMETER, "key": key, **self._weights.description(key)}
+        attributes = {name: torch_mlir.ir.StringAttr.get(text) for name, text in names.items()}
         return torch_mlir.ir.Operation.create("torch.operator", [info.ir_type], attributes=attributes).result
 
     def resolve_literal(self, gni: Any, literal: Any, info: Any) -> Any:

@@ -9,6 +9,7 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import export_program
+from kvpass.ir.quantised import QuantisedTensor
 
 # The traced function's arguments. It returns the logits and the looked-up embeddings.
 ARGUMENT_ROLES = ("embeddings", "positions", "tokens")
@@ -20,14 +21,24 @@ def _takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
+def _noise_like(weight: Any) -> Any:
+    """Costs no memory, where unpacking every quantised weight would take minutes."""
+    noise = torch.randn(sum(weight.shape), generator=torch.Generator().manual_seed(0)) / max(weight.shape)
+    return noise.to(weight.dtype).as_strided(weight.shape, [1] * weight.dim())
+
+
 def check_default_positions(model: Any) -> None:
     """The runtime counts positions from 0, and some models start elsewhere when they are given none."""
     if not _takes(model, "position_ids"):
         return
     ids = torch.full((1, 2), model.get_input_embeddings().weight.shape[0] // 2)
+    noise = {
+        key: _noise_like(each) for key, each in model.named_parameters() if isinstance(each, QuantisedTensor)
+    }
     with torch.no_grad(), refusing("transformers cannot run the model"):
         own, counted = (
-            model(ids, position_ids=each, use_cache=False).logits for each in (None, torch.arange(2)[None])
+            torch.func.functional_call(model, noise, ids, {"position_ids": each, "use_cache": False}).logits
+            for each in (None, torch.arange(2)[None])
         )
     if not torch.allclose(own, counted, rtol=0, atol=0, equal_nan=True):
         raise KVPassError("the model does not count its positions from 0, which is not supported")

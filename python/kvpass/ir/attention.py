@@ -9,6 +9,7 @@ from kvpass.ir.builder import Builder, from_attribute
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, ops_in, replace_op
 from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, is_tensor, shape_of, type_of
+from kvpass.planning.cache import stored_width
 
 ATTENTION = "kvpass.attention"
 _OPTIONAL_OPERANDS = ("mask", "sinks", "indices", "slots")
@@ -37,6 +38,10 @@ class Cache:
     capacity: int
     dtype: str
     ring: bool = False  # later tokens take the rows of those that have left the window
+
+    @property
+    def element(self) -> str:
+        return "si8" if self.dtype == "int8" else self.dtype
 
 
 @dataclass(frozen=True)
@@ -84,14 +89,15 @@ class Attention:
         return self.latent_width is not None
 
     @property
-    def cached_width(self) -> int:
-        return self.key_width + (0 if self.latent else self.value_width)
+    def cached_widths(self) -> dict[str, int]:
+        return {"key": self.key_width} | ({} if self.latent else {"value": self.value_width})
 
     @property
     def cache_bytes(self) -> int:
         if self.cache is None:
             return 0
-        per_token = self.kv_heads * self.cached_width * DTYPE_BYTES[self.cache.dtype]
+        columns = sum(stored_width(width, self.cache.dtype) for width in self.cached_widths.values())
+        per_token = self.kv_heads * columns * DTYPE_BYTES[self.cache.element]
         return self.cache.slots * self.cache.capacity * per_token
 
     @property

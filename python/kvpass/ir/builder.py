@@ -90,7 +90,7 @@ class Builder:
         types = [result.as_torch() for result in results]
         return self.create("torch.operator", types, operands, {"name": name, **attributes})
 
-    def integers(self, values: Sequence[int]) -> ir.Value:
+    def integers(self, values: Sequence[int] | np.ndarray) -> ir.Value:
         return self._literal(np.array(values, np.int64), "si64")
 
     def floats(self, values: Sequence[float]) -> ir.Value:

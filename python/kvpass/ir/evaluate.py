@@ -9,10 +9,12 @@ from iree.compiler import ir
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import LIST, UNKNOWN, ancestors, literal, name_of
 from kvpass.ir.layout import dense_array
+from kvpass.ir.packing import PACK, run_pack
 from kvpass.ir.parameters import COPYING_OPS, PARAMETER, key_of
 from kvpass.ir.tensors import is_tensor, type_of
 
 TORCH_DTYPES = {
+    "si8": torch.int8,
     "si32": torch.int32,
     "si64": torch.int64,
     "f16": torch.float16,
@@ -66,6 +68,8 @@ def _run(op: ir.Operation, arguments: list[Any]) -> Any:
         return literal(op.result)
     if name == "vtensor.literal" and (array := dense_array(op.result)) is not None:
         return torch.from_numpy(array)
+    if name == PACK:
+        return run_pack(op, *arguments)
     if name == "aten.view":
         return arguments[0].reshape(arguments[1])  # the dialect's view does not care for strides
     namespace, _, rest = name.partition(".")

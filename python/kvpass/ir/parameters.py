@@ -1,5 +1,7 @@
 """`kvpass.parameter`: a weight that stays outside the IR, and the expressions made of weights alone."""
 
+from collections.abc import Iterable
+
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
@@ -33,10 +35,23 @@ def is_constant(value: ir.Value) -> bool:
     return not any(varies(op) for op in ancestors([value], stop=varies))
 
 
+def are_quantised_alike(weights: Iterable[ir.Value]) -> bool:
+    """Whether one matrix can hold their rows, and be no larger than they are. It can if none is quantised."""
+    kinds = {
+        (str(op.attributes["stored"]), str(op.attributes["grouping"]))
+        if "grouping" in op.attributes
+        else None
+        for op in ancestors(weights)
+        if name_of(op) == PARAMETER
+    }
+    return len(kinds) <= 1
+
+
 def stored_dtype(value: ir.Value) -> str:
     """The narrowest type that is known to hold a constant without loss.
 
-    The graph computes in f32; a parameter's `stored` attribute says what its values came from.
+    The graph computes in f32; a parameter's `stored` attribute says what its values came from: a
+    float type, or the codes of a quantised weight.
     """
     dtypes = set()
     for op in ancestors([value], stop=lambda op: name_of(op) not in COPYING_OPS):

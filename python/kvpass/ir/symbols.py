@@ -74,7 +74,10 @@ def store_global(builder: Builder, declaration: ir.Operation, value: ir.Value) -
 
 def declare_cache(module: ir.Operation, name: str, tensor: ir.Type, device: int | None) -> ir.Operation:
     """A mutable global: the one form of state that IREE updates without a copy."""
-    zeros = ir.DenseElementsAttr.get_splat(tensor, ir.FloatAttr.get(tensor.element_type, 0.0))
+    zero = (ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr).get(
+        tensor.element_type, 0
+    )
+    zeros = ir.DenseElementsAttr.get_splat(tensor, zero)
     name = name if device is None else f"{name}.{device_name(device)}"
     marks = {"is_mutable": ir.UnitAttr.get(), CACHE_DEVICE: device or 0}
     return declare_global(module, name, zeros, tensor, device, **marks)

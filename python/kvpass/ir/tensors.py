@@ -12,7 +12,7 @@ DYNAMIC = -1
 
 # torch's ScalarType, as the dialect's `dtype` operands number it.
 DTYPE_CODES = {"si32": 3, "si64": 4, "f16": 5, "f32": 6, "f64": 7, "i1": 11, "bf16": 15}
-DTYPE_BYTES = {"si32": 4, "si64": 8, "f16": 2, "f32": 4, "f64": 8, "i1": 1, "bf16": 2}
+DTYPE_BYTES = {"si8": 1, "si32": 4, "si64": 8, "f16": 2, "f32": 4, "f64": 8, "i1": 1, "bf16": 2}
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from kvpass.ir.symbols import append_symbols, declare_cache, declare_global, loa
 from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
 from kvpass.passes.lower_devices import lower_devices
 from kvpass.passes.lower_experts import lower_experts
+from kvpass.planning.cache import SCALED_COLUMNS, stored_width
 
 log = logging.getLogger(__name__)
 
@@ -41,10 +42,10 @@ def _kv_head_of_h(head_map: tuple[int, ...]) -> str:
 def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str]) -> None:
     attention, builder = Attention.read(op), Builder(op)
     assert attention.cache is not None
-    cache, widths = attention.cache, {"key": attention.key_width}
-    widths |= {} if attention.latent else {"value": attention.value_width}
+    cache, widths = attention.cache, attention.cached_widths
+    rows = (cache.slots * cache.capacity, attention.kv_heads)
     types = {
-        part: TensorType((cache.slots * cache.capacity, attention.kv_heads, width), cache.dtype).as_builtin()
+        part: TensorType((*rows, stored_width(width, cache.dtype)), cache.element).as_builtin()
         for part, width in widths.items()
     }
     per_head = {"slopes": attention.slopes and builder.floats(attention.slopes), "sinks": attention.sinks}
@@ -54,9 +55,11 @@ def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str
     options |= {
         "capacity": cache.capacity,
         "ring": cache.ring,
-        "dtype": cache.dtype,
+        "dtype": str(types["key"].element_type),
+        "scaled": SCALED_COLUMNS,
         "kv_head_of_h": _kv_head_of_h(attention.head_map),
         "widths": widths,
+        "stored_widths": {part: each.shape[-1] for part, each in types.items()},
         "cache_types": {part: str(each) for part, each in types.items()},
         "per_head": list(per_head),
     }

@@ -3,7 +3,19 @@
 from kvpass.planning.heads import HeadShard
 from kvpass.planning.layer_shape import CachedLayer
 
-KV_DTYPE_BYTES = {"f16": 2, "bf16": 2, "f32": 4}
+KV_DTYPE_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "int8": 1}
+SCALED_COLUMNS = 32
+
+
+def stored_width(width: int, kv_dtype: str) -> int:
+    """In int8, a key or value ends with the two bytes of a bf16 scale for each SCALED_COLUMNS."""
+    return width + 2 * -(-width // SCALED_COLUMNS) if kv_dtype == "int8" else width
+
+
+def head_bytes(layer: CachedLayer, kv_dtype: str) -> int:
+    """Of one token."""
+    widths = [layer.head_elements] if layer.latent else [layer.key_width, layer.value_width]
+    return sum(stored_width(width, kv_dtype) for width in widths) * KV_DTYPE_BYTES[kv_dtype]
 
 
 def ring_slack(window: int) -> int:
@@ -24,4 +36,4 @@ def cache_capacity(context: int, window: int | None, token_parts: int) -> int:
 def cache_bytes(layer: CachedLayer, shard: HeadShard, context: int, sequences: int, kv_dtype: str) -> int:
     """One layer's cache on one device."""
     slots = sequences * cache_capacity(context, layer.window, shard.token_parts)
-    return slots * len(shard.kv_heads) * layer.head_elements * KV_DTYPE_BYTES[kv_dtype]
+    return slots * len(shard.kv_heads) * head_bytes(layer, kv_dtype)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
 
-from kvpass.planning.cache import KV_DTYPE_BYTES, tokens_kept
+from kvpass.planning.cache import head_bytes, tokens_kept
 from kvpass.planning.footprint import cache_per_device, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.limits import MAX_CONTEXT
@@ -55,8 +55,8 @@ def _least_possible(
     average = peak = 0.0
     for layer, copies in shapes.items():
         kv_heads = layer.kv_heads * placement.kv_repeat
-        elements = copies * layer.head_elements * tokens_kept(context, layer.window) * placement.max_sequences
-        head_bytes = elements * KV_DTYPE_BYTES[placement.kv_dtype]
-        average += head_bytes * max(kv_heads / devices, 1 if by_heads else 0)
-        peak = max(peak, head_bytes * ceil(kv_heads / devices) if by_heads else 0)
+        tokens = copies * tokens_kept(context, layer.window) * placement.max_sequences
+        one_head = tokens * head_bytes(layer, placement.kv_dtype)
+        average += one_head * max(kv_heads / devices, 1 if by_heads else 0)
+        peak = max(peak, one_head * ceil(kv_heads / devices) if by_heads else 0)
     return weights.whole + max(average + (weights.total - weights.whole) / devices, peak)

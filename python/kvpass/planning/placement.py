@@ -23,14 +23,12 @@ class Placement:
 
     def __post_init__(self) -> None:
         _check_count("--devices", self.devices, MAX_DEVICES)
-        _check_choice("--split", self.split, SPLITS)
+        check_choice("--split", self.split, SPLITS)
         _check_count("--kv-repeat", self.kv_repeat, MAX_HEADS)
         if self.context is not None:
             _check_count("--context", self.context, MAX_CONTEXT)
         _check_count("--max-sequences", self.max_sequences, MAX_SEQUENCES)
-        if self.kv_dtype == "int8":
-            raise KVPassError(f"--kv-dtype int8 is not supported yet; use one of {', '.join(KV_DTYPES)}")
-        _check_choice("--kv-dtype", self.kv_dtype, KV_DTYPES)
+        check_choice("--kv-dtype", self.kv_dtype, KV_DTYPES)
 
 
 def _check_count(flag: str, value: object, limit: int) -> None:
@@ -38,6 +36,6 @@ def _check_count(flag: str, value: object, limit: int) -> None:
         raise KVPassError(f"{flag} must be a whole number from 1 to {limit}, not {value!r}")
 
 
-def _check_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
+def check_choice(flag: str, value: object, choices: tuple[str, ...]) -> None:
     if value not in choices:
         raise KVPassError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")

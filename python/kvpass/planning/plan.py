@@ -11,7 +11,8 @@ from kvpass.planning.config_file import read_config
 from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
-from kvpass.planning.placement import Placement
+from kvpass.planning.placement import Placement, check_choice
+from kvpass.planning.quantisation import WEIGHT_TYPES
 from kvpass.planning.sizes import parse_size
 from kvpass.planning.topology import Topology, read_topology
 from kvpass.planning.weights import Weights, estimate_weights
@@ -27,6 +28,7 @@ class Plan:
     _topology: Topology = field(repr=False)
     _config: Mapping[str, Any] = field(repr=False, compare=False)
     _memory: int | None = field(default=None, repr=False)
+    _weight_type: str = field(default="checkpoint", repr=False)
 
     @property
     def kind(self) -> str:
@@ -60,7 +62,7 @@ class Plan:
 
     @cached_property
     def _weights(self) -> Weights:
-        return estimate_weights(self._topology, self._config)
+        return estimate_weights(self._topology, self._config, self._weight_type)
 
     def as_dict(self, *, weights: bool = True) -> dict[str, Any]:
         """What `kvpass plan --json` prints. `weights=False` leaves out what needs a model built."""
@@ -167,12 +169,14 @@ def plan(
     context: int | None = None,
     max_sequences: int = 1,
     kv_dtype: str = "f16",
+    weights: str = "checkpoint",
     memory: str | int | None = None,
 ) -> Plan:
     """Plans `model` (a hub id, a folder or a config file) from its config alone.
 
-    `memory` is what each device has, as bytes or as text such as "24GiB".
+    `memory` is what each device has, as bytes or as text such as "24GiB". `weights` is as for an export.
     """
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
+    check_choice("--weights", weights, WEIGHT_TYPES)
     memory_bytes = None if memory is None else parse_size(memory)
-    return replace(make_plan(model, placement), _memory=memory_bytes)
+    return replace(make_plan(model, placement), _memory=memory_bytes, _weight_type=weights)

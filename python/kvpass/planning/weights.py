@@ -4,16 +4,20 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from kvpass.errors import KVPassError
 from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.quantisation import AT_EXPORT, read_quantisation
 from kvpass.planning.spellings import TEXT_MODEL
 from kvpass.planning.topology import Topology
 
 _MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
+_FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16}
 _MLP = re.compile(r"mlp|ffn|feed_forward|expert|moe|\.fc[12]\.")
 _ROUTER = re.compile(r"router|\.gate\.")
 _KV_PROJECTION = re.compile(r"\.(k_proj|v_proj|kv_proj|key|value)\.")
@@ -38,11 +42,11 @@ class Weights:
         return self.whole + self.by_query_heads + self.by_kv_heads + sum(self.by_rows.values())
 
 
-def estimate_weights(topology: Topology, values: Mapping[str, Any]) -> Weights:
+def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type: str) -> Weights:
     if topology.config is None:
         return Weights("unknown, as transformers cannot build this model from its config", known=False)
     quantisation = values.get("quantization_config")
-    bits = _quantised_bits(quantisation) if quantisation else None
+    bits = _quantised_bits(values) if quantisation else None
     if quantisation and bits is None:
         return Weights(
             "unknown, as quantization_config does not say how many bits a weight takes", known=False
@@ -62,19 +66,26 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any]) -> Weights:
 
     dtype = topology.config.dtype or text.dtype
     element_bytes = getattr(dtype, "itemsize", 4)
+    matrix_bits = _FLOAT_BITS.get(weight_type, 8 * element_bytes)
+    is_made = weight_type in AT_EXPORT
+    table_bits = AT_EXPORT["int8"].bits_per_weight if is_made else matrix_bits
+    bits = bits or (AT_EXPORT[weight_type].bits_per_weight if is_made else None)
     attention = tuple(f"{name}." for name, m in model.named_modules() if _is_attention(m))
     weights = Weights(
         f"estimated from {sum(p.numel() for p in parameters.values()):,} parameters"
         + (" of the text model" if text is not topology.config else "")
         + (f" in {str(dtype).removeprefix('torch.')}" if dtype else " in float32, as no dtype is given")
-        + (f", projections in {bits:g} bits" if bits else "")
+        + (f", matrices in {weight_type}" if weight_type in _FLOAT_BITS else "")
+        + (f", projections in {bits:.4g} bits with their scales" if bits else "")
+        + (f", the vocabulary in {table_bits:g}" if is_made else "")
         + ("" if _states_vocabulary(values) else ", with the default vocabulary, as none is given")
     )
     hidden = getattr(text, "hidden_size", None)
     for name, parameter in parameters.items():
-        size, shape = parameter.numel() * element_bytes, tuple(parameter.shape)
+        shape = tuple(parameter.shape)
+        size = parameter.numel() * (matrix_bits / 8 if len(shape) > 1 else element_bytes)
         if id(parameter) in vocabulary:
-            weights.by_rows[shape[0]] += size
+            weights.by_rows[shape[0]] += parameter.numel() * table_bits / 8
             continue
         in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
         in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name
@@ -114,7 +125,12 @@ def _is_attention(module: Any) -> bool:
     return bool(re.search(r"(Attention|MLA)$", name)) and not re.search("Linear|Lightning|Delta", name)
 
 
-def _quantised_bits(quantisation: Any) -> float | None:
+def _quantised_bits(values: Mapping[str, Any]) -> float | None:
+    """A scheme that cannot be exported can still be planned, from what such configs commonly say."""
+    with suppress(KVPassError):
+        if known := read_quantisation(values):
+            return known.bits_per_weight
+    quantisation = values["quantization_config"]
     if not isinstance(quantisation, dict):
         return None
     bits = quantisation.get("bits")

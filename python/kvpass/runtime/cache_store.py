@@ -12,7 +12,8 @@ from kvpass.runtime.engine import Engine
 States = dict[str, np.ndarray]
 
 # numpy has no bf16, and nothing here does arithmetic, so that is held as its bits.
-_DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16}
+# An int8 key or value has its scales among its columns.
+_DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "int8": np.int8}
 _PANEL = 32
 
 

@@ -5,10 +5,12 @@ from itertools import accumulate, cycle, pairwise, takewhile
 
 import numpy as np
 
+from kvpass.artifact.manifest import Manifest
 from kvpass.runtime.model import Model
 
 LOGIT_BOUND = 2e-3  # with an f32 cache
-KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4}
+KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4, "int8": 2e-3}
+ROUNDED_KL_BOUND = 1e-5  # with an f32 cache, where kernels round activations to 16-bit integers
 DECODED_TOKENS = 32
 _CHUNK_LENGTHS = (5, 1, 18, 2, 37)
 
@@ -28,6 +30,7 @@ class Verdict:
     bound: str
     matches: bool
     advice: str | None = None
+    loss: Comparison | None = None  # against the weights as they were before `--weights` quantised them
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -65,9 +68,17 @@ def compare_phases(model: Model, ids: list[int], expected: np.ndarray) -> dict[s
     return phases
 
 
-def judge(phases: dict[str, Comparison], kv_dtype: str, logit_bound: float = LOGIT_BOUND) -> Verdict:
-    if kv_dtype == "f32":
+def rounds_activations(manifest: Manifest) -> bool:
+    return manifest.options.get("activations") == "int16"
+
+
+def judge(phases: dict[str, Comparison], manifest: Manifest, logit_bound: float = LOGIT_BOUND) -> Verdict:
+    kv_dtype = manifest.options["kv_dtype"]
+    if kv_dtype == "f32" and not rounds_activations(manifest):
         worst = np.max([(each.largest_error, each.largest_regret) for each in phases.values()])
         return Verdict(phases, f"every logit within {logit_bound:.2g}", bool(worst <= logit_bound))
-    worst, bound = np.max([each.mean_kl for each in phases.values()]), KL_BOUNDS[kv_dtype]
+    worst, bound = (
+        np.max([each.mean_kl for each in phases.values()]),
+        KL_BOUNDS.get(kv_dtype, ROUNDED_KL_BOUND),
+    )
     return Verdict(phases, f"mean KL at most {bound:.0e}", bool(worst <= bound))

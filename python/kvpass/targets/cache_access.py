@@ -9,7 +9,7 @@ from kvpass.artifact.manifest import CacheTensor
 from kvpass.ir.devices import affinity
 from kvpass.ir.graph import ops_in
 from kvpass.ir.symbols import CACHE_DEVICE, append_symbols, render, symbol_name
-from kvpass.planning.cache import cache_capacity, tokens_kept
+from kvpass.planning.cache import cache_capacity, stored_width, tokens_kept
 from kvpass.planning.footprint import place_layer
 from kvpass.planning.plan import Plan
 
@@ -25,6 +25,7 @@ def _describe(declaration: ir.Operation, plan: Plan) -> CacheTensor:
     shard = place_layer(layer, placement)[device]
     widths = {"keys": layer.key_width, "values": layer.value_width}
     widths = {"keys": layer.head_elements} if layer.latent else widths
+    widths = {part: stored_width(width, placement.kv_dtype) for part, width in widths.items()}
     is_ring = tokens_kept(plan.context, layer.window) < plan.context
     tensor = CacheTensor(
         layer=number,

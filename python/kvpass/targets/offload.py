@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from iree.compiler import ir
@@ -23,6 +23,7 @@ from kvpass.targets.kernels.dispatch import EXECUTABLE, KernelCalls
 from kvpass.targets.kernels.offload_attention import offload_attention
 from kvpass.targets.kernels.offload_experts import offload_experts
 from kvpass.targets.kernels.offload_linear import offload_embedding, offload_linear
+from kvpass.targets.kernels.packing import WeightPacker
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +49,12 @@ class OffloadToKernels:
     target: str = "cpu"
     arch: str | None = None
 
+    def packer(self) -> WeightPacker:
+        return WeightPacker()
+
     def run(self, module: ir.Operation) -> None:
         hardware = find_hardware(self.target, self.arch)
-        calls = KernelCalls(None if isinstance(hardware, Gpu) else "workers")
+        calls = KernelCalls(None if isinstance(hardware, Gpu) else "workers", self.packer())
         blocks = sum(offload_attention(op, calls) for op in attention_ops(module))
         projections = 0
         for function in functions(module):
@@ -82,6 +86,16 @@ class OffloadToKernels:
             Counter(f"{name_of(op)} at {describe(op.location)}" for op in heavy).items()
         ):
             log.info("%s: no kernel takes %s (%d in all)", self.name, what, count)
+
+
+@dataclass(frozen=True)
+class OffloadWithWeights(OffloadToKernels):
+    """As an export runs it, with the checkpoint at hand."""
+
+    weights: WeightPacker = field(default_factory=WeightPacker)
+
+    def packer(self) -> WeightPacker:
+        return self.weights
 
 
 def step_weight_bytes(module: ir.Operation) -> int:

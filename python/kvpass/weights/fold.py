@@ -3,7 +3,8 @@
     %w = kvpass.parameter {key = "k_proj.weight", stored = "bf16"}       %p = kvpass.parameter : bf16
     %s = index_select %w, rows                                     =>    %s = to.dtype %p : f32
 
-Equal expressions share a parameter, so tied weights are stored once.
+Equal expressions share a parameter, so tied weights are stored once. A quantised weight that no kernel
+took becomes a few parameters, and the ops that unpack them.
 """
 
 import hashlib
@@ -20,9 +21,13 @@ from tqdm import tqdm
 from kvpass.ir.builder import DEVICE, Builder
 from kvpass.ir.evaluate import TORCH_DTYPES, evaluate
 from kvpass.ir.graph import ancestors, functions, name_of, ops_in, producer, users
+from kvpass.ir.packing import Arrangement, arrange
 from kvpass.ir.parameters import PARAMETER, build_parameter, key_of, stored_dtype
-from kvpass.ir.tensors import TensorType, carries_tokens, is_tensor, type_of
+from kvpass.ir.quantised import plain
+from kvpass.ir.tensors import TensorType, carries_tokens, is_tensor, shape_of, type_of
+from kvpass.planning.quantisation import CODE_BITS
 from kvpass.weights.archive import ArchiveWriter
+from kvpass.weights.unpack import as_matrices, build_unpacking, part_types, parts_of
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +62,8 @@ def _is_root(value: ir.Value, constants: dict[ir.Value, str]) -> bool:
 def _narrowest_type(value: ir.Value) -> TensorType:
     tensor = type_of(value)
     is_f32_matrix = tensor.rank > 1 and tensor.dtype == "f32"
-    return TensorType(tensor.shape, stored_dtype(value)) if is_f32_matrix else tensor
+    dtype = stored_dtype(value) if is_f32_matrix else tensor.dtype
+    return tensor if dtype in CODE_BITS else TensorType(tensor.shape, dtype)
 
 
 def _readable_key(value: ir.Value, fingerprint: str) -> str:
@@ -87,24 +93,37 @@ class FoldWeights:
 
     def run(self, module: ir.Operation) -> None:
         roots = constant_roots(functions(module))
-        types = {
-            key: (_narrowest_type if self.widens_late else type_of)(values[0])
-            for key, values in roots.items()
-        }
-        with ArchiveWriter(self.archive, {key: each.byte_size for key, each in types.items()}) as writer:
+        arrangements = {key: self._arrangement(values[0]) for key, values in roots.items()}
+        types = {key: self._types(values[0], arrangements[key]) for key, values in roots.items()}
+        sizes = {key + part: each.byte_size for key, parts in types.items() for part, each in parts.items()}
+        with ArchiveWriter(self.archive, sizes) as writer:
             for key in tqdm(
                 roots, "weights", leave=False, disable=None if log.isEnabledFor(logging.INFO) else True
             ):
                 tensor = evaluate(roots[key][0], read_parameter=self.read_parameter)
-                assert tensor.shape == types[key].shape, key
-                stored = tensor.to(TORCH_DTYPES[types[key].dtype]).reshape(-1).contiguous()
-                writer.write(key, stored.view(torch.uint8).numpy().data)
+                assert tensor.shape == shape_of(roots[key][0]), key
+                parts = parts_of(tensor, found) if (found := arrangements[key]) else {"": plain(tensor)}
+                for part, each in types[key].items():
+                    stored = parts[part].to(TORCH_DTYPES[each.dtype]).reshape(-1).contiguous()
+                    writer.write(key + part, stored.view(torch.uint8).numpy().data)
 
         for key, values in roots.items():
             for value in values:
-                builder = Builder(producer(value))
-                value.replace_all_uses_with(
-                    builder.convert(build_parameter(builder, key, types[key]), type_of(value).dtype)
-                )
-        total = sum(each.byte_size for each in types.values())
-        log.info("%s: %d tensors, %s bytes", self.name, len(roots), f"{total:,}")
+                builder, found = Builder(producer(value)), arrangements[key]
+                loaded = {
+                    part: build_parameter(builder, key + part, each) for part, each in types[key].items()
+                }
+                whole = build_unpacking(builder, shape_of(value), found, loaded) if found else loaded[""]
+                value.replace_all_uses_with(builder.convert(whole, type_of(value).dtype))
+        log.info("%s: %d tensors, %s bytes", self.name, len(sizes), f"{sum(sizes.values()):,}")
+
+    def _arrangement(self, value: ir.Value) -> Arrangement | None:
+        if type_of(value).rank < 2 or stored_dtype(value) not in CODE_BITS:
+            return None
+        return arrange(as_matrices(evaluate(value, read_parameter=self.read_parameter)))
+
+    def _types(self, value: ir.Value, arrangement: Arrangement | None) -> dict[str, TensorType]:
+        """By what each parameter adds to the value's key."""
+        if arrangement:
+            return part_types(shape_of(value), arrangement, self.widens_late)
+        return {"": _narrowest_type(value) if self.widens_late else type_of(value)}

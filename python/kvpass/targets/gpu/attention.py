@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 from iree.compiler.dialects import arith
 
-from kvpass.targets.gpu.functions import narrow, tanh, widen
+from kvpass.planning.cache import stored_width
+from kvpass.targets.gpu.functions import narrow, signed_top, tanh, widen
 from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, scalar, total
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 from kvpass.targets.kernels.abi import PANEL, Element
@@ -24,34 +25,62 @@ class _Token:
         slot, self.index = group.listed("slots", group.y), group.listed("indices", group.y)
         limit = 2**30 if given.ring else given.capacity * given.token_parts
         self.is_in_cache = (slot < given.slot_count) & (self.index < limit)
-        self.cached_width = cached_width = given.key_width + (0 if given.latent else given.value_width)
-        self.row = group.y * (given.query_heads * given.key_width + given.kv_heads * cached_width)
-        self._keys = (slot * given.kv_heads + kv_head) * (given.capacity * cached_width)
-        self._cache = group.buffer("cache", "f32" if given.cache_type == Element.F32 else "i16")
+        widths = given.key_width, 0 if given.latent else given.value_width
+        self.row = group.y * (given.query_heads * given.key_width + given.kv_heads * sum(widths))
+        self.is_int8 = given.cache_type == Element.INT8
+        self.key_columns, self.value_columns = (
+            stored_width(each, "int8") if self.is_int8 else each for each in widths
+        )
+        self._keys = (slot * given.kv_heads + kv_head) * (
+            given.capacity * (self.key_columns + self.value_columns)
+        )
+        self._cache = group.buffer(
+            "cache", {Element.F32: "f32", Element.INT8: "i8"}.get(given.cache_type, "i16")
+        )
 
     def key_at(self, row: Scalar, column: Scalar) -> Scalar:
         block = row - row % PANEL
         block_tokens = (self.given.capacity - block).at_most(PANEL)
-        return self._keys + block * self.given.key_width + column * block_tokens + row % PANEL
+        return self._keys + block * self.key_columns + column * block_tokens + row % PANEL
 
     def value_at(self, row: Scalar, column: Scalar) -> Scalar:
         given, panel = self.given, column - column % PANEL
         if given.latent:
             return self.key_at(row, column)
-        columns = (given.value_width - panel).at_most(PANEL)
-        return self._keys + (panel + given.key_width) * given.capacity + row * columns + column % PANEL
+        columns = (self.value_columns - panel).at_most(PANEL)
+        return self._keys + (panel + self.key_columns) * given.capacity + row * columns + column % PANEL
 
-    def load(self, at: Scalar) -> Scalar:
-        element, stored = self.given.cache_type, self._cache[at]
-        return (
-            stored
-            if element == Element.F32
-            else widen(stored.cast(arith.extui, "i32"), element, self.group.converts_f16)
-        )
+    def load(self, row: Scalar, column: Scalar, *, is_key: bool) -> Scalar:
+        given, place = self.given, self.key_at if is_key else self.value_at
+        if given.cache_type == Element.F32:
+            return self._cache[place(row, column)]
 
-    def store(self, at: Scalar, value: Scalar) -> None:
-        element = self.given.cache_type
-        self._cache[at] = value if element == Element.F32 else narrow(value, element, self.group.converts_f16)
+        def bits(at: Scalar) -> Scalar:
+            return self._cache[place(row, at)].cast(arith.extui, "i32")
+
+        if not self.is_int8:
+            return widen(bits(column), given.cache_type, self.group.converts_f16)
+        low = column // PANEL * 2 + (given.key_width if is_key or given.latent else given.value_width)
+        return signed_top(bits(column) << 24, 8) * (bits(low) << 16 | bits(low + 1) << 24).bits_as("f32")
+
+    def stored(self, head: Callable[[Scalar], Scalar], width: int, column: Scalar) -> Scalar:
+        """What the cache holds in one column of a key or value."""
+        element, value = self.given.cache_type, head(column.at_most(width - 1))
+        if not self.is_int8:
+            return value if element == Element.F32 else narrow(value, element, self.group.converts_f16)
+        byte = column.at_least(width) - width
+        first = (column < width).select(column // PANEL, byte // 2) * PANEL
+
+        def larger(at: Scalar, peak: Scalar) -> list[Scalar]:  # as integers, so that a NaN wins
+            return [peak.at_least(head(at).bits_as("i32") & 0x7FFFFFFF)]
+
+        (peak,) = fold(first.at_most(width), (first + PANEL).at_most(width), 1, [0], larger)
+        scale = (((peak.bits_as("f32") / 127.0).bits_as("i32") + 0xFFFF) >> 16).at_most(0x7FC0)
+        code = (value / (scale << 16).bits_as("f32").at_least(1e-37) + 256.5).to_integer()
+        return (column < width).select(code, scale >> byte % 2 * 8).cast(arith.trunci, "i8")
+
+    def store(self, at: Scalar, stored: Scalar) -> None:
+        self._cache[at] = stored
 
     def held_before(self, index: Scalar) -> Scalar:
         return (index + (self.given.token_parts - 1 - self.given.token_part)) // self.given.token_parts
@@ -92,20 +121,25 @@ def write_cache(group: Workgroup) -> None:
             token.row + (given.query_heads + given.kv_heads) * given.key_width + group.x * given.value_width
         )
         # One loop for both: Mesa's software driver loses the 16-bit stores of a second.
-        with each_of(group.thread, token.cached_width, THREADS) as at:
-            column = at.at_most(given.key_width - 1)
-            place, element = token.key_at(row, column), key(column)
+        with each_of(group.thread, token.key_columns + token.value_columns, THREADS) as at:
+            column = at.at_most(token.key_columns - 1)
+            place, element = token.key_at(row, column), token.stored(key, given.key_width, column)
             if not given.latent:
-                is_key, column = at < given.key_width, at.at_least(given.key_width) - given.key_width
-                place = is_key.select(place, token.value_at(row, column))
-                element = is_key.select(element, group.buffer("qkv")[values + column])
+                is_key, column = at < token.key_columns, at.at_least(token.key_columns) - token.key_columns
+                value = token.stored(
+                    lambda each: group.buffer("qkv")[values + each], given.value_width, column
+                )
+                place, element = (
+                    is_key.select(place, token.value_at(row, column)),
+                    is_key.select(element, value),
+                )
             token.store(place, element)
 
 
 def _score(token: _Token, row: Scalar) -> Scalar:
     group, given = token.group, token.given
     query, stored = group.shared("query", given.key_width), row % given.capacity
-    score = total(0, given.key_width, 1, lambda at: query[at] * token.load(token.key_at(stored, at)))
+    score = total(0, given.key_width, 1, lambda at: query[at] * token.load(stored, at, is_key=True))
     if given.soft_cap:
         score = tanh(score / float(given.soft_cap)) * float(given.soft_cap)
     if given.has_slopes:
@@ -141,7 +175,7 @@ def attend(group: Workgroup) -> None:
         def add_value(at: Scalar, *so_far: Scalar) -> list[Scalar]:
             row = (start + at) % given.capacity
             values = (
-                token.load(token.value_at(row, column.at_most(given.value_width - 1))) for column in columns
+                token.load(row, column.at_most(given.value_width - 1), is_key=False) for column in columns
             )
             return [each + weights[at] * value for each, value in zip(so_far, values, strict=True)]
 

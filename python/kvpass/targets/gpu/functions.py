@@ -1,4 +1,4 @@
-"""16-bit numbers, which are stored as integers, and the activations."""
+"""Narrow numbers, which are stored as integers, and the activations."""
 
 from iree.compiler.dialects import arith
 
@@ -18,6 +18,11 @@ def widen(bits: Scalar, element: Element, converts_f16: bool) -> Scalar:
     normal = (magnitude << 13) + (magnitude < 0x7C00).select(_REBIAS, 2 * _REBIAS)
     subnormal = (magnitude.to_float() * 2.0**-24).bits_as("i32")
     return ((magnitude < 0x400).select(subnormal, normal) | (bits & 0x8000) << 16).bits_as("f32")
+
+
+def signed_top(word: Scalar, bits: int) -> Scalar:
+    """An i32's highest bits, read as a signed number, in f32."""
+    return ((word + 2**31) >> 32 - bits).to_float() - 2.0 ** (bits - 1)
 
 
 def narrow(value: Scalar, element: Element, converts_f16: bool) -> Scalar:

@@ -4,12 +4,13 @@ Four threads read a panel's row, 16 bytes or more each, and further fours take t
 are read as one stream. The threads' sums then meet in workgroup memory.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvpass.targets.gpu.functions import activate, widen
+from kvpass.targets.gpu.quantised import QuantisedMatrix
 from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
-from kvpass.targets.kernels.abi import PANEL, Element, NormKind
+from kvpass.targets.kernels.abi import PANEL, QUANTISED, Element, NormKind
 
 # For several tokens, the threads form teams that take a few each. More would not fit in 16 KiB, which is all
 # the workgroup memory that Vulkan promises.
@@ -92,16 +93,32 @@ class _Tile:
             return elements
         return list(map(normalised, elements, self.means(list(map(squared, elements)))))
 
-    def project(self, panel: Scalar, rows_per_input: int = 1) -> None:
+    def project(self, matrix: Scalar | int = 0, rows_per_input: int = 1) -> None:
         depth, quarter, own_slice = self.given.depth, self.member % 4, self.member // 4
-        inputs = self.inputs(rows_per_input)
+        inputs, panels = self.inputs(rows_per_input), panels_of(self.given.width, self.given.gated)
+        panel = self.group.x + matrix * panels
+        packed = QuantisedMatrix(self.group, matrix, panels) if self.given.weight_type in QUANTISED else None
 
-        def accumulate(at: Scalar, *sums: Scalar) -> list[Scalar]:
-            weights = _weights(self.group, panel * depth + at, quarter)
-            products = (x * weight for x in [element(at) for element in inputs] for weight in weights)
+        def added(sums: Sequence[Scalar], column: Scalar, weights: list[Scalar]) -> list[Scalar]:
+            products = (x * weight for x in [element(column) for element in inputs] for weight in weights)
             return [each + product for each, product in zip(sums, products, strict=True)]
 
-        sums = iter(fold(own_slice, depth, self.slices, [0.0] * (_COLUMNS * len(inputs)), accumulate))
+        def add_row(at: Scalar, *sums: Scalar) -> list[Scalar]:
+            return added(sums, at, _weights(self.group, panel * depth + at, quarter))
+
+        def add_line(line: Scalar, *sums: Scalar) -> list[Scalar]:
+            assert packed is not None
+            words = [packed.weights(self.group.x, line, quarter * _COLUMNS + at) for at in range(_COLUMNS)]
+
+            def add_codes(row: Scalar, *sums: Scalar) -> list[Scalar]:
+                column = packed.column_at(line * packed.line_rows + row)
+                weights = [(column < depth).select(word(row), 0.0) for word in words]
+                return added(sums, column.at_most(depth - 1), weights)
+
+            return fold(0, packed.line_rows, 1, sums, add_codes)
+
+        count, add = (packed.lines, add_line) if packed else (depth, add_row)
+        sums = iter(fold(own_slice, count, self.slices, [0.0] * (_COLUMNS * len(inputs)), add))
         for row in self.own:
             for column in range(_COLUMNS):
                 self.sums[(row * self.slices + own_slice) * _STRIDE + quarter * _COLUMNS + column] = next(
@@ -133,23 +150,29 @@ class _Tile:
 def linear(group: Workgroup) -> None:
     (tokens,) = group.sizes
     with only_if(tokens.equals(1)):
-        _Tile(group, group.y, tokens, 1, 1).project(group.x)
+        _Tile(group, group.y, tokens, 1, 1).project()
     with only_if(tokens > 1):
-        _Tile(group, group.y * TILE_TOKENS, tokens, _TEAMS, _TEAM_TOKENS).project(group.x)
+        _Tile(group, group.y * TILE_TOKENS, tokens, _TEAMS, _TEAM_TOKENS).project()
 
 
 def expert_linear(group: Workgroup) -> None:
     given, row = group.constants, group.y
     expert = group.listed("experts", row) if given.has_experts else row % given.choices
     with only_if(expert < given.matrices):
-        panel = expert * panels_of(given.width, given.gated) + group.x
-        _Tile(group, row, row + 1, 1, 1).project(panel, given.choices // given.input_rows)
+        _Tile(group, row, row + 1, 1, 1).project(expert, given.choices // given.input_rows)
 
 
 def embedding(group: Workgroup) -> None:
     given, token = group.constants, group.y
     own = group.listed("ids", token) - given.first_id
     row, words = own.at_most(given.rows - 1), group.buffer("weight", "i32")
+    if given.weight_type in QUANTISED:
+        table = QuantisedMatrix(group, 0, panels_of(given.rows, False))
+        with each_of(group.thread, given.groups * given.group, THREADS) as at:
+            value = table.weights(row // PANEL, at // table.line_rows, row % PANEL)(at % table.line_rows)
+            with only_if((column := table.column_at(at)) < given.depth):
+                group.buffer("out")[token * given.depth + column] = (own < given.rows).select(value, 0.0)
+        return
     with each_of(group.thread, given.depth, THREADS) as at:
         place = (row // PANEL * given.depth + at) * PANEL + _place_of(row % PANEL, given.weight_type)
         if given.weight_type == Element.F32:

@@ -13,7 +13,7 @@ from kvpass.targets.kernels.dispatch import Binding
 
 THREADS = 128  # the most that every Vulkan device allows
 _FAN_IN = 16
-_ELEMENT_BYTES = {"f32": 4, "i32": 4, "i16": 2, "vector<4xi32>": 16}
+_ELEMENT_BYTES = {"f32": 4, "i32": 4, "i16": 2, "i8": 1, "vector<4xi32>": 16}
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """The kernels' arguments and data layouts, as lib/kernels.h declares them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from enum import IntEnum
 
 ROUNDS = 7
@@ -13,6 +13,9 @@ class Element(IntEnum):
     F16 = 1
     BF16 = 2
     BF16_PAIRS = 3
+    INT8 = 4
+    INT4 = 5
+    FP8 = 6
 
 
 class NormKind(IntEnum):
@@ -29,8 +32,20 @@ class Activation(IntEnum):
     RELU = 4
 
 
-CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16}
+CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16, "int8": Element.INT8}
 WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_PAIRS}
+QUANTISED = (Element.INT8, Element.INT4, Element.FP8)
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    weight_type: Element
+    group: int
+    groups: int
+    scale_type: Element = Element.F32
+    has_zeros: bool = False
+    has_order: bool = False
+    rounds_inputs: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,7 @@ class Kernel:
         return self.name.removeprefix("kvpass_")
 
 
+_WEIGHT = [field.name for field in fields(WeightFormat)]
 _HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache"]
 _HEAD_INTEGERS = [
     *("query_heads", "kv_heads", "key_width", "value_width", "has_norm", "rotary_width"),
@@ -56,21 +72,19 @@ _HEAD_INTEGERS = [
 LINEAR = Kernel(
     "kvpass_linear",
     ["input", "norm_weights", "weight", "bias", "residual", "out"],
-    ["depth", "width", "weight_type", "norm", "has_bias", "activation", "gated", "has_residual"],
+    ["depth", "width", *_WEIGHT, "norm", "has_bias", "activation", "gated", "has_residual"],
     ["epsilon"],
 )
 EXPERT_LINEAR = Kernel(
     "kvpass_expert_linear",
     ["input", "experts", "weight", "bias", "out"],
     [
-        *("depth", "width", "weight_type", "has_bias", "activation", "gated"),
+        *("depth", "width", *_WEIGHT, "has_bias", "activation", "gated"),
         *("matrices", "choices", "input_rows", "has_experts"),
     ],
     [],
 )
-EMBEDDING = Kernel(
-    "kvpass_embedding", ["ids", "weight", "out"], ["depth", "first_id", "rows", "weight_type"], []
-)
+EMBEDDING = Kernel("kvpass_embedding", ["ids", "weight", "out"], ["depth", "first_id", "rows", *_WEIGHT], [])
 WRITE_CACHE = Kernel("kvpass_write_cache", _HEAD_BUFFERS, _HEAD_INTEGERS, ["epsilon"])
 ATTEND = Kernel(
     "kvpass_attend",

@@ -10,6 +10,7 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.devices import affinity
 from kvpass.ir.tensors import TensorType, is_tensor
 from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, Kernel
+from kvpass.targets.kernels.packing import WeightPacker
 
 EXECUTABLE = "kernels"
 
@@ -39,9 +40,9 @@ class Entry:
 class KernelCalls:
     """Builds dispatches, and lists the entries of the one executable that they all refer to."""
 
-    def __init__(self, workload: str | None) -> None:
+    def __init__(self, workload: str | None, packer: WeightPacker) -> None:
         """`workload` names the global that workgroups are counted from; None is the token count."""
-        self._workload = workload
+        self._workload, self.packer = workload, packer
         self.entries: dict[str, Entry] = {}
         self.weight_bytes = 0  # that the projections read for one token
 

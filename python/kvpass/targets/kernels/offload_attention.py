@@ -6,6 +6,7 @@ from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.graph import module_of, produced_by, replace_op
 from kvpass.ir.layout import numbered
+from kvpass.ir.parameters import are_quantised_alike
 from kvpass.ir.symbols import declare_cache, load_global, store_global
 from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, shape_of, type_of
 from kvpass.targets.kernels import abi
@@ -41,7 +42,8 @@ def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
         for linear, heads in zip(linears, qkv, strict=True)
         if linear is not None and fits_kernel(linear) and device_of(linear) == builder.device
     ]
-    if len(parts) < len(qkv) or len({linear.operands[0] for linear, _ in parts}) > 1:
+    sources, weights = ({linear.operands[at] for linear, _ in parts} for at in (0, 1))
+    if len(parts) < len(qkv) or len(sources) > 1 or not are_quantised_alike(weights):
         return builder.cat([_as_row(builder, heads) for heads in qkv], 2)
     weight, biases = builder.cat([weight_of(builder, part) for part in parts], 0), biases_of(builder, parts)
     return builder.linear(parts[0][0].operands[0], weight, builder.cat(biases, 0) if biases else None)
@@ -62,7 +64,7 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         query, key, epsilon = Heads.of(query_norm.source), Heads.of(key_norm.source), key_norm.epsilon
         norm_weights = builder.cat([*query_norm.weights, *key_norm.weights], 0)
 
-    elements = TensorType((attention.cache_bytes // DTYPE_BYTES[cache.dtype],), cache.dtype)
+    elements = TensorType((attention.cache_bytes // DTYPE_BYTES[cache.element],), cache.element)
     declaration = declare_cache(module_of(op), cache.name, elements.as_builtin(), builder.device)
     inputs = {
         "qkv": _side_by_side(

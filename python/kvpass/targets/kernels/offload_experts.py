@@ -12,7 +12,7 @@ from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import Activation
 from kvpass.targets.kernels.dispatch import KernelCalls
-from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, pack_weights, weight_of
+from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, weight_of
 from kvpass.targets.kernels.patterns import both_orders, match_activation
 
 
@@ -51,12 +51,12 @@ def _call(
     activation: Activation = Activation.IDENTITY,
 ) -> ir.Value:
     assert inputs["input"] is not None
-    weight, element = pack_weights(builder, weights)
+    weight, described = calls.packer.pack(builder, weights)
     matrices, width, depth = shape_of(weights[0])
     constants = {
         "depth": depth,
         "width": width,
-        "weight_type": element,
+        **described,
         "has_bias": inputs.get("bias") is not None,
         "activation": activation,
         "gated": len(weights) == 2,

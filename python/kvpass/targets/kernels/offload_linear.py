@@ -9,12 +9,12 @@ from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.devices import LOOKUP
 from kvpass.ir.graph import name_of, produced_by, replace_op, users
 from kvpass.ir.layout import is_row_per_token, origin, origins
-from kvpass.ir.parameters import is_constant
+from kvpass.ir.parameters import are_quantised_alike, is_constant
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, is_tensor, shape_of, type_of
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import Activation, NormKind
 from kvpass.targets.kernels.dispatch import KernelCalls
-from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, pack_weights, weight_of
+from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, weight_of
 from kvpass.targets.kernels.patterns import both_orders, match_activation, match_norm, plain_row
 
 
@@ -69,7 +69,8 @@ def _match(op: ir.Operation) -> _Projection | None:
                 or not parts[1]
             ):
                 continue
-            if parts[0][0].operands[0] == parts[1][0].operands[0] and len(users(activated)) == 1:
+            sources, weights = ([parts[0][0].operands[at], parts[1][0].operands[at]] for at in (0, 1))
+            if sources[0] == sources[1] and len(users(activated)) == 1 and are_quantised_alike(weights):
                 return _Projection([parts[0], parts[1]], activation)
         return None
     activation, source = match_activation(op.results[0])
@@ -86,7 +87,7 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
     builder = Builder(op)
     source = plain_row(projection.parts[0][0].operands[0])
     norm = match_norm(source)
-    weight, element = pack_weights(builder, [weight_of(builder, part) for part in projection.parts])
+    weight, described = calls.packer.pack(builder, [weight_of(builder, part) for part in projection.parts])
     biases = biases_of(builder, projection.parts)
     inputs = {
         "input": plain_row(norm.source) if norm else source,
@@ -98,7 +99,7 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
     constants = {
         "depth": shape_of(source)[-1],
         "width": shape_of(op.result)[-1],
-        "weight_type": element,
+        **described,
         "norm": norm.kind if norm else NormKind.NONE,
         "has_bias": biases is not None,
         "activation": projection.activation,
@@ -122,12 +123,12 @@ def offload_embedding(op: ir.Operation, calls: KernelCalls) -> bool:
     ):
         return False
     builder = Builder(op)
-    weight, element = pack_weights(builder, [table])
+    weight, described = calls.packer.pack(builder, [table])
     constants = {
         "depth": shape_of(table)[1],
         "first_id": op.attributes["first_id"].value if name_of(op) == LOOKUP else 0,
         "rows": shape_of(table)[0],
-        "weight_type": element,
+        **described,
     }
     inputs = {"ids": ids, "weight": weight}
     replace_op(op, *calls.call(builder, abi.EMBEDDING, inputs, constants, {"out": type_of(op.result)}))

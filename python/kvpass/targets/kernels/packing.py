@@ -1,15 +1,25 @@
 """Says, as operations on parameters, how weights are laid out for the kernels."""
 
-from collections.abc import Sequence
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from math import prod
+from typing import Any
 
 import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
+from kvpass.ir.diagnostics import RefusalError, describe
+from kvpass.ir.evaluate import evaluate
+from kvpass.ir.graph import producer
+from kvpass.ir.packing import arrange, build_pack
 from kvpass.ir.parameters import stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
-from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element
+from kvpass.planning.quantisation import CODE_BITS
+from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element, WeightFormat
+
+log = logging.getLogger(__name__)
 
 HALF = PANEL // 2
 
@@ -45,13 +55,43 @@ def _in_panels(builder: Builder, parts: Sequence[ir.Value], trailing: int) -> ir
     return builder.cat([builder.view(part, shape) for part in parts], 1)
 
 
-def pack_weights(builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, Element]:
-    """[panel][depth][32], in the type that the weights were stored in."""
-    panels = _in_panels(builder, parts, 1)
-    dtype = stored_dtype(panels)
-    element = WEIGHT_ELEMENTS[dtype]
-    order = [0, 3, 2, 1] if element == Element.BF16_PAIRS else [0, 3, 1, 2]
-    return builder.convert(builder.permute(panels, order), dtype), element
+@dataclass(frozen=True)
+class WeightPacker:
+    read_parameter: Callable[[str], Any] | None = None  # a quantised weight's layout depends on its groups
+    rounds_inputs: bool = False
+
+    def pack(self, builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, dict[str, Any]]:
+        """The panels, in the type that the weights were stored in, and the constants that describe them."""
+        panels, (*matrices, _, depth) = _in_panels(builder, parts, 1), shape_of(parts[0])
+        dtype = stored_dtype(panels)
+        if dtype in CODE_BITS:
+            rows = shape_of(panels)[0] * PANEL // prod(matrices)
+            if packed := self._quantised(builder, builder.view(panels, (prod(matrices), rows, depth))):
+                return packed
+            dtype = "f32"
+        element = WEIGHT_ELEMENTS[dtype]
+        order = [0, 3, 2, 1] if element == Element.BF16_PAIRS else [0, 3, 1, 2]
+        weight = builder.permute(panels, order)
+        if dtype != stored_dtype(panels):  # arithmetic, so that it is folded as plain numbers
+            weight = builder.pointwise("mul.Scalar", weight, 1.0)
+        return builder.convert(weight, dtype), asdict(WeightFormat(element, 1, depth))
+
+    def _quantised(self, builder: Builder, matrices: ir.Value) -> tuple[ir.Value, dict[str, Any]] | None:
+        if self.read_parameter is None:
+            raise RefusalError(
+                producer(matrices), "quantised weights are packed from their checkpoint; use export"
+            )
+        if (arrangement := arrange(evaluate(matrices, read_parameter=self.read_parameter))) is None:
+            log.info(
+                "a quantised weight at %s is used across its groups, so it is kept in f32",
+                describe(builder.location),
+            )
+            return None
+        layout = arrangement.layout
+        types = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
+        flags = layout.has_zeros, layout.has_order, self.rounds_inputs
+        described = WeightFormat(types[0], layout.group, layout.groups, types[1], *flags)
+        return build_pack(builder, matrices, arrangement), asdict(described)
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:

@@ -1,0 +1,93 @@
+"""Quantises a matrix from its own values alone, for `--weights int8` and `--weights int4`."""
+
+from functools import lru_cache
+
+import torch
+
+from kvpass.errors import KVPassError
+from kvpass.ir.quantised import QuantisedTensor, Scheme, quantised_matrix
+from kvpass.planning.quantisation import CODE_BITS, ZERO_STEPS, Quantisation
+
+_BATCH_ELEMENTS = 2**17  # what stays in a core's cache through the search
+# How many codes a group's range is spread over at first, beyond those that there are.
+_STRETCHES = (-0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 1.4)
+_SMALLEST_SCALE = 2**-24  # of f16
+
+
+def _as_stored(scales: torch.Tensor) -> torch.Tensor:
+    return scales.clamp(min=_SMALLEST_SCALE).half().float()
+
+
+def _codes(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, limit: int) -> torch.Tensor:
+    return torch.addcdiv(zeros, values, scales).round_().clamp_(-limit, limit - 1)
+
+
+def _fit_with_zeros(values: torch.Tensor, limit: int, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Rounds each column in a few ways, fits a line through each, and keeps the one with the least error."""
+    low, high, mean = values.amin(0).clamp(max=0), values.amax(0).clamp(min=0), values.mean(0)
+    centred, best = values - mean, None
+    for stretch in _STRETCHES:
+        scales = _as_stored((high - low) / (2 * limit - 1 + stretch))
+        codes = _codes(values, scales, -0.5 - (high + low) / 2 / scales, limit)
+        middle = codes.mean(0)
+        codes -= middle
+        spread, along = codes.square().sum(0), (codes * centred).sum(0)
+        scales = _as_stored(torch.where(spread > 0, along / spread, scales))
+        exact = middle - mean / scales
+        zeros = (exact * steps).round().clamp(-128, 127) / steps
+        loss = scales * (scales * (spread + len(values) * (zeros - exact) ** 2) - 2 * along)
+        found = torch.stack([loss, scales, zeros])
+        best = found if best is None else torch.where(loss < best[0], found, best)
+    assert best is not None
+    return best[1], best[2]
+
+
+@lru_cache(maxsize=8)  # each device takes its share of the same few matrices in turn
+def _quantise(name: str, source: "_Source", quantisation: Quantisation) -> dict[str, torch.Tensor]:
+    (rows, depth), size, limit = (
+        source.matrix.shape,
+        quantisation.group,
+        2 ** (CODE_BITS[quantisation.codes] - 1),
+    )
+    steps, found = ZERO_STEPS[quantisation.codes], []
+    for batch in source.matrix.split(max(_BATCH_ELEMENTS // depth, 1)):
+        # A group is a column here, so that sums over it are sums of whole rows.
+        values = torch.nn.functional.pad(batch.float(), (0, -depth % size)).reshape(-1, size).T.contiguous()
+        if quantisation.has_zeros:
+            scales, zeros = _fit_with_zeros(values, limit, steps)
+        else:
+            scales, zeros = _as_stored(values.abs().amax(0) / (limit - 1)), torch.zeros(values.shape[1])
+        if not scales.isfinite().all():
+            raise KVPassError(
+                f"{name} has values that {quantisation.codes} cannot hold; use --weights checkpoint"
+            )
+        found.append(
+            (
+                _codes(values, scales, zeros, limit).T.to(torch.int8),
+                scales.half(),
+                (zeros * steps).to(torch.int8),
+            )
+        )
+    codes, scales, zeros = (torch.cat(each).reshape(rows, -1) for each in zip(*found, strict=True))
+    return {"codes": codes[:, :depth], "scales": scales, "zeros": zeros}
+
+
+class _Source:
+    """Hashed by identity."""
+
+    def __init__(self, matrix: torch.Tensor) -> None:
+        self.matrix = matrix
+
+
+def quantise(name: str, tensor: torch.Tensor, quantisation: Quantisation) -> QuantisedTensor:
+    """Along the last axis. The work is done when the codes are first needed."""
+    source = _Source(tensor.reshape(-1, tensor.shape[-1]))
+    scheme = Scheme(quantisation.codes, torch.float16, quantisation.has_zeros)
+    column_groups = torch.arange(tensor.shape[-1]) // quantisation.group
+    return quantised_matrix(
+        name,
+        source.matrix.shape,
+        scheme,
+        lambda part: _quantise(name, source, quantisation)[part],
+        column_groups,
+    ).view(tensor.shape)

@@ -1,0 +1,92 @@
+"""A loaded model's tensors by key, in the type that `--weights` asks for."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from kvpass.errors import KVPassError
+from kvpass.frontend.hf_model import FLOAT_TYPES
+from kvpass.frontend.quantise import quantise
+from kvpass.ir.quantised import QuantisedTensor
+from kvpass.planning.quantisation import AT_EXPORT
+
+_NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
+
+
+def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if isinstance(tensor, QuantisedTensor):
+        return (tensor.plane,)
+    return tensor.data_ptr(), tensor.shape, tensor.stride()
+
+
+def _projections(model: Any) -> Iterator[tuple[torch.Tensor, bool]]:
+    """The text model's, and whether each is [inputs, outputs]. Rounding would upset a router."""
+    has_towers = model.config.get_text_config(decoder=True) is not model.config
+    for name, module in (model.get_decoder() if has_towers else model).named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith((".gate", "router")):
+            yield module.weight, isinstance(module, Conv1D)
+        elif hasattr(module, "is_transposed"):
+            yield from ((each, module.is_transposed) for each in module.parameters(False) if each.dim() == 3)
+
+
+class StoredWeights:
+    def __init__(self, model: Any, weights: str, saved_dtypes: Sequence[torch.dtype] = ()) -> None:
+        self._tensors = model.state_dict()
+        self._matrix_dtype = FLOAT_TYPES.get(weights)
+        self._narrower = [dtype for dtype in saved_dtypes if dtype.itemsize < model.dtype.itemsize]
+        first_keys: dict[tuple[Any, ...], str] = {}
+        self._canonical = {
+            key: first_keys.setdefault(_identity(tensor), key) for key, tensor in self._tensors.items()
+        }
+        if weights not in AT_EXPORT:
+            return
+        tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+        chosen = {_identity(each): (weights, is_turned) for each, is_turned in _projections(model)}
+        chosen |= {_identity(table.weight): ("int8", False) for table in tables}
+        made = {}
+        for identity, (name, is_turned) in chosen.items():
+            if (key := first_keys.get(identity)) and not isinstance(
+                tensor := self._tensors[key], QuantisedTensor
+            ):
+                quantised = quantise(key, tensor.mT if is_turned else tensor, AT_EXPORT[name])
+                made[key] = quantised.mT if is_turned else quantised
+        self._tensors = {key: made.get(self._canonical[key], each) for key, each in self._tensors.items()}
+
+    @property
+    def has_integers(self) -> bool:
+        return any(
+            isinstance(each, QuantisedTensor) and each.scheme.codes != "fp8"
+            for each in self._tensors.values()
+        )
+
+    def canonical_key(self, key: str) -> str | None:
+        """The same for tied weights; None for a tensor that is not saved."""
+        return self._canonical.get(key)
+
+    def _dtype(self, key: str) -> torch.dtype:
+        tensor = self._tensors[key]
+        if tensor.dim() < 2 or not tensor.is_floating_point():
+            return tensor.dtype
+        # A checkpoint of mixed types is loaded in the widest.
+        lossless = (
+            dtype for dtype in self._narrower if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
+        )
+        return self._matrix_dtype or next(lossless, tensor.dtype)
+
+    def description(self, key: str) -> dict[str, str]:
+        """The attributes of its `kvpass.parameter`."""
+        if isinstance(tensor := self._tensors[key], QuantisedTensor):
+            return {"stored": tensor.scheme.codes, "grouping": tensor.scheme.grouping}
+        return {"stored": _NAMES[dtype]} if (dtype := self._dtype(key)) in _NAMES else {}
+
+    def read(self, key: str) -> torch.Tensor:
+        if isinstance(original := self._tensors[key], QuantisedTensor):
+            return original.float()
+        tensor = original.to(self._dtype(key))
+        if tensor.dtype != original.dtype and not tensor.isfinite().all():
+            raise KVPassError(
+                f"{key} has values too large for {_NAMES[tensor.dtype]}; use --weights checkpoint"
+            )
+        return tensor

@@ -1,0 +1,147 @@
+"""The one form of a quantised weight, whatever file or option it came from.
+
+Each element is `scale * (code - zero)`. The tensor gives those as planes of its own shape, computed when
+asked for. An op that only moves elements is applied to every plane alike, so scales and zeros follow their
+weights through transformers' loading and through any selection of ours. Any other op sees the plain values.
+"""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
+
+from kvpass.planning.quantisation import ZERO_STEPS
+
+# "codes" and "zeros" are int8, and an FP8 code is its bits. Equal "cells" mean a shared scale and zero.
+Planes = Callable[[str], torch.Tensor]
+
+_aten = torch.ops.aten
+_KEEPS = {_aten.alias, _aten.clone, _aten.detach, _aten._to_copy}
+_VIEWS = {_aten.view, _aten._unsafe_view}
+_MOVES = _VIEWS | {
+    getattr(_aten, name)
+    for name in """
+    cat constant_pad_nd expand index_select permute select slice split split_with_sizes squeeze stack t
+    transpose unbind unsqueeze
+    """.split()  # noqa: SIM905
+}
+
+
+@dataclass(frozen=True)
+class Scheme:
+    codes: str  # int4, int8 or fp8
+    scale_dtype: torch.dtype
+    has_zeros: bool
+    grouping: str = ""  # the same for matrices whose columns fall into the same groups
+
+
+class QuantisedTensor(torch.Tensor):
+    """Its `dtype` is only what its values are converted to when an op needs them."""
+
+    scheme: Scheme
+    plane: Planes
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __new__(cls, shape: Any, dtype: torch.dtype, scheme: Scheme, plane: Planes) -> "QuantisedTensor":
+        made = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype)
+        made.scheme, made.plane = scheme, plane
+        return made
+
+    def __repr__(self) -> str:
+        return f"QuantisedTensor({list(self.shape)}, {self.scheme})"
+
+    def values_in_f32(self) -> torch.Tensor:
+        codes = self.plane("codes")
+        values = (codes.view(torch.float8_e4m3fn) if self.scheme.codes == "fp8" else codes).float()
+        if self.scheme.has_zeros:
+            values -= self.plane("zeros") / ZERO_STEPS[self.scheme.codes]
+        return values * self.plane("scales")
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        first, keywords = arguments[0], keywords or {}
+        if op._schema.is_mutable and isinstance(first, cls):
+            raise NotImplementedError(f"{op} would change a quantised weight")
+        if op.overloadpacket in _KEEPS and (dtype := keywords.get("dtype") or first.dtype).is_floating_point:
+            return cls(first.shape, dtype, first.scheme, first.plane)
+        sources = tree_leaves(first)
+        if op.overloadpacket in _MOVES and _are_alike(sources) and not _pads_with_a_number(op, arguments):
+            return _moved(op, arguments, keywords, sources)
+        arguments, keywords = tree_map_only(
+            cls, lambda each: plain(each).to(each.dtype), (arguments, keywords)
+        )
+        return op(*arguments, **keywords)
+
+
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.values_in_f32() if isinstance(tensor, QuantisedTensor) else tensor
+
+
+def _are_alike(sources: list[Any]) -> bool:
+    return (
+        all(isinstance(each, QuantisedTensor) for each in sources)
+        and len({each.scheme.codes for each in sources}) == 1
+    )
+
+
+def _pads_with_a_number(op: Any, arguments: Any) -> bool:
+    return op.overloadpacket == _aten.constant_pad_nd and any(arguments[2:])
+
+
+def _moved(op: Any, arguments: Any, keywords: Any, sources: list[QuantisedTensor]) -> Any:
+    function = torch.reshape if op.overloadpacket in _VIEWS else op  # a plane has strides of its own
+
+    def applied(of: Callable[[Any], torch.Tensor], kind: type = QuantisedTensor) -> Any:
+        return function(*tree_map_only(kind, of, arguments), **keywords)
+
+    def planes(number: int) -> Planes:
+        return lambda name: tree_leaves(applied(lambda each: each.plane(name)))[number]
+
+    schemes = [each.scheme for each in sources]
+    groupings = sorted({each.grouping for each in schemes})
+    scheme = replace(
+        schemes[0],
+        scale_dtype=reduce(torch.promote_types, (each.scale_dtype for each in schemes)),
+        has_zeros=any(each.has_zeros for each in schemes),
+        grouping=groupings[0] if len(groupings) == 1 else _digest("".join(groupings).encode()),
+    )
+    results, tree = tree_flatten(applied(_shape_only, torch.Tensor))
+    made = [QuantisedTensor(each.shape, each.dtype, scheme, planes(at)) for at, each in enumerate(results)]
+    return tree_unflatten(made, tree)
+
+
+def _shape_only(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _digest(data: bytes) -> str:
+    return f"{zlib.crc32(data):08x}"
+
+
+def quantised_matrix(
+    name: str,
+    shape: tuple[int, int],
+    scheme: Scheme,
+    part: Callable[[str], torch.Tensor],
+    column_groups: torch.Tensor,
+    rows_per_scale: int = 1,
+) -> QuantisedTensor:
+    """`part` gives "codes", [rows, columns], and "scales" and any "zeros", [rows of scales, groups]."""
+    groups, first_cell = int(column_groups.max()) + 1, zlib.crc32(name.encode()) >> 2
+
+    def plane(wanted: str) -> torch.Tensor:
+        if wanted == "codes":
+            return part(wanted)
+        rows = torch.arange(shape[0], dtype=torch.int32) // rows_per_scale
+        if wanted == "cells":
+            return (rows * groups + first_cell)[:, None] + column_groups.int()
+        if wanted == "zeros" and not scheme.has_zeros:
+            return torch.zeros((), dtype=torch.int8).expand(shape)
+        return part(wanted).index_select(0, rows).gather(1, column_groups.long().expand(shape))
+
+    grouping = _digest(column_groups.int().numpy().tobytes())
+    return QuantisedTensor(shape, torch.float32, replace(scheme, grouping=grouping), plane)
