@@ -6,7 +6,7 @@ from importlib import metadata
 from kvpass.errors import KVPassError
 
 _FOR_EXPORTING = ("torch", "torch-mlir", "transformers", "iree-base-compiler")
-_FOR_RUNNING = ("tokenizers", "jinja2", "safetensors")
+_FOR_RUNNING = {"tokenizers": "~=0.23.1", "jinja2": ">=3.1.6", "safetensors": ">=0.8"}
 
 
 def _version(package: str) -> str | None:
@@ -22,9 +22,14 @@ def describe_versions() -> str:
     return "\n".join([*lines, f"Python {platform.python_version()} on {platform.machine()}"])
 
 
+def way_to_install(package: str) -> str:
+    if package in _FOR_RUNNING:
+        return f'pip install "{package}{_FOR_RUNNING[package]}"'
+    return "install kvpass with its dependencies"
+
+
 def lacking(package: str) -> str:
-    way_out = f"pip install {package}" if package in _FOR_RUNNING else "install kvpass with its dependencies"
-    return f"this needs {package}, which is not installed; {way_out}"
+    return f"this needs {package}, which is not installed; {way_to_install(package)}"
 
 
 def check_can_export() -> None:

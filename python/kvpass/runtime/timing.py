@@ -21,7 +21,7 @@ class Timing:
 
 def _step_bytes(model: Model, depth: int) -> int:
     manifest = model._manifest
-    element = 4 if manifest.options["kv_dtype"] == "f32" else 2
+    element = {"f32": 4, "int8": 1}.get(manifest.options["kv_dtype"], 2)
     rows = ((each, min(depth, each.ring_window or depth) / each.token_parts) for each in manifest.caches)
     cache = sum(each.elements / each.capacity * held * element for each, held in rows)
     return round(cache) + (manifest.interface.step_weight_bytes or manifest.files[WEIGHTS_FILE])

@@ -9,6 +9,7 @@ from typing import Any
 from kvpass.artifact.integrity import is_intact
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, Manifest
 from kvpass.errors import KVPassError, one_line
+from kvpass.installation import way_to_install
 
 log = logging.getLogger(__name__)
 
@@ -31,8 +32,8 @@ class Tokenizer:
                 self._backend.no_padding()
             if CHAT_TEMPLATE_FILE in manifest.files:
                 self._template = (folder / CHAT_TEMPLATE_FILE).read_text(encoding="utf-8-sig")
-        except ModuleNotFoundError as error:
-            raise KVPassError("text needs the package tokenizers; install it, or give token ids") from error
+        except (ModuleNotFoundError, AttributeError) as error:  # the second from its release 1.0
+            raise KVPassError(f"text needs tokenizers 0.23; {way_to_install('tokenizers')}") from error
         except Exception as error:  # tokenizers raises the bare class
             raise KVPassError(
                 f"the tokenizer in {folder} is damaged ({one_line(error)}); export the model again"
