@@ -82,3 +82,18 @@ def test_diagnostics_that_differ_from_the_expected_fail(opt):
     assert status == 1
     assert "<stdin>:2: error: unexpected error: found no attention" in err
     assert 'expected error "something else" was not produced' in err
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: b"module attributes {a.b = " + b"[" * 200_000,
+        pytest.param(lambda: b"module {" * 50_000, marks=pytest.mark.full),
+        pytest.param(lambda: b"ML\xefR\x0d" + bytes(range(256)), marks=pytest.mark.full),
+    ],
+    ids=["attributes", "regions", "bytecode"],
+)
+def test_what_mlir_cannot_bear_is_refused_too(tmp_path, make):
+    (tmp_path / "in.mlir").write_bytes(make())
+    done = run_tool("kvpass-opt", tmp_path / "in.mlir")
+    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
