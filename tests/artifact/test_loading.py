@@ -1,9 +1,9 @@
-import json
 import shutil
 
 import pytest
 
 import kvpass
+from support.stored import edit_manifest
 
 
 @pytest.fixture
@@ -11,13 +11,8 @@ def artifact(tiny, compiled, tmp_path):
     return shutil.copytree(compiled(tiny()), tmp_path / "artifact")
 
 
-def edit_manifest(change):
-    def damage(folder):
-        values = json.loads((folder / "manifest.json").read_text())
-        change(values)
-        (folder / "manifest.json").write_text(json.dumps(values))
-
-    return damage
+def in_manifest(change):
+    return lambda folder: edit_manifest(folder, change)
 
 
 def rewrite(name, change):
@@ -30,16 +25,16 @@ def rewrite(name, change):
         (shutil.rmtree, "not a kvpass artifact"),
         (rewrite("manifest.json", lambda data: data[:50]), "manifest.json is damaged"),
         (rewrite("manifest.json", lambda data: b"[]"), "not a kvpass artifact"),
-        (edit_manifest(lambda values: values.update(format_version=2)), "needs a newer kvpass"),
+        (in_manifest(lambda values: values.update(format_version=2)), "needs a newer kvpass"),
         (
-            edit_manifest(lambda values: values["interface"].update(context="96")),
+            in_manifest(lambda values: values["interface"].update(context="96")),
             "context is missing or of the wrong type",
         ),
         (
-            edit_manifest(lambda values: values["target"]["cpu_features"].append("warp")),
+            in_manifest(lambda values: values["target"]["cpu_features"].append("warp")),
             "needs warp, which this CPU lacks",
         ),
-        (edit_manifest(lambda values: values["target"].update(machine="vax")), "is for vax"),
+        (in_manifest(lambda values: values["target"].update(machine="vax")), "is for vax"),
         (rewrite("model.irpa", lambda data: data[:-64]), "model.irpa is missing or has the wrong size"),
         (rewrite("model.irpa", lambda data: bytes(len(data))), "model.irpa is damaged"),
         (rewrite("model.vmfb", lambda data: bytes(len(data))), "model.vmfb is damaged"),

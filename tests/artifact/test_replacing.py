@@ -165,7 +165,10 @@ def test_further_chat_templates_do_not_stop_the_next_export(tmp_path):
     assert names_in(tmp_path) == names_in(FORMATS / NEWEST)
 
 
-def test_a_single_file_clears_leftovers_too(tmp_path):
+def test_a_single_file_clears_leftovers_and_touches_nothing_else(tmp_path):
     (tmp_path / ".kvpass-partial-dead").mkdir()
+    (tmp_path / ".kvpass-ready" / "obsolete").mkdir(parents=True)  # as anyone could leave in /tmp
+    for folder in (tmp_path, tmp_path / ".kvpass-ready" / "obsolete"):
+        (folder / "mine").touch()
     write_whole(tmp_path / "a.mlir", "text")
-    assert names_in(tmp_path) == {"a.mlir"}
+    assert names_in(tmp_path) == {"a.mlir", "mine", ".kvpass-ready"}

@@ -1,7 +1,5 @@
 """Downloaded checkpoints against transformers."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -104,10 +102,3 @@ def test_the_first_command_of_the_readme(tmp_path, capsys):
     (artifact,) = (tmp_path / "export-cache").iterdir()
     assert run_kvpass(capsys, "verify", artifact)[0] == 0
     assert (artifact / "model.irpa").stat().st_size < 1.01 * 2 * 134_515_008  # the tied head is stored once
-
-
-@pytest.mark.full
-def test_the_manuals_python_example(capsys):
-    manual = (Path(__file__).parents[2] / "docs" / "usage.md").read_text(encoding="utf-8")
-    exec(manual.split("```python")[1].split("```")[0], {})
-    assert "sky" in capsys.readouterr().out

@@ -89,7 +89,7 @@ def unchanging(folder: Path) -> Iterator[None]:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Removes the scratch folders of processes that have died. Call it while `changing` the folder."""
+    """Removes the scratch folders of processes that have died. Call it with the folder locked."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
         with suppress(OSError), _locked(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB):
             shutil.rmtree(scratch)
@@ -99,7 +99,7 @@ def remove_abandoned(folder: Path) -> None:
 def scratch_in(folder: Path) -> Iterator[Path]:
     """An empty folder for new files, which is removed afterwards."""
     with ExitStack() as stack:
-        with changing(folder):
+        with _locked(folder, fcntl.LOCK_EX):  # not `changing`: in /tmp, ready files may be anyone's
             remove_abandoned(folder)
             scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
             stack.enter_context(_locked(scratch, fcntl.LOCK_SH))

@@ -17,8 +17,12 @@ def _run_opt() -> int:
 
 
 def _wait_for(child: int) -> int:
+    def stop(number: int, frame: object) -> None:
+        os.kill(child, signal.SIGKILL)
+        sys.exit(128 + number)
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda received, frame: os.kill(child, received))
+        signal.signal(number, stop)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if -status in _CRASHES:
         raise KVPassError(
