@@ -12,7 +12,9 @@ from support.families import FAMILIES
 from support.stored import FORMATS, needs_x86
 
 TOOL = Path(iree._runtime_libs.__file__).with_name("iree-run-module")  # the command is a script around this
-VALGRIND = ["valgrind", "--quiet", "--undef-value-errors=no", "--redzone-size=1024", "--error-exitcode=99"]
+# valgrind 3.19 never returns from a wait on io_uring, so IREE is told that there is none.
+VALGRIND = ["strace", "-f", "-o", "/dev/null", "-e", "inject=io_uring_setup:error=ENOSYS"]
+VALGRIND += ["valgrind", "--quiet", "--undef-value-errors=no", "--redzone-size=1024", "--error-exitcode=99"]
 
 
 def as_input(values):
@@ -24,7 +26,7 @@ def call(folder, watcher, function, *inputs):
     files = ["--module=model.vmfb", "--parameters=model=model.irpa", f"--function={function}"]
     given = [f"--input={as_input(each)}" for each in inputs]
     done = subprocess.run(
-        [*watcher, TOOL, *devices, *files, *given], cwd=folder, capture_output=True, text=True
+        [*watcher, TOOL, *devices, *files, *given], cwd=folder, capture_output=True, text=True, timeout=120
     )
     assert done.returncode in (0, 1) and "Invalid " not in done.stderr, done.stderr
     return done.returncode == 0
@@ -95,7 +97,7 @@ def test_whatever_is_out_of_range_fails_the_call(tiny, compiled, count):
     ids=str,
 )
 def test_the_edges_under_valgrind(tiny, compiled, family, options):
-    """Without valgrind, only a crash is seen. It has no AVX-512, so the kernels are the portable ones."""
+    """Without valgrind and strace, only a crash is seen. valgrind lacks AVX-512, hence portable kernels."""
     model_type, config = FAMILIES[family]
     folder = compiled(tiny(model_type, **config), arch="portable", max_sequences=2, **options)
-    assert_edges_run(folder, VALGRIND if shutil.which("valgrind") else [])
+    assert_edges_run(folder, VALGRIND if shutil.which("valgrind") and shutil.which("strace") else [])

@@ -5,11 +5,11 @@ import logging
 import re
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 from kvpass.cli.running import SAMPLING
 from kvpass.errors import KVPassError
+from kvpass.paths import file_path
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.many_prompts import Job, run_jobs
 from kvpass.runtime.model import Model
@@ -41,7 +41,7 @@ def _request(line: str) -> dict[str, Any]:
 
 def read_requests(name: str) -> Requests:
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).expanduser().read_bytes()
+        data = sys.stdin.buffer.read() if name == "-" else file_path(name, "--prompts").read_bytes()
         text = data.decode(json.detect_encoding(data))
     except OSError as error:
         raise KVPassError(f"cannot read {name}: {error.strerror}") from error

@@ -9,6 +9,7 @@ import numpy as np
 from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.vision import read_vision_settings
 from kvpass.errors import KVPassError, one_line
+from kvpass.paths import file_path
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.engine import Engine
 
@@ -21,7 +22,7 @@ def _open_image(image: Any) -> Any:
     if not isinstance(image, str | os.PathLike):
         raise KVPassError(f"an image must be a path or a PIL image, not {image!r:.40}")
     try:
-        with Image.open(Path(image).expanduser()) as opened:
+        with Image.open(file_path(image, "an image")) as opened:
             return ImageOps.exif_transpose(opened)  # a loaded copy; the processor deals with transparency
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise KVPassError(
