@@ -6,10 +6,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 
 import kvpass
 from kvpass.frontend.checkpoint import find_checkpoint
-from support.commands import run_kvpass
+from support.commands import run_kvpass, run_tool
 from support.matching import TINY_BOUND
 from support.own_code import modeling_fused
 from support.tiny_models import edit_config, logits_in_phases, random_ids, randomise, reference_logits
@@ -80,3 +81,27 @@ def test_a_type_that_transformers_knows_gets_transformers_code(tiny, tmp_path, c
     edit_config(folder, auto_map=CLASSES)
     status, _, log = run_kvpass(capsys, "export", folder, "--compile-to", "torch")
     assert status == 0 and "not run without --trust-remote-code" in log
+
+
+@pytest.mark.full
+def test_names_and_paths_stay_text(folder, reference, tmp_path, capsys):
+    name = "a\" b' \\ @c {{ d }} %e 日本"
+    code = (folder / "modeling_fused.py").read_text()
+    code = code.replace(
+        "self.w3 = nn.Linear(70, width, bias=False)", f"setattr(self, {name!r}, nn.Linear(70, width, False))"
+    )
+    (folder / "modeling_fused.py").write_text(code.replace("self.w3(", f"getattr(self, {name!r})("))
+    tensors = {key.replace("w3", name): each for key, each in reference.state_dict().items()}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    folder, output = folder.rename(tmp_path / f"in {name}"), tmp_path / f"out $(false) {name}"
+    flags = [folder, "--trust-remote-code", "--kv-dtype", "f32", "--devices", 2, "-o", output]
+
+    assert run_kvpass(capsys, "export", *flags, "--compile-to", "torch")[0] == 0
+    assert run_tool("kvpass-opt", output / "model.torch.mlir", "--raise-attention").returncode == 0
+    for command in (["export", *flags], ["rebuild", output]):
+        status, _, log = run_kvpass(capsys, *command)
+        assert status == 0, log
+        done = run_tool("iree-run-module", "--flagfile=prefill.flags", "--output=@logits.npy", cwd=output)
+        assert done.returncode == 0, done.stderr
+        expected = reference_logits(reference, range(64))[-1:]
+        np.testing.assert_allclose(np.load(output / "logits.npy"), expected, rtol=0, atol=TINY_BOUND)

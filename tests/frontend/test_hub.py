@@ -81,7 +81,9 @@ def test_a_revision_chooses_the_files_and_the_artifact(hub, exported, capsys):
     )
 
 
-@pytest.mark.parametrize("command", [["plan"], ["generate", "--prompt", "a"]], ids=lambda each: each[0])
+@pytest.mark.parametrize(
+    "command", [["plan"], ["export"], ["generate", "--prompt", "a"]], ids=lambda each: each[0]
+)
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
+from kvpass.cli.revision import add_revision_argument
 from kvpass.exporter.export_model import export_model
 from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
 from kvpass.targets.choice import TARGETS
@@ -50,6 +51,7 @@ def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a hub id or a folder")
+    add_revision_argument(parser)
     parser.add_argument(
         "-o", "--output", metavar="DIR", help="the artifact's folder (default: in the user's cache)"
     )
@@ -60,6 +62,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    keywords = export_keywords(arguments)
+    keywords = export_keywords(arguments) | {"revision": arguments.revision}
     print(export_model(arguments.model, arguments.output, compile_to=arguments.compile_to, **keywords))
     return 0

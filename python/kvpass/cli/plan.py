@@ -5,7 +5,6 @@ import json
 
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
 from kvpass.cli.revision import add_revision_argument
-from kvpass.planning.config_file import locate_config
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +23,6 @@ def run(arguments: argparse.Namespace) -> int:
     from kvpass.planning.report import format_report
 
     keywords = placement_keywords(arguments) | ({"weights": arguments.weights} if arguments.weights else {})
-    model = locate_config(arguments.model, arguments.revision) if arguments.revision else arguments.model
-    result = plan(model, memory=arguments.memory, **keywords)
+    result = plan(arguments.model, memory=arguments.memory, revision=arguments.revision, **keywords)
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else format_report(result.as_dict()))
     return 1 if result.fit is not None and result.fit.fits is False else 0

@@ -124,6 +124,7 @@ def run_pipeline(
                 compile_module(module, options.hardware, new / MODULE_FILE)
             export_vision_tower(hollow, weights, options, new)
             write_flag_files(new, interface, options.hardware.target)
+            checkpoint.check_unchanged()
             planned = plan.as_dict(weights=False)
             Manifest(
                 hash=digest,

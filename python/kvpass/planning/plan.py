@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kvpass.planning.cache import cache_capacity, tokens_kept
-from kvpass.planning.config_file import read_config
+from kvpass.planning.config_file import locate_config, read_config
 from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
@@ -171,6 +171,7 @@ def plan(
     kv_dtype: str = "f16",
     weights: str = "checkpoint",
     memory: str | int | None = None,
+    revision: str | None = None,
 ) -> Plan:
     """Plans `model` (a hub id, a folder or a config file) from its config alone.
 
@@ -179,4 +180,5 @@ def plan(
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
     check_choice("--weights", weights, WEIGHT_TYPES)
     memory_bytes = None if memory is None else parse_size(memory)
-    return replace(make_plan(model, placement), _memory=memory_bytes, _weight_type=weights)
+    config = locate_config(model, revision)
+    return replace(make_plan(config, placement), _memory=memory_bytes, _weight_type=weights)

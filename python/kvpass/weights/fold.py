@@ -9,6 +9,7 @@ took becomes a few parameters, and the ops that unpack them.
 
 import hashlib
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,7 +69,9 @@ def _narrowest_type(value: ir.Value) -> TensorType:
 
 def _readable_key(value: ir.Value, fingerprint: str) -> str:
     sources = sorted(key_of(op) for op in ancestors([value]) if name_of(op) == PARAMETER)
-    return f"{sources[0] if sources else 'constant'}.{fingerprint[:12]}"
+    # IREE prints a parameter's key without escaping it, and parses that again.
+    name = re.sub(r"[^A-Za-z0-9_.]", "_", sources[0] if sources else "constant")
+    return f"{name}.{fingerprint[:12]}"
 
 
 def constant_roots(among: list[ir.Operation]) -> dict[str, list[ir.Value]]:
