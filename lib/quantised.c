@@ -45,7 +45,7 @@ void summarise_groups(const struct format *format, float *staged, int64_t groups
     }
     sums += SWAPPED(sums, 4);
     sums += SWAPPED(sums, 2);
-    summaries[group] = (struct summary){unit, (sums[0] + sums[1]) * zero_unit(format->type)};
+    summaries[group] = (struct summary){unit, (sums[0] + sums[1]) * unit * zero_unit(format->type)};
   }
 }
 
@@ -58,61 +58,82 @@ struct product {
   int64_t groups;
 };
 
-// One group's `vectors` from `column` on. A total is an ivec if the inputs are `rounded`.
+// A group's totals for `vectors` columns of each row or piece: `whole` if the inputs are rounded, or else `real`.
+struct totals {
+  ivec whole[GROUP_ROWS][VECTORS];
+  vec real[GROUP_ROWS][VECTORS];
+};
+
 INLINE void multiply_group(const int pieces, const int rows, const int vectors, const enum element type,
-                           const int rounded, const struct format *format, const char *const *weights,
-                           const float *const *inputs, int column, vec totals[][VECTORS]) {
-  const int codes = 32 / bits_in(type), steps = rounded ? codes / 2 : codes, ahead = pieces > 1 ? NEAR_BYTES : FAR_BYTES;
-  int64_t offset = codes_at(format) + 4 * column;
-  EACH(line, pieces * rows) EACH(vector, vectors) totals[line][vector] = (vec){0};
-  for (int64_t at = 0, end = format->group / codes * steps; at < end; at += steps, offset += WORD_ROW) {
+                           const int rounded, const char *const *words, const float *const *inputs, int64_t lines,
+                           struct totals *totals) {
+  const int steps = 32 / bits_in(type) / (rounded ? 2 : 1);
+  EACH(own, pieces * rows) EACH(vector, vectors) totals->whole[own][vector] = (ivec){0}, totals->real[own][vector] = (vec){0};
+  int64_t line = 0;
+  do {
     EACH(piece, pieces) {
-      const char *words = weights[piece] + offset;
-      EACH(line, (vectors * LANES + 15) / 16) __builtin_prefetch(words + ahead + 64 * line);
+      const char *from = words[piece] + line * WORD_ROW;
+      EACH(part, (vectors * LANES + 15) / 16) __builtin_prefetch(from + (pieces > 1 ? NEAR_BYTES : FAR_BYTES) + 64 * part);
       EACH(step, steps) {
-        __asm__("" : "+r"(words));  // loading them again is cheaper than the spills that keeping them causes
+        __asm__ volatile("" : "+r"(from));  // loading the words again is cheaper than the spills that keeping them causes
         EACH(row, rows) EACH(vector, vectors) {
-          const float *input = inputs[piece] + row * STAGED_STRIDE + at + step;
-          uvec loaded = (uvec)load(words + 4 * LANES * vector);
-          vec *total = &totals[piece + row][vector];
-          *total = rounded ? (vec)add_pair_products((ivec)*total, loaded, bits_in(type), step, *(const input_pair *)input)
-                           : *total + *input * widen_codes(type, loaded, step);
+          const float *input = inputs[piece] + row * STAGED_STRIDE + line * steps + step;
+          uvec loaded = (uvec)load(from + 4 * LANES * vector);
+          if (rounded) {
+            add_pair_products(&totals->whole[piece + row][vector], loaded, bits_in(type), step, *(const input_pair *)input);
+          } else {
+            totals->real[piece + row][vector] += *input * widen_codes(type, loaded, step);
+          }
         }
       }
     }
+  } while (++line < lines);
+}
+
+// A group's scales, and its zeros times those.
+INLINE void widen_header(const struct format *format, const char *group, vec *scales, vec *offsets) {
+  EACH(type, BF16 + 1) {
+    if (type == (int)format->scale_type) EACH(at, VECTORS) scales[at] = load_first(type, group + at * LANES * size_of(type), LANES);
   }
+  if (format->has_zeros) EACH(at, VECTORS) offsets[at] = scales[at] * load_int8(group + zeros_at(format) + at * LANES);
 }
 
 INLINE void multiply_all(const int pieces, const int rows, const enum element type, const int rounded,
                          const struct product *product) {
   const struct format format = *product->format;
-  const int vectors = pieces * rows * VECTORS <= 2 * TILE_ROWS ? VECTORS : 2;
-  const char *weights[STREAMS];
+  const int vectors = pieces * rows * VECTORS <= 2 * TILE_ROWS && rows < 3 ? VECTORS : 2;
+  const int64_t lines = format.group * bits_in(type) / 32, header = codes_at(&format), stride = group_bytes(&format);
+  const char *weights[STREAMS], *words[STREAMS];
   const float *inputs[STREAMS];
+  const struct summary *summaries[STREAMS];
+  vec sums[GROUP_ROWS][VECTORS] = {0}, scales[STREAMS][VECTORS] = {0}, offsets[STREAMS][VECTORS] = {0};
   EACH(piece, pieces) {
     weights[piece] = product->pieces[piece].weight;
     inputs[piece] = product->staged + product->pieces[piece].first * format.group;
+    summaries[piece] = product->summaries + product->pieces[piece].first;
   }
-  for (int64_t group = 0; group < product->groups; group++) {
-    EACH(piece, pieces) EACH(line, 2) __builtin_prefetch(weights[piece] + (pieces > 1 ? NEAR_BYTES : FAR_BYTES) + 64 * line);
-    for (int column = 0; column < PANEL; column += vectors * LANES) {
-      vec totals[GROUP_ROWS][VECTORS];
-      multiply_group(pieces, rows, vectors, type, rounded, &format, weights, inputs, column, totals);
-      EACH(piece, pieces) EACH(vector, vectors) {
-        const struct piece *own = &product->pieces[piece];
-        int at = column + vector * LANES;
-        vec scales = load_first(format.scale_type, weights[piece] + at * size_of(format.scale_type), LANES);
-        vec zeros = format.has_zeros ? load_int8(weights[piece] + zeros_at(&format) + at) : splat(0);
-        EACH(row, rows) {
-          struct summary summary = product->summaries[row * ROW_GROUPS + own->first + group];
-          vec total = totals[piece + row][vector];
-          total = (rounded ? __builtin_convertvector((ivec)total, vec) : total) - zeros * summary.sum;
-          float *sum = own->sums + row * PANEL + at;
-          store(sum, load(sum) + total * (rounded ? scales * summary.unit : scales));
-        }
+  for (int64_t group = 0, groups = product->groups; group < groups; group++) {
+    EACH(piece, pieces) {
+      EACH(part, 2) __builtin_prefetch(weights[piece] + (pieces > 1 ? NEAR_BYTES : FAR_BYTES) + 64 * part);
+      widen_header(&format, weights[piece], scales[piece], offsets[piece]);
+    }
+    for (int first = 0; first < VECTORS; first += vectors) {
+      struct totals totals;
+      EACH(piece, pieces) words[piece] = weights[piece] + header + 4 * LANES * first;
+      multiply_group(pieces, rows, vectors, type, rounded, words, inputs, lines, &totals);
+      EACH(piece, pieces) EACH(row, rows) EACH(vector, vectors) {
+        const struct summary *summary = summaries[piece] + row * ROW_GROUPS + group;
+        vec total = rounded ? __builtin_convertvector(totals.whole[piece + row][vector], vec) * summary->unit
+                            : totals.real[piece + row][vector];
+        vec *sum = &sums[piece + row][first + vector];
+        *sum = *sum - offsets[piece][first + vector] * summary->sum + total * scales[piece][first + vector];
       }
     }
-    EACH(piece, pieces) weights[piece] += group_bytes(&format), inputs[piece] += format.group;
+    EACH(piece, pieces) weights[piece] += stride, inputs[piece] += format.group;
+  }
+  EACH(piece, pieces) EACH(row, rows) for (int at = 0; at < VECTORS; at++) {
+    float *to = product->pieces[piece].sums + row * PANEL + at * LANES;
+    store(to, load(to) + sums[piece + row][at]);
   }
 }
 

@@ -7,7 +7,8 @@
 
 #define ROW_GROUPS (STAGED_DEPTH / MIN_GROUP)
 
-// What is known of one group of a staged row. Its values are worth `unit` each.
+// What is known of one group of a staged row. Its values are worth `unit` each, and a zero point of 1 takes
+// `sum` from their product.
 struct summary {
   float unit, sum;
 };

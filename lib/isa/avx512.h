@@ -20,4 +20,3 @@ INLINE uint16_t round_to_f16(float value) { return _cvtss_sh(value, _MM_FROUND_T
 
 INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm512_min_ps(a, b); }
-INLINE vec multiply_pairs(vec a, vec b) { return (vec)_mm512_madd_epi16((__m512i)a, (__m512i)b); }

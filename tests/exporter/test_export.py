@@ -221,7 +221,7 @@ def test_bad_options(tiny, tmp_path, capsys, flags, message):
             "no use for lm_head.bias",
         ),
         (lambda folder: edit_config(folder, model_type="homemade"), "no model of type 'homemade'"),
-        (lambda folder: edit_config(folder, quantization_config={"quant_method": "awq"}), "quantised"),
+        (lambda folder: edit_config(folder, quantization_config={"quant_method": "hqq"}), "hqq quantisation"),
     ],
 )
 def test_bad_checkpoints(own_checkpoint, damage, message):

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
+from kvpass.planning.cache import stored_width
 from kvpass.targets.kernels.abi import ATTEND, CACHE_ELEMENTS, MAX_HEAD_WIDTH, WRITE_CACHE
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
@@ -29,11 +30,26 @@ SETTINGS = {
 }
 
 
+def as_cached(heads, dtype):
+    if dtype != torch.int8:
+        return heads.to(dtype)
+    parts = []
+    for part in heads.split(32, -1):
+        bits = (part.abs().amax(-1, keepdim=True) / 127).view(torch.int32)
+        scale = ((bits + 0xFFFF) & ~0xFFFF).view(torch.float32)  # rounded up to bf16
+        parts.append((part.double() * (1 / scale)).round() * scale)
+    return torch.cat(parts, -1)
+
+
 class Layer:
     """The two kernels over one cache, which starts full of NaN."""
 
     def __init__(self, run_kernel, dtype, head_map, **settings):
-        self.run, self.dtype, self.head_map = run_kernel, DTYPES[dtype], torch.tensor(head_map)
+        self.run, self.dtype, self.head_map = (
+            run_kernel,
+            DTYPES.get(dtype, torch.int8),
+            torch.tensor(head_map),
+        )
         counts = {
             "query_heads": len(head_map),
             "kv_heads": head_map[-1] + 1,
@@ -43,8 +59,11 @@ class Layer:
         vars(self).update(self.constants)
         self.norm_weights = torch.rand(2, self.key_width) + 0.5
         self.slopes, self.sinks = torch.rand(len(head_map)) / 4, 2 * torch.randn(len(head_map))
-        widths = self.key_width + (0 if self.latent else self.value_width)
-        self.cache = unwritten(self.slot_count, self.kv_heads, self.capacity, widths, dtype=self.dtype)
+        widths = sum(
+            stored_width(each, dtype) for each in (self.key_width, self.value_width)[: 2 - self.latent]
+        )
+        shape = (self.slot_count, self.kv_heads, self.capacity, widths)
+        self.cache = fenced(torch.full(shape, -1 if dtype == "int8" else torch.nan, dtype=self.dtype))
         self.held = {}
 
     def call(self, qkv, cos, sin, slots, indices, workgroups):
@@ -85,12 +104,14 @@ class Layer:
         query, key = (
             self.prepared(*each, cos, sin) for each in zip((query, key), self.norm_weights, strict=True)
         )
-        value = key[..., : self.value_width] if self.latent else value
+        key = as_cached(key, self.dtype)
+        value = key[..., : self.value_width] if self.latent else as_cached(value, self.dtype)
         for token, place in enumerate(zip(slots, indices, strict=True)):
-            self.held[place] = [each[token].to(self.dtype).double()[self.head_map] for each in (key, value)]
-        # A key that is computed first may round the other way, which moves it by one 16-bit step.
+            self.held[place] = [each[token].double()[self.head_map] for each in (key, value)]
+        # A key that is computed first may round the other way, which moves it by one step.
         is_exact = self.dtype == torch.float32 or not (self.has_norm or self.rotary_width)
-        tolerance = {"rtol": 0, "atol": 5e-5 if is_exact else 4 * torch.finfo(self.dtype).eps}
+        step = 1 / 127 if self.dtype == torch.int8 else torch.finfo(self.dtype).eps
+        tolerance = {"rtol": 0, "atol": 5e-5 if is_exact else 4 * step}
         for token, (slot, index) in enumerate(zip(slots, indices, strict=True)):
             first = max(index + 1 - self.window, 0) if self.window else 0
             seen = [at for at in range(first, index + 1) if at % self.token_parts == self.token_part]
@@ -114,7 +135,7 @@ class Layer:
             torch.testing.assert_close(lse[token].double(), scores.logsumexp(-1), **tolerance)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", CACHE_ELEMENTS)
 def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
     torch.manual_seed(0)
     pick = random.Random(0).choice
@@ -145,7 +166,7 @@ def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
         layer.check([1], [context - 1], 14)
 
 
-@pytest.mark.parametrize("dtype", ["f32", "f16"])
+@pytest.mark.parametrize("dtype", ["f32", "f16", "int8"])
 def test_rings_through_several_laps(run_kernel, dtype):
     torch.manual_seed(0)
     pick = random.Random(0).choice

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.targets.kernels.abi import EXPERT_LINEAR, WEIGHT_ELEMENTS, Activation
-from support.buffers import DTYPES, as_tensor, fenced, in_panels, unwritten
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, Activation
+from support.buffers import DTYPES, as_tensor, fenced, in_panels, plain_format, unwritten
 
 
 def check_experts(
@@ -30,7 +30,7 @@ def check_experts(
         "experts": None if by_choice else fenced(experts),
     }
     buffers["bias"] = fenced(torch.stack([in_panels(list(parts)) for parts in biases]))
-    constants = {"depth": depth, "width": width, "weight_type": WEIGHT_ELEMENTS[dtype], "has_bias": True}
+    constants = {"depth": depth, "width": width, **plain_format(dtype, depth), "has_bias": True}
     constants |= {"activation": Activation.SILU, "gated": gated, "matrices": matrices, "choices": choices}
     constants |= {"input_rows": x.shape[1], "has_experts": not by_choice}
     run_kernel(EXPERT_LINEAR, buffers, constants, tokens, random.choice([1, 7, 14]))

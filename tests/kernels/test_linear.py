@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.targets.kernels.abi import EMBEDDING, LINEAR, WEIGHT_ELEMENTS, Activation, NormKind
-from support.buffers import DTYPES, as_tensor, fenced, in_panels, unwritten
+from kvpass.targets.kernels.abi import EMBEDDING, LINEAR, Activation, NormKind
+from support.buffers import DTYPES, as_tensor, fenced, in_panels, plain_format, unwritten
 
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -41,7 +41,7 @@ def check_linear(
     constants = {
         "depth": depth,
         "width": width,
-        "weight_type": WEIGHT_ELEMENTS[dtype],
+        **plain_format(dtype, depth),
         "norm": norm,
         "epsilon": 1e-3,
     }
@@ -90,7 +90,7 @@ def test_embedding_gives_its_rows_and_zeros_for_others(run_kernel, dtype):
     for rows, first_id, workgroups in itertools.product([1, 32, 75], [0, 40], [1, 14]):
         table, ids = torch.randn(rows, 19).to(DTYPES[dtype]).float(), torch.arange(-2, 120)
         out = unwritten(len(ids), 19)
-        constants = {"depth": 19, "first_id": first_id, "rows": rows, "weight_type": WEIGHT_ELEMENTS[dtype]}
+        constants = {"depth": 19, "first_id": first_id, "rows": rows, **plain_format(dtype, 19)}
         run_kernel(
             EMBEDDING,
             {"ids": fenced(ids), "weight": packed([table], dtype), "out": out},
@@ -107,7 +107,7 @@ def test_embedding_gives_its_rows_and_zeros_for_others(run_kernel, dtype):
 def test_every_16_bit_weight_widens_exactly(run_kernel, dtype):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(DTYPES[dtype]).reshape(32, 2048)
     out = unwritten(32, 2048)
-    constants = {"depth": 2048, "first_id": 0, "rows": 32, "weight_type": WEIGHT_ELEMENTS[dtype]}
+    constants = {"depth": 2048, "first_id": 0, "rows": 32, **plain_format(dtype, 2048)}
     run_kernel(
         EMBEDDING,
         {"ids": fenced(torch.arange(32)), "weight": packed([table], dtype), "out": out},

@@ -2,10 +2,12 @@
 
 import ctypes
 import mmap
+from dataclasses import asdict
 
 import numpy as np
 import torch
 
+from kvpass.targets.kernels.abi import WEIGHT_ELEMENTS, WeightFormat
 from support.sanitizers import IS_SANITIZED
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -29,6 +31,10 @@ def as_tensor(buffer, *shape, dtype=torch.float32):
 
 def unwritten(*shape, dtype=torch.float32):
     return fenced(torch.full(shape, torch.nan, dtype=dtype))
+
+
+def plain_format(dtype, depth):
+    return asdict(WeightFormat(WEIGHT_ELEMENTS[dtype], 1, depth))
 
 
 def in_panels(parts):

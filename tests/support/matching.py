@@ -6,7 +6,7 @@ import kvpass
 from support.tiny_models import load_reference, logits_in_phases, random_ids, reference_logits
 
 TINY_BOUND = 1e-4
-KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4}
+KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4, "int8": 2e-3}
 PLACEMENT_KEYS = ("devices", "split", "kv_repeat", "context", "max_sequences", "kv_dtype")
 
 
@@ -17,12 +17,12 @@ def mean_kl(logits, reference):
     return (np.exp(expected) * (expected - own)).sum(-1).mean()
 
 
-def assert_matches(compiled, checkpoint, **options):
+def assert_matches(compiled, checkpoint, reference=None, **options):
     """Through prefill, a later chunk and decode, and with the caches that the plan promised."""
     ids = random_ids(42)
     with kvpass.load(compiled(checkpoint, **options)) as model:
         logits, cache_bytes = logits_in_phases(model, ids), model.cache_bytes
-    expected = reference_logits(load_reference(checkpoint), ids)
+    expected = reference_logits(load_reference(reference or checkpoint), ids)
     placement = {"kv_dtype": "f32"} | {key: options[key] for key in PLACEMENT_KEYS if key in options}
     if placement["kv_dtype"] == "f32":
         np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND)

@@ -10,7 +10,7 @@ from kvpass.planning.quantisation import CODE_BITS, ZERO_STEPS, Quantisation
 
 _BATCH_ELEMENTS = 2**17  # what stays in a core's cache through the search
 # How many codes a group's range is spread over at first, beyond those that there are.
-_STRETCHES = (-0.5, -0.25, 0, 0.25, 0.5, 0.75, 1, 1.4)
+_STRETCHES = (-0.5, 0, 0.5, 1)
 _SMALLEST_SCALE = 2**-24  # of f16
 
 
@@ -24,18 +24,23 @@ def _codes(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, limi
 
 def _fit_with_zeros(values: torch.Tensor, limit: int, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Rounds each column in a few ways, fits a line through each, and keeps the one with the least error."""
-    low, high, mean = values.amin(0).clamp(max=0), values.amax(0).clamp(min=0), values.mean(0)
-    centred, best = values - mean, None
+    low, high = values.amin(0).clamp(max=0), values.amax(0).clamp(min=0)
+    # Errors in large weights harm the model more.
+    shares = values.square()
+    shares += shares.mean(0) + _SMALLEST_SCALE**2
+    shares /= shares.sum(0)
+    mean, best = (shares * values).sum(0), None
+    centred = shares * (values - mean)
     for stretch in _STRETCHES:
         scales = _as_stored((high - low) / (2 * limit - 1 + stretch))
         codes = _codes(values, scales, -0.5 - (high + low) / 2 / scales, limit)
-        middle = codes.mean(0)
+        middle = (shares * codes).sum(0)
         codes -= middle
-        spread, along = codes.square().sum(0), (codes * centred).sum(0)
-        scales = _as_stored(torch.where(spread > 0, along / spread, scales))
+        spread, along = (shares * codes.square()).sum(0), (codes * centred).sum(0)
+        scales = _as_stored(torch.where(spread > 1e-6, along / spread, scales))
         exact = middle - mean / scales
         zeros = (exact * steps).round().clamp(-128, 127) / steps
-        loss = scales * (scales * (spread + len(values) * (zeros - exact) ** 2) - 2 * along)
+        loss = scales * (scales * (spread + (zeros - exact) ** 2) - 2 * along)
         found = torch.stack([loss, scales, zeros])
         best = found if best is None else torch.where(loss < best[0], found, best)
     assert best is not None

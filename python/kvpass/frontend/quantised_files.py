@@ -75,6 +75,7 @@ def _integer_matrix(name: str, tensors: Tensors, quantisation: Quantisation) -> 
     _require(fits, name, "the shapes of qweight, qzeros and scales disagree")
 
     if (column_groups := tensors.pop(f"{name}.g_idx", None)) is None:
+        _require(not quantisation.is_reordered or groups == 1, name, "it lacks its g_idx")
         stated = quantisation.group or depth
         _require(-(-depth // stated) == groups or depth % groups == 0, name, f"it has {groups} groups")
         column_groups = torch.arange(depth) // (stated if -(-depth // stated) == groups else depth // groups)

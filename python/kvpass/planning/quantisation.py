@@ -26,6 +26,7 @@ class Quantisation:
     has_zeros: bool
     packing: str = ""  # in a checkpoint: awq, gptq, gptq_v2 or fp8
     block_rows: int = 0  # in an FP8 checkpoint with blocks
+    is_reordered: bool = False  # a group's columns are not neighbours, and only g_idx says which they are
 
     @property
     def bits_per_weight(self) -> float:
@@ -39,9 +40,8 @@ AT_EXPORT = {"int8": Quantisation("int8", 64, False), "int4": Quantisation("int4
 
 
 def _refusal(what: str) -> KVPassError:
-    return KVPassError(
-        f"{what:.200} is not supported; {_SUPPORTED}, or export the original model with --weights int4"
-    )
+    way_out = f"{_SUPPORTED}, or export the original model with --weights int4"
+    return KVPassError(f"{' '.join(what.split()):.200} is not supported; {way_out}")
 
 
 def _size(value: object, name: str) -> int:
@@ -65,7 +65,8 @@ def _integers(values: Mapping[str, Any], packing: str) -> Quantisation:
         raise _refusal(f"{name} packed in {words}")
     group = _size(values.get("group_size", values.get("q_group_size", 128)), "group_size")
     is_symmetric = values.get("sym", packing != "awq") is True
-    return Quantisation(f"int{bits:.0f}", group, not is_symmetric, packing)
+    is_reordered = values.get("desc_act") is True and not values.get("static_groups")
+    return Quantisation(f"int{bits:.0f}", group, not is_symmetric, packing, is_reordered=is_reordered)
 
 
 def _compressed_tensors(values: Mapping[str, Any]) -> Quantisation:

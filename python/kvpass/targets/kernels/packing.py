@@ -13,7 +13,7 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import producer
-from kvpass.ir.packing import arrange, build_pack
+from kvpass.ir.packing import Layout, arrange, build_pack
 from kvpass.ir.parameters import stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.quantisation import CODE_BITS
@@ -55,6 +55,12 @@ def _in_panels(builder: Builder, parts: Sequence[ir.Value], trailing: int) -> ir
     return builder.cat([builder.view(part, shape) for part in parts], 1)
 
 
+def format_of(layout: Layout, rounds_inputs: bool) -> dict[str, Any]:
+    codes, scales = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
+    flags = layout.has_zeros, layout.has_order, rounds_inputs
+    return asdict(WeightFormat(codes, layout.group, layout.groups, scales, *flags))
+
+
 @dataclass(frozen=True)
 class WeightPacker:
     read_parameter: Callable[[str], Any] | None = None  # a quantised weight's layout depends on its groups
@@ -87,11 +93,7 @@ class WeightPacker:
                 describe(builder.location),
             )
             return None
-        layout = arrangement.layout
-        types = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
-        flags = layout.has_zeros, layout.has_order, self.rounds_inputs
-        described = WeightFormat(types[0], layout.group, layout.groups, types[1], *flags)
-        return build_pack(builder, matrices, arrangement), asdict(described)
+        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, self.rounds_inputs)
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:
