@@ -5,16 +5,16 @@
 #define MULTIPLIES_PAIRS 0
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t lane_words __attribute__((vector_size(4 * LANES)));
 
-INLINE words load_halves(const uint16_t *from) { return (words){from[0], from[1], from[2], from[3]}; }
+INLINE lane_words load_halves(const uint16_t *from) { return (lane_words){from[0], from[1], from[2], from[3]}; }
 
 INLINE vec load_f16(const uint16_t *from) {
-  words half = load_halves(from), magnitude = half & 0x7fff;
-  words normal = (magnitude << 13) + ((127 - 15) << 23);
+  lane_words half = load_halves(from), magnitude = half & 0x7fff;
+  lane_words normal = (magnitude << 13) + ((127 - 15) << 23);
   // Not by scaling a float subnormal: IREE's workers flush those to zero.
-  words subnormal = (words)((vec)(magnitude | 0x3f000000) - 0.5f);
-  words is_subnormal = (words)(magnitude < 0x0400), not_finite = (words)(magnitude >= 0x7c00);
+  lane_words subnormal = (lane_words)((vec)(magnitude | 0x3f000000) - 0.5f);
+  lane_words is_subnormal = (lane_words)(magnitude < 0x0400), not_finite = (lane_words)(magnitude >= 0x7c00);
   return (vec)((subnormal & is_subnormal) | (normal & ~is_subnormal) | (not_finite & 0x7f800000) |
                (half & 0x8000) << 16);
 }
@@ -33,8 +33,8 @@ INLINE uint16_t round_to_f16(float value) {
 }
 
 INLINE vec maximum(vec a, vec b) {
-  words greater = (words)(a > b);
-  return (vec)(((words)a & greater) | ((words)b & ~greater));
+  lane_words greater = (lane_words)(a > b);
+  return (vec)(((lane_words)a & greater) | ((lane_words)b & ~greater));
 }
 
 INLINE vec minimum(vec a, vec b) { return -maximum(-a, -b); }

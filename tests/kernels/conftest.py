@@ -25,7 +25,7 @@ def run_kernel(request):
     sanitizing = ["-DKVPASS_SANITIZE=ON", "-DCMAKE_C_COMPILER=gcc"] * IS_SANITIZED
     for arguments in (
         ["-S", ROOT, "-B", BUILD, "-DKVPASS_TESTING=ON", *sanitizing],
-        ["--build", BUILD, "--target", f"{request.param}_shared"],
+        ["--build", BUILD, "--target", request.param],
     ):
         subprocess.run(
             ["cmake", *arguments], check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": ""}

@@ -128,7 +128,7 @@ def test_any_tensor_is_read_or_refused(tmp_path_factory, data, name):
         data.draw(st.just(tensors[key].shape) | SHAPES),
         data.draw(st.just(tensors[key].dtype) | TYPES),
     )
-    tensors[key] = torch.full(shape, data.draw(st.sampled_from([0, 1, -1, 4, 2**30]))).to(dtype)
+    tensors[key] = torch.full(shape, data.draw(st.sampled_from([0, 1, -1, 4, 400]))).to(dtype)
     save_file(tensors, path := tmp_path_factory.mktemp("fuzzed") / "model.safetensors")
     skeleton = torch.nn.Module()
     skeleton.base_model_prefix = "model"

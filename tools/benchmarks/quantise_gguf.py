@@ -10,11 +10,10 @@ import llama_cpp
 def main(source: str, kind: str, output: Path) -> None:
     quiet = llama_cpp.llama_log_callback(lambda *_: None)
     llama_cpp.llama_log_set(quiet, None)
-    settings, partial = llama_cpp.llama_model_quantize_default_params(), output.with_suffix(".partial")
+    settings = llama_cpp.llama_model_quantize_default_params()
     settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
-    if llama_cpp.llama_model_quantize(source.encode(), bytes(partial), ctypes.byref(settings)):
+    if llama_cpp.llama_model_quantize(source.encode(), bytes(output), ctypes.byref(settings)):
         sys.exit(f"llama.cpp cannot quantise {source}")
-    partial.replace(output)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint as an F16 GGUF file without a tokenizer: to_gguf.py FOLDER OUTPUT"""
+"""Writes a Llama checkpoint as an F16 GGUF file: to_gguf.py FOLDER OUTPUT"""
 
 import json
 import sys
@@ -16,13 +16,26 @@ def pair_neighbours(weight: np.ndarray, head_width: int) -> np.ndarray:
     return weight[order.ravel()]
 
 
+def add_tokenizer(writer: gguf.GGUFWriter, folder: Path) -> None:
+    """As SmolLM2 has it."""
+    values = json.loads((folder / "tokenizer.json").read_bytes())
+    vocabulary, added = values["model"]["vocab"], {each["content"] for each in values["added_tokens"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types(
+        [gguf.TokenType.CONTROL if each in added else gguf.TokenType.NORMAL for each in tokens]
+    )
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer)
+
+
 def main(folder: Path, output: Path) -> None:
     config = json.loads((folder / "config.json").read_text())
     head_width = config["hidden_size"] // config["num_attention_heads"]
-    partial = output.with_suffix(".partial")
-    writer = gguf.GGUFWriter(partial, "llama")
+    writer = gguf.GGUFWriter(output, "llama")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer, folder)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -44,7 +57,6 @@ def main(folder: Path, output: Path) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    partial.replace(output)
 
 
 if __name__ == "__main__":

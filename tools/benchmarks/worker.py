@@ -1,4 +1,4 @@
-"""One system in a process of its own. It answers a line of JSON for each line that `compare.py` sends."""
+"""One system in a process of its own. It answers a line of JSON for each line that `rounds.py` sends."""
 
 import ctypes
 import json
@@ -105,11 +105,68 @@ class LlamaCpp:
         self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, keep, -1)
 
 
+class OnnxRuntime:
+    def __init__(self, path: str, threads: int) -> None:
+        import onnxruntime_genai as api
+
+        config = api.Config(path)
+        config.overlay(
+            json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": threads}}}})
+        )
+        self._model = api.Model(config)
+        settings = api.GeneratorParams(self._model)
+        settings.set_search_options(max_length=4096)
+        self._generator, self._length = api.Generator(self._model, settings), 0
+
+    def extend(self, ids: list[int]) -> Any:
+        self._generator.append_tokens(ids)
+        self._length += len(ids)
+        return self._generator.get_logits().ravel()
+
+    def truncate(self, keep: int) -> None:
+        if keep < self._length:
+            self._generator.rewind_to(keep)
+            self._length = keep
+
+
+class OpenVino:
+    """It takes whole prompts, gives tokens and not logits, and keeps its own times."""
+
+    def __init__(self, path: str, threads: int) -> None:
+        import openvino
+        import openvino_genai
+
+        self._inputs = lambda ids: openvino.Tensor(np.array([ids]))
+        self._pipeline = openvino_genai.LLMPipeline(path, "CPU", INFERENCE_NUM_THREADS=threads)
+        self._prompt: list[int] = []
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        ids, is_prefill = request["ids"], request["do"] == "prefill"
+        self._prompt = ids if is_prefill else self._prompt
+        count = 1 if is_prefill else 1 + len(ids)
+        result = self._pipeline.generate(self._inputs(self._prompt), max_new_tokens=count, ignore_eos=True)
+        times = result.perf_metrics
+        milliseconds = times.get_ttft().mean if is_prefill else times.get_tpot().mean * len(ids)
+        return {"tokens": len(ids), "seconds": milliseconds / 1000, "output": result.tokens[0][0]}
+
+
+KINDS = {
+    "kvpass": Kvpass,
+    "transformers": Transformers,
+    "llama.cpp": LlamaCpp,
+    "onnx": OnnxRuntime,
+    "openvino": OpenVino,
+}
+
+
 def main() -> None:
     kind, settings = sys.argv[1], json.loads(sys.argv[2])
     per_call, copies = settings.pop("per_call", 1), settings.get("sequences", 1)
-    session = {"kvpass": Kvpass, "transformers": Transformers, "llama.cpp": LlamaCpp}[kind](**settings)
+    session = KINDS[kind](**settings)
     for request in map(json.loads, sys.stdin):
+        if isinstance(session, OpenVino):
+            print(json.dumps(session.answer(request)), flush=True)
+            continue
         work, ids = request["do"], request.get("ids")
         if work != "generate":
             session.truncate(request.get("depth", 0))

@@ -7,7 +7,7 @@ from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE,
 _PROMPT_LENGTH = 64
 
 
-def _call(interface: Interface, target: str, indices: range) -> str:
+def call_flags(interface: Interface, target: str, indices: range) -> str:
     tokens = [index % interface.vocab_size for index in indices]
     lists = [tokens, [0] * len(indices), indices, indices, [len(indices) - 1]]
     # IREE's other drivers name a device by an id that differs from host to host.
@@ -25,5 +25,5 @@ def _call(interface: Interface, target: str, indices: range) -> str:
 def write_flag_files(folder: Path, interface: Interface, target: str) -> None:
     length = min(_PROMPT_LENGTH, interface.context - 1)
     length = min(length, interface.ring_slack + 1) if interface.ring else length
-    (folder / "prefill.flags").write_text(_call(interface, target, range(max(length, 1))))
-    (folder / "decode.flags").write_text(_call(interface, target, range(length, length + 1)))
+    (folder / "prefill.flags").write_text(call_flags(interface, target, range(max(length, 1))))
+    (folder / "decode.flags").write_text(call_flags(interface, target, range(length, length + 1)))

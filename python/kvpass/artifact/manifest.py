@@ -88,6 +88,15 @@ class CacheTensor:
 
 
 @dataclass(frozen=True)
+class Work:
+    """Multiply-adds in a prefill."""
+
+    for_each_token: int = 0
+    windows: list[int] = field(default_factory=list)  # of the layers; 0 is none
+    for_each_key: list[int] = field(default_factory=list)  # that a token sees, in the layers of each window
+
+
+@dataclass(frozen=True)
 class Source:
     model: str  # a hub id or a folder
     revision: str  # the hub's commit; empty for a folder
@@ -124,6 +133,7 @@ class Manifest:
     tool_versions: dict[str, str]
     files: dict[str, int]  # name: size
     caches: list[CacheTensor] = field(default_factory=list)
+    work: Work = field(default_factory=Work)
     checksums: dict[str, str] = field(default_factory=dict)  # of the files; `write` adds those that it lacks
 
     def write(self, folder: Path) -> None:

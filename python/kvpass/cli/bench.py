@@ -2,15 +2,21 @@
 
 import argparse
 import logging
+import statistics
 from pathlib import Path
 
 import kvpass
+from kvpass.artifact.host import host_cores
+from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.reference import read_reference
 from kvpass.cli.running import add_hardware_arguments, hardware_keywords
 from kvpass.cli.verify import print_verdict
 from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.batch import chunk_tokens
 from kvpass.runtime.comparison import compare_phases, judge
-from kvpass.runtime.timing import time_model
+from kvpass.runtime.machine import Machine, has_probes
+from kvpass.runtime.profile import shares_by_kernel
+from kvpass.runtime.timing import Timing, time_decoding, time_prefills
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +24,39 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="DIR", type=Path)
     parser.add_argument("--rounds", type=int, default=5, metavar="N", help="the median is given (default: 5)")
+    parser.add_argument(
+        "--prefill", type=int, nargs="+", default=[512, 2048], metavar="N", help="lengths (default: 512 2048)"
+    )
+    parser.add_argument(
+        "--depth", type=int, nargs="+", default=[64, 2048], metavar="N", help="of decoding (default: 64 2048)"
+    )
     add_hardware_arguments(parser)
+
+
+def _print_timing(name: str, timing: Timing, unit: str, limit: float) -> None:
+    rate = statistics.median(timing.rates)
+    line = f"{name}: {rate:.1f} tokens/s ({min(timing.rates):.1f} to {max(timing.rates):.1f})"
+    if timing.work:
+        line += f", {rate * timing.work / 1e9:.3g} {unit}"
+    if timing.work and limit:
+        line += f", {rate * timing.work / limit:.0%} of this host's {limit / 1e9:.3g}"
+    print(line, flush=True)
+
+
+def _print_breakdown(folder: Path, manifest: Manifest, length: int, depth: int, threads: int) -> None:
+    length = min(length, manifest.interface.context, chunk_tokens(manifest.interface))
+    prefill, decode = (
+        shares_by_kernel(folder, manifest, each, threads) for each in (range(length), range(depth, depth + 1))
+    )
+    print(f"\n{'kernel':28}{f'prefill of {length}':>16}{f'decode at {depth}':>16}")
+    for name in prefill | decode:
+        print(f"{name:28}{prefill.get(name, 0):16.1%}{decode.get(name, 0):16.1%}")
 
 
 def run(arguments: argparse.Namespace) -> int:
     rounds = whole_number(arguments.rounds, "--rounds", 1)
+    lengths = [whole_number(each, "--prefill", 1) for each in arguments.prefill]
+    depths = [whole_number(each, "--depth", 1) for each in arguments.depth]
     with kvpass.load(arguments.artifact, **hardware_keywords(arguments)) as model:
         if reference := read_reference(model._folder, model._manifest):
             phases = compare_phases(model, reference.ids, reference.logits)
@@ -34,8 +68,16 @@ def run(arguments: argparse.Namespace) -> int:
             log.warning(
                 "the logits are not checked; kvpass verify --save-reference stores what to check them against"
             )
-        timing = time_model(model, rounds)
-    print(f"prefill of {timing.prompt_tokens} tokens: {timing.prefill_rate:.1f} tokens/s")
-    bandwidth = timing.decode_rate * timing.step_bytes / 1e9
-    print(f"decode after those: {timing.decode_rate:.1f} tokens/s, {bandwidth:.3g} GB/s")
+        is_cpu, arch = model._manifest.target.name == "cpu", model._manifest.target.arch
+        machine = Machine(arch, arguments.threads) if is_cpu and has_probes(arch) else None
+        for timing in time_prefills(model, lengths, rounds):
+            peak = machine.peak_arithmetic() if machine else 0
+            _print_timing(f"prefill of {timing.tokens} tokens", timing, "GFLOP/s", peak)
+        for timing in time_decoding(model, depths, rounds):
+            _print_timing(
+                f"decode at depth {timing.tokens}", timing, "GB/s", machine.bandwidth() if machine else 0
+            )
+        folder, manifest = model._folder, model._manifest
+    if is_cpu:
+        _print_breakdown(folder, manifest, lengths[0], timing.tokens, arguments.threads or len(host_cores()))
     return 0

@@ -15,6 +15,7 @@ from kvpass.artifact.manifest import (
     Manifest,
     Source,
     Target,
+    Work,
 )
 from kvpass.exporter.checks import (
     check_against_plan,
@@ -31,6 +32,7 @@ from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.progress import stage
 from kvpass.exporter.vision import export_vision_tower
+from kvpass.exporter.work import count_work
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.hf_model import file_dtypes, load_model
 from kvpass.frontend.hollow_model import hollow_model
@@ -57,13 +59,13 @@ from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.offload import step_weight_bytes
 
 
-def _rewrite(module: ir.Operation, plan: Plan) -> None:
+def _rewrite(module: ir.Operation, plan: Plan) -> Work:
     placement = plan.placement
     run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
     check_against_plan(module, plan)
     run_passes(module, [InjectPositions(), InjectCausalMask(plan.context)])
     check_windows(module, plan)
-    rings = shortest_ring(plan) is not None
+    rings, work = shortest_ring(plan) is not None, count_work(module)
     run_passes(
         module,
         [
@@ -75,6 +77,7 @@ def _rewrite(module: ir.Operation, plan: Plan) -> None:
         ],
     )
     check_cache_bytes(module, plan)
+    return work
 
 
 def _target_of(hardware: Hardware) -> Target:
@@ -105,7 +108,7 @@ def run_pipeline(
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):
-                _rewrite(module, plan)
+                work = _rewrite(module, plan)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
@@ -136,6 +139,7 @@ def run_pipeline(
                 interface=interface,
                 entry_points=ENTRY_POINTS,
                 caches=caches,
+                work=work,
                 target=_target_of(options.hardware),
                 text=text,
                 tool_versions=tool_versions(),

@@ -93,6 +93,11 @@ def arrange(matrices: torch.Tensor) -> Arrangement | None:
     return Arrangement(layout, order)
 
 
+def _as_words(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of all axes after the third. Through one axis, as one of length 1 may have any stride."""
+    return tensor.contiguous().view(-1).view(torch.int32).view(*tensor.shape[:3], -1)
+
+
 def split(matrices: QuantisedTensor, arrangement: Arrangement) -> dict[str, torch.Tensor]:
     """The words, [matrices, rows, groups, words], and the scales and any zeros, [matrices, rows, groups]."""
     layout, (count, rows, depth) = arrangement.layout, matrices.shape
@@ -114,7 +119,7 @@ def split(matrices: QuantisedTensor, arrangement: Arrangement) -> dict[str, torc
     codes = (grouped("codes") * is_held).view(torch.uint8).unflatten(3, (-1, 16 // layout.bits, 2)).mT
     if layout.bits == 4:
         codes = codes[..., 0::2] & 15 | codes[..., 1::2] << 4
-    return parts | {"words": codes.flatten(3).contiguous().view(torch.int32)}
+    return parts | {"words": _as_words(codes)}
 
 
 def pack(matrices: QuantisedTensor, arrangement: Arrangement) -> torch.Tensor:
@@ -122,7 +127,7 @@ def pack(matrices: QuantisedTensor, arrangement: Arrangement) -> torch.Tensor:
     parts, count = split(matrices, arrangement), len(matrices)
     # [matrix, panel, group, ..., column]
     panels = [
-        parts[name].unflatten(1, (-1, PANEL)).movedim(2, -1).flatten(3).contiguous().view(torch.int32)
+        _as_words(parts[name].unflatten(1, (-1, PANEL)).movedim(2, -1))
         for name in ("scales", "zeros", "words")
         if name in parts
     ]

@@ -1,46 +1,68 @@
-"""Times a loaded model's prefill and its greedy decoding."""
+"""Times a loaded model's prefill and its greedy decoding, and says how much work each is."""
 
-import statistics
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvpass.artifact.manifest import WEIGHTS_FILE
+from kvpass.artifact.manifest import WEIGHTS_FILE, Manifest
 from kvpass.errors import KVPassError
 from kvpass.runtime.model import Model
 
-_PROMPT_TOKENS, _DECODED_TOKENS = 512, 32
+_DECODED_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Timing:
-    prompt_tokens: int
-    prefill_rate: float  # tokens a second
-    decode_rate: float
-    step_bytes: int  # of weights and cache that a decode step reads, on all devices together
+    tokens: int  # in the prompt, or held before the decoding
+    rates: list[float]  # tokens a second, in each round
+    work: float  # for a token: operations in a prefill, and bytes read in decoding; 0 if not known
 
 
-def _step_bytes(model: Model, depth: int) -> int:
-    manifest = model._manifest
+def step_bytes(manifest: Manifest, depth: int) -> int:
+    """Of weights and cache that a decode step reads, on all devices together."""
     element = {"f32": 4, "int8": 1}.get(manifest.options["kv_dtype"], 2)
     rows = ((each, min(depth, each.ring_window or depth) / each.token_parts) for each in manifest.caches)
     cache = sum(each.elements / each.capacity * held * element for each, held in rows)
     return round(cache) + (manifest.interface.step_weight_bytes or manifest.files[WEIGHTS_FILE])
 
 
-def time_model(model: Model, rounds: int) -> Timing:
-    """The median of the rounds, after one that is not counted."""
-    decoded = min(_DECODED_TOKENS, model.context // 2)
-    count = min(_PROMPT_TOKENS, model.context - decoded)
-    if not decoded:
-        raise KVPassError("a context of one token leaves nothing to decode")
-    prompt, times = [at % model._interface.vocab_size for at in range(count)], []
-    for _ in range(rounds + 1):
+def prefill_operations(manifest: Manifest, tokens: int) -> int:
+    """Two for each multiply-add of a projection, and of a query with a key or value that it sees."""
+    work = manifest.work
+    attention = sum(
+        each * sum(min(seen, window or seen) for seen in range(1, tokens + 1))
+        for window, each in zip(work.windows, work.for_each_key, strict=False)
+    )
+    return 2 * (tokens * work.for_each_token + attention)
+
+
+def _prompt(model: Model, count: int) -> list[int]:
+    return [at % model._interface.vocab_size for at in range(count)]
+
+
+def time_prefills(model: Model, lengths: list[int], rounds: int) -> Iterator[Timing]:
+    for count in sorted({min(length, model.context) for length in lengths}):
+        rates = []
         with model.new_sequence() as sequence:
-            start = time.perf_counter()
-            sequence.extend(prompt)
-            middle = time.perf_counter()
-            for token in prompt[:decoded]:
-                sequence._run([token], 1, greedy=True)
-            times.append((middle - start, time.perf_counter() - middle))
-    prefill, decode = (statistics.median(each) for each in zip(*times[1:], strict=True))
-    return Timing(count, count / prefill, decoded / decode, _step_bytes(model, count + decoded // 2))
+            sequence.extend(_prompt(model, min(count, 2)))  # pages the weights in
+            for _ in range(rounds):
+                sequence.truncate(0)
+                start = time.perf_counter()
+                sequence.extend(_prompt(model, count))
+                rates.append(count / (time.perf_counter() - start))
+        yield Timing(count, rates, prefill_operations(model._manifest, count) / count)
+
+
+def time_decoding(model: Model, depths: list[int], rounds: int) -> Iterator[Timing]:
+    if not (steps := min(_DECODED_TOKENS, model.context // 2)):
+        raise KVPassError("a context of one token leaves nothing to decode")
+    for depth in sorted({min(each, model.context - steps) for each in depths}):
+        rates = []
+        with model.new_sequence() as sequence:
+            for _ in range(rounds):
+                sequence.extend(sequence._crop_to(_prompt(model, depth)))  # a ring may need refilling
+                start = time.perf_counter()
+                for token in _prompt(model, steps):
+                    sequence._run([token], 1, greedy=True)
+                rates.append(steps / (time.perf_counter() - start))
+        yield Timing(depth, rates, step_bytes(model._manifest, depth + steps // 2))

@@ -111,5 +111,8 @@ class KernelCalls:
     def _entry(
         self, kernel: Kernel, bindings: Mapping[str, Binding], constants: Mapping[str, float]
     ) -> Entry:
-        entry = Entry(f"{kernel.short_name}_{len(self.entries)}", kernel.short_name, bindings, constants)
+        shape = f"_{constants['depth']}x{constants['width']}" if "width" in constants else ""  # for profiles
+        entry = Entry(
+            f"{kernel.short_name}_{len(self.entries)}{shape}", kernel.short_name, bindings, constants
+        )
         return self.entries.setdefault(repr((kernel.name, bindings, constants)), entry)

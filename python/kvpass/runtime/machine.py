@@ -1,0 +1,72 @@
+"""Measures what this host's CPU allows: how fast it reads memory, and how fast it multiplies."""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cached_property, partial
+from importlib.resources import files
+from threading import Barrier
+
+import numpy as np
+
+from kvpass.artifact.host import host_cores
+
+_BYTES = 2**30  # beyond any cache
+_OPERATIONS = 2**33
+_WAYS_TO_READ = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 512, 4096)]
+
+
+def has_probes(arch: str) -> bool:
+    return arch.isalnum() and files("kvpass").joinpath("runtime", "probes", f"{arch}.so").is_file()
+
+
+class Machine:
+    def __init__(self, arch: str, threads: int | None) -> None:
+        self._probes = ctypes.CDLL(str(files("kvpass").joinpath("runtime", "probes", f"{arch}.so")))
+        self._cores = host_cores()
+        self._threads = threads or len(self._cores)
+
+    def bandwidth(self) -> float:
+        """Bytes a second, read in the way that suits this CPU best."""
+        return self._read(*self._best_way)
+
+    def peak_arithmetic(self) -> float:
+        """Operations a second, in f32. A multiply-add is two."""
+        work = partial(self._probes.kvpass_probe_multiply, ctypes.c_int64(_OPERATIONS), ctypes.c_float(0.5))
+        return _OPERATIONS * self._calls_a_second([work] * self._threads)
+
+    @cached_property
+    def _memory(self) -> np.ndarray:
+        return np.ones((self._threads, _BYTES // self._threads // 4096 * 4096), np.uint8)
+
+    @cached_property
+    def _best_way(self) -> tuple[int, int]:
+        return max(_WAYS_TO_READ, key=lambda way: self._read(*way) + self._read(*way))
+
+    def _read(self, streams: int, ahead: int) -> float:
+        size = self._memory.shape[1]
+        works = [
+            partial(
+                self._probes.kvpass_probe_read, *map(ctypes.c_int64, (row.ctypes.data, size, streams, ahead))
+            )
+            for row in self._memory
+        ]
+        return size * self._calls_a_second(works)
+
+    def _calls_a_second(self, works: list[partial]) -> float:
+        together = Barrier(len(works))
+
+        def timed(number: int, work: Callable[[], object]) -> tuple[float, float]:
+            with suppress(OSError, AttributeError):  # in so short a time, two threads may share a core
+                os.sched_setaffinity(0, self._cores[number % len(self._cores)])
+            together.wait()
+            start = time.perf_counter()
+            work()
+            return start, time.perf_counter()
+
+        with ThreadPoolExecutor(len(works)) as pool:
+            starts, ends = zip(*pool.map(timed, range(len(works)), works), strict=True)
+        return len(works) / float(max(ends) - min(starts))

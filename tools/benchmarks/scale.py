@@ -1,0 +1,73 @@
+"""A model of Llama-3-8B's widths, with random weights: how time grows with its layers and its tokens."""
+
+import shutil
+import sys
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from loss import mean_kl
+from processes import KVPASS, watch
+from rounds import random_ids
+from systems import WORK
+from untrained import llama_3_8b_widths
+
+import kvpass
+from kvpass.artifact.manifest import read_manifest
+from kvpass.runtime.timing import prefill_operations, step_bytes
+
+LAYERS, DEVICES, CONTEXT, STEPS = 8, 8, 8192, 8
+LARGEST_KL = 1e-4  # that of an f16 cache
+
+
+def _export(layers: int, devices: int) -> tuple[Path, float]:
+    folder = WORK / f"wide-{devices}"
+    shutil.rmtree(folder, ignore_errors=True)
+    options = ["--devices", str(devices), "--context", str(CONTEXT), "-o", folder]
+    seconds, _ = watch([KVPASS, "export", llama_3_8b_widths(layers, WORK), *options])
+    print(f"export of {layers} layers for {devices} devices: {seconds:.0f} s", flush=True)
+    return folder, seconds
+
+
+def _logits(folder: Path, threads: int) -> np.ndarray:
+    ids = random_ids(40)
+    with kvpass.load(folder, threads=threads) as model, model.new_sequence() as sequence:
+        return np.vstack(
+            [sequence.extend(ids[:36], all_logits=True), *(sequence.extend([each]) for each in ids[36:])]
+        )
+
+
+def _by_length(folder: Path, threads: int) -> dict[int, dict[str, float]]:
+    """If time grows only as the work does, the rates of arithmetic and of reading stay level."""
+    manifest, ids, found, seconds = read_manifest(folder), random_ids(CONTEXT), {}, 0.0
+    print(f"{'tokens':>8}{'prefill, s':>12}{'GFLOP/s':>9}{'step, ms':>10}{'GB/s':>7}")
+    with kvpass.load(folder, threads=threads) as model, model.new_sequence() as sequence:
+        for length in (512, 2048, 4096, CONTEXT - STEPS):
+            start = time.perf_counter()
+            sequence.extend(ids[len(sequence) : length])
+            seconds += (middle := time.perf_counter()) - start
+            for token in ids[length : length + STEPS]:
+                sequence.extend([token])
+            step = (time.perf_counter() - middle) / STEPS
+            sequence.truncate(length)
+            arithmetic, reading = (
+                prefill_operations(manifest, length) / seconds,
+                step_bytes(manifest, length) / step,
+            )
+            print(f"{length:8}{seconds:12.1f}{arithmetic / 1e9:9.0f}{step * 1e3:10.1f}{reading / 1e9:7.1f}")
+            found[length] = {"prefill seconds": seconds, "step seconds": step}
+    return found
+
+
+def at_scale(arguments: Namespace) -> dict[str, Any]:
+    exports = {(layers, 1): _export(layers, 1) for layers in (LAYERS // 4, LAYERS // 2, LAYERS)}
+    exports[LAYERS, DEVICES] = _export(LAYERS, DEVICES)
+    one, many = (_logits(exports[LAYERS, devices][0], arguments.threads) for devices in (1, DEVICES))
+    kl, error = mean_kl(one, many), float(np.abs(one - many).max())
+    print(f"{DEVICES} devices against 1: mean KL {kl:.1e}, largest logit error {error:.1e}")
+    if not kl <= LARGEST_KL:
+        sys.exit("they disagree")
+    seconds = {f"{layers} layers, {devices} devices": each[1] for (layers, devices), each in exports.items()}
+    return {"export": seconds, "mean KL": kl, "tokens": _by_length(exports[LAYERS, 1][0], arguments.threads)}
