@@ -34,10 +34,24 @@ function(add_kernels isa)
 endfunction()
 
 # IREE links ELF objects only. Elsewhere the package has no kernels, and exports use generated code.
-if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
+if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_compile_options(-mno-outline-atomics -ffixed-x18)
+  add_kernels(portable)
+  add_kernels(neon -DKVPASS_NEON)
+elseif(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   add_kernels(portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     add_kernels(avx2 -DKVPASS_AVX2 -mavx2 -mfma -mf16c)
     add_kernels(avx512 -DKVPASS_AVX512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw)
+  endif()
+  find_program(KVPASS_ARM_COMPILER aarch64-linux-gnu-gcc DOC "Lets this host export for Arm")
+  if(KVPASS_ARM_COMPILER AND NOT KVPASS_TESTING)
+    include(ExternalProject)
+    ExternalProject_Add(arm SOURCE_DIR ${PROJECT_SOURCE_DIR} BINARY_DIR ${CMAKE_CURRENT_BINARY_DIR}/arm
+                        BUILD_ALWAYS ON INSTALL_COMMAND ""
+                        CMAKE_ARGS -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_FLAGS=
+                                   -DCMAKE_C_COMPILER=${KVPASS_ARM_COMPILER}
+                        BUILD_COMMAND ${CMAKE_COMMAND} --build . --target neon)
+    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/arm/lib/neon.o DESTINATION kvpass/targets/cpu/objects)
   endif()
 endif()

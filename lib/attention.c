@@ -6,7 +6,8 @@
 #include "shares.h"
 #include "tile.h"
 
-#define SPAN 128
+#define SPAN 256
+#define PART_ROWS 128
 
 struct heads {
   const float *qkv, *norm_weights, *cos, *sin;
@@ -104,22 +105,35 @@ static const float *quantise_head(const float *head, int64_t width, float *to) {
   return to;
 }
 
+static void store_elements(enum element type, char *to, int64_t first, int64_t stride, const float *from, int64_t count) {
+  EACH(known, INT8 + 1) {
+    for (int64_t at = 0; known == (int)type && at < count; at++) store_element(known, to, first + at * stride, from[at]);
+  }
+}
+
+INLINE void prefetch_floats(const float *from, int64_t count) {
+  for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(from + at);
+}
+
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   const struct heads op = HEADS;
+  for (int64_t head = 0; parts > 1 && workgroup == 0 && head < query_heads; head++) DATA(int32_t, partials)[head] = 0;
   struct share own = share_of(kv_heads * tokens, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
-    int64_t kv_head = item / tokens, token = item % tokens;
+    int64_t kv_head = item % kv_heads, token = item / kv_heads;
     if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
     int64_t row = op.indices[token] / token_parts % capacity;
     float prepared[MAX_HEAD_WIDTH], quantised[2 * MAX_HEAD_WIDTH];
     prepare_head(&op, token, query_heads + kv_head, 1, prepared);
     const float *key = cache_type == INT8 ? quantise_head(prepared, key_width, quantised) : prepared;
     char *keys = keys_of(&op, op.slots[token], kv_head), *values = values_of(&op, op.slots[token], kv_head);
-    for (int64_t at = 0; at < op.key_columns; at++) store_element(cache_type, keys, key_place(&op, row, at), key[at]);
+    store_elements(cache_type, keys, key_place(&op, row, 0), min(PANEL, capacity - row + row % PANEL), key, op.key_columns);
     if (latent) continue;
     const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
     value = cache_type == INT8 ? quantise_head(value, value_width, quantised) : value;
-    for (int64_t at = 0; at < op.value_columns; at++) store_element(cache_type, values, value_place(&op, row, at), value[at]);
+    for (int64_t at = 0; at < op.value_columns; at += PANEL) {
+      store_elements(cache_type, values, value_place(&op, row, at), 1, value + at, min(PANEL, op.value_columns - at));
+    }
   }
 }
 
@@ -130,7 +144,7 @@ static void multiply_clipped(int64_t rows, const float *staged, enum element typ
                              int accumulate) {
   int64_t row_bytes = PANEL * size_of(type);
   if (panel + (depth - 1) * stride + row_bytes <= limit) {
-    multiply_tile(rows, staged, type, panel, stride, depth, sums, STAGED_STRIDE, accumulate);
+    multiply_tile(rows, staged, type, panel, stride, depth, sums, STAGED_STRIDE, accumulate, NOTHING);
     return;
   }
   for (int64_t at = 0; at < depth; at++, panel += stride) {
@@ -138,7 +152,7 @@ static void multiply_clipped(int64_t rows, const float *staged, enum element typ
     for (int64_t byte = 0; byte < row_bytes; byte++) {
       ((char *)padded)[byte] = byte < limit - panel ? panel[byte] : 0;
     }
-    multiply_tile(rows, staged + at, type, (char *)padded, 0, 1, sums, STAGED_STRIDE, accumulate || at);
+    multiply_tile(rows, staged + at, type, (char *)padded, 0, 1, sums, STAGED_STRIDE, accumulate || at, NOTHING);
   }
 }
 
@@ -256,45 +270,87 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
 struct attention {
   struct heads heads;
   const float *slopes, *sinks;
-  float *out, *lse;
+  float *out, *lse, *partials;
   int64_t window;
   float scale, soft_cap;
 };
 
-// The queries of one KV head, numbered token by token.
-struct group {
-  int64_t kv_head, first_head, heads;
+// Queries [first, first + rows) of those that share a KV head, which are numbered token by token. All are of one slot.
+struct queries {
+  int64_t kv_head, first_head, heads, first, rows;
 };
 
-// Queries [first_query, first_query + rows) of a group, all of one slot.
-static void attend_tile(const struct attention *attention, struct group group, int64_t first_query,
-                        int64_t rows) {
+INLINE int64_t token_of(const struct queries *tile, int64_t row) { return (tile->first + row) / tile->heads; }
+INLINE int64_t head_of(const struct queries *tile, int64_t row) { return tile->first_head + (tile->first + row) % tile->heads; }
+
+// The cache rows that a token sees.
+INLINE struct share rows_seen(const struct attention *attention, int64_t token) {
+  const struct heads *op = &attention->heads;
+  if (!is_in_cache(op, token)) return (struct share){0, 0};
+  int64_t after = op->indices[token] + 1;
+  return (struct share){attention->window ? held_before(op, after - attention->window) : 0, held_before(op, after)};
+}
+
+static void write_output(const struct attention *attention, int64_t token, int64_t head, const float *sums, float peak,
+                         float total) {
+  int64_t width = attention->heads.value_width, place = token * attention->heads.query_heads + head, at = 0;
+  float factor = total == 0 ? 0 : 1 / total, *out = attention->out + place * width;
+  for (; at + LANES <= width; at += LANES) store(out + at, load(sums + at) * factor);
+  for (; at < width; at++) out[at] = sums[at] * factor;
+  if (attention->lse) attention->lse[place] = total == 0 ? -FLT_MAX : peak + log_of(total);
+}
+
+// Whichever workgroup finishes a head's last part joins them all, always in the same order.
+static void write_part(const struct attention *attention, int64_t head, int64_t part, int64_t parts, float *sums,
+                       float peak, float total) {
+  int64_t heads = attention->heads.query_heads, width = attention->heads.value_width, stride = heads * (width + 2);
+  float *first = attention->partials + heads + head * (width + 2), *own = first + part * stride;
+  for (int64_t at = 0; at < width; at++) own[at] = sums[at], sums[at] = 0;
+  own[width] = peak, own[width + 1] = total;
+  if (__atomic_add_fetch((int32_t *)attention->partials + head, 1, __ATOMIC_ACQ_REL) != parts) return;
+  for (own = first; own < first + parts * stride; own += stride) peak = own[width] > peak ? own[width] : peak;
+  for (own = first, total = 0; own < first + parts * stride; own += stride) {
+    float decay = exp_of_negative(splat(own[width] - peak))[0];
+    int64_t at = 0;
+    for (; at + LANES <= width; at += LANES) store(sums + at, load(sums + at) + load(own + at) * decay);
+    for (; at < width; at++) sums[at] += own[at] * decay;
+    total += own[width + 1] * decay;
+  }
+  write_output(attention, 0, head, sums, peak, total);
+}
+
+// Over one of `parts` runs of the rows that the queries see.
+static void attend_tile(const struct attention *attention, const struct queries *tile, int64_t part, int64_t parts) {
   const struct heads *op = &attention->heads;
   float queries[TILE_ROWS][STAGED_STRIDE] ALIGNED, scores[TILE_ROWS][STAGED_STRIDE] ALIGNED;
   float outputs[TILE_ROWS][STAGED_STRIDE] ALIGNED;
   struct softmax softmaxes[TILE_ROWS];
-  int64_t first = INT64_MAX, end = 0;
+  int64_t first = INT64_MAX, end = 0, rows = tile->rows;
   for (int64_t row = 0; row < rows; row++) {
-    int64_t token = (first_query + row) / group.heads, index = op->indices[token];
-    int64_t head = group.first_head + (first_query + row) % group.heads;
+    int64_t token = token_of(tile, row), head = head_of(tile, row);
+    struct share seen = rows_seen(attention, token);
     prepare_head(op, token, head, attention->scale, queries[row]);
     for (int64_t at = 0; at < round_up(op->value_width, PANEL); at += LANES) store(outputs[row] + at, splat(0));
-    softmaxes[row] = (struct softmax){.peak = -FLT_MAX};
+    softmaxes[row] = (struct softmax){.first = seen.first, .end = seen.end, .peak = -FLT_MAX};
     if (!is_in_cache(op, token)) continue;
-    softmaxes[row].first = attention->window ? held_before(op, index + 1 - attention->window) : 0;
-    softmaxes[row].end = held_before(op, index + 1);
-    if (attention->sinks) softmaxes[row].peak = attention->sinks[head], softmaxes[row].total = 1;
+    if (attention->sinks && part == 0) softmaxes[row].peak = attention->sinks[head], softmaxes[row].total = 1;
     if (attention->slopes) {
       softmaxes[row].slope = attention->slopes[head] * op->token_parts;
-      softmaxes[row].past_end = (float)((index - op->token_part) % op->token_parts) / op->token_parts;
+      softmaxes[row].past_end = (float)((op->indices[token] - op->token_part) % op->token_parts) / op->token_parts;
     }
-    first = min(first, softmaxes[row].first);
-    end = max(end, softmaxes[row].end);
+    first = min(first, seen.first);
+    end = max(end, seen.end);
+  }
+  if (parts > 1) {
+    struct share own = part_of(end - first, part, parts);
+    end = first + own.end, first += own.first;
+    // Runs meet at the start of a block, so that none is read twice.
+    if (part + 1 < parts) end -= end % op->capacity % PANEL;
   }
 
-  int64_t slot = end ? op->slots[first_query / group.heads] : 0;
-  const char *keys = keys_of(op, slot, group.kv_head), *values = values_of(op, slot, group.kv_head);
-  const char *limit = keys_of(op, slot, group.kv_head + 1);
+  int64_t slot = end ? op->slots[token_of(tile, 0)] : 0;
+  const char *keys = keys_of(op, slot, tile->kv_head), *values = values_of(op, slot, tile->kv_head);
+  const char *limit = keys_of(op, slot, tile->kv_head + 1);
   for (int64_t next = first - first % op->capacity % PANEL, count; next < end && first < end; next += count) {
     int64_t start = next % op->capacity;
     count = min(min(SPAN, end - next), op->capacity - start);
@@ -312,14 +368,38 @@ static void attend_tile(const struct attention *attention, struct group group, i
   }
 
   for (int64_t row = 0; row < rows; row++) {
-    int64_t query = first_query + row;
-    int64_t head = query / group.heads * op->query_heads + group.first_head + query % group.heads;
-    float total = softmaxes[row].total, factor = total == 0 ? 0 : 1 / total;
-    float *out = attention->out + head * op->value_width;
-    int64_t at = 0;
-    for (; at + LANES <= op->value_width; at += LANES) store(out + at, load(outputs[row] + at) * factor);
-    for (; at < op->value_width; at++) out[at] = outputs[row][at] * factor;
-    if (attention->lse) attention->lse[head] = total == 0 ? -FLT_MAX : softmaxes[row].peak + log_of(total);
+    float peak = softmaxes[row].peak, total = softmaxes[row].total;
+    if (parts > 1) {
+      write_part(attention, head_of(tile, row), part, parts, outputs[row], peak, total);
+    } else {
+      write_output(attention, token_of(tile, row), head_of(tile, row), outputs[row], peak, total);
+    }
+  }
+}
+
+static void prefetch_tile(const struct attention *attention, const struct queries *tile) {
+  const struct heads *op = &attention->heads;
+  for (int64_t row = 0; row < tile->rows; row++) {
+    int64_t token = token_of(tile, row), head = head_of(tile, row);
+    prefetch_floats(row_of(op, token) + head * op->key_width, op->key_width);
+    prefetch_floats(attention->out + (token * op->query_heads + head) * op->value_width, op->value_width);
+  }
+  int64_t first = token_of(tile, 0), angles = (token_of(tile, tile->rows - 1) + 1 - first) * op->rotary_width;
+  prefetch_floats(op->cos + first * op->rotary_width, angles);
+  prefetch_floats(op->sin + first * op->rotary_width, angles);
+}
+
+// One token has too few queries to keep the workers equally busy, so its keys are divided too.
+static void attend_one_token(const struct attention *attention, const int64_t *head_map, int64_t most_parts,
+                             int64_t workgroup, int64_t workgroups) {
+  struct share seen = rows_seen(attention, 0);
+  int64_t parts = max(min((seen.end - seen.first) / PART_ROWS, most_parts), 1), item = 0;
+  for (int64_t head = 0, heads = attention->heads.query_heads; head < heads;) {
+    struct queries tile = {.kv_head = head_map[head], .first_head = head};
+    while (head < heads && head_map[head] == tile.kv_head && tile.rows < TILE_ROWS) head++, tile.heads = ++tile.rows;
+    for (int64_t part = 0; part < parts; part++) {
+      if (item++ % workgroups == workgroup) attend_tile(attention, &tile, part, parts);
+    }
   }
 }
 
@@ -327,19 +407,28 @@ void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks)
                    HEAD_CONSTANTS, int64_t window, int64_t has_slopes, int64_t has_sinks, int64_t has_lse,
                    float epsilon, float scale, float soft_cap) {
   const struct attention op = {HEADS, has_slopes ? DATA(float, slopes) : 0, has_sinks ? DATA(float, sinks) : 0,
-                               DATA(float, out), has_lse ? DATA(float, lse) : 0, window, scale, soft_cap};
+                               DATA(float, out), has_lse ? DATA(float, lse) : 0, DATA(float, partials), window, scale, soft_cap};
   const int64_t *head_map = DATA(int64_t, head_map), *slots = op.heads.slots;
-  int64_t item = 0;
-  for (int64_t head = 0; head < query_heads;) {
-    struct group group = {.kv_head = head_map[head], .first_head = head};
-    while (head < query_heads && head_map[head] == group.kv_head) head++, group.heads++;
-    int64_t queries = tokens * group.heads;
-    for (int64_t first = 0, end; first < queries; first = end) {
-      int64_t token = first / group.heads + 1;
-      while (token < tokens && token * group.heads < first + TILE_ROWS && slots[token] == slots[token - 1]) token++;
-      end = min(first + TILE_ROWS, token * group.heads);
-      // Dealt out in turn, because later tokens see more keys.
-      if (item++ % workgroups == workgroup) attend_tile(&op, group, first, end - first);
+  if (tokens == 1) {
+    attend_one_token(&op, head_map, parts, workgroup, workgroups);
+    return;
+  }
+  struct queries waiting = {0};
+  int is_short = tokens < 4 * TILE_ROWS;  // its few tiles are dealt out in turn
+  struct share own = is_short ? (struct share){0, query_heads * tokens} : share_of(query_heads * tokens, workgroup, workgroups);
+  for (int64_t head = 0, item = 0; head < query_heads && head * tokens < own.end;) {
+    struct queries tile = {.kv_head = head_map[head], .first_head = head};
+    while (head < query_heads && head_map[head] == tile.kv_head) head++, tile.heads++;
+    for (; tile.first < tokens * tile.heads && head * tokens > own.first; tile.first += tile.rows) {
+      int64_t token = token_of(&tile, 0) + 1;
+      while (token < tokens && token * tile.heads < tile.first + TILE_ROWS && slots[token] == slots[token - 1]) token++;
+      tile.rows = min(TILE_ROWS, token * tile.heads - tile.first);
+      int64_t query = tile.first_head * tokens + tile.first;
+      if (is_short ? item++ % workgroups != workgroup : query < own.first || query >= own.end) continue;
+      prefetch_tile(&op, &tile);
+      if (waiting.rows) attend_tile(&op, &waiting, 0, 1);
+      waiting = tile;
     }
   }
+  if (waiting.rows) attend_tile(&op, &waiting, 0, 1);
 }

@@ -12,11 +12,10 @@ INLINE vec exp_of_negative(vec x) {
   uvec underflows = (uvec)(x < smallest);
   x = maximum(splat(smallest), x);
   vec shifted = x * (1 / LN_2) + rounder, exponent = shifted - rounder;
-  // ln 2 in two parts, the first short enough to multiply exactly.
-  vec r = x - exponent * 0.693359375f + exponent * 2.12194440e-4f;
-  vec series = splat(1.0f / 5040);
-  static const float terms[] = {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
-  UNROLL for (int term = 0; term < 7; term++) series = series * r + terms[term];
+  // 2^fraction, by the polynomial of least relative error, 1e-7, that is exact at 0.
+  vec fraction = x * (1 / LN_2) - exponent, series = splat(0.00132647274f);
+  static const float terms[] = {0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+  EACH(term, 5) series = series * fraction + terms[term];
   return (vec)((uvec)(series * (vec)(((uvec)shifted + 127) << 23)) & ~underflows);
 }
 

@@ -78,12 +78,16 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
 //
 // In an INT8 cache, each PANEL columns of a key or value share a bf16 scale. The scales' bytes, low one first, are
 // further columns of that key or value.
+//
+// A call of one token may divide its keys into as many as `parts` runs. If that is above 1, `partials` has room for
+// query_heads * (1 + parts * (value_width + 2)) floats, which the first kernel prepares and the second uses up.
 #define HEAD_BUFFERS \
-  BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache)
+  BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache), \
+      BUFFER(partials)
 #define HEAD_CONSTANTS                                                                             \
   int64_t query_heads, int64_t kv_heads, int64_t key_width, int64_t value_width, int64_t has_norm, \
       int64_t rotary_width, int64_t cache_type, int64_t slot_count, int64_t capacity,              \
-      int64_t token_part, int64_t token_parts, int64_t ring, int64_t latent
+      int64_t token_part, int64_t token_parts, int64_t ring, int64_t latent, int64_t parts
 
 // Stores the new keys and values. A token whose slot or index is outside the cache is left out.
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon);

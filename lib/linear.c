@@ -80,6 +80,7 @@ INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, 
 struct chunk {
   const char *weight;  // in the batch's first panel
   int64_t groups;
+  int is_last;
   float staged[STREAM_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_BATCH_PANELS][STREAM_ROWS][PANEL] ALIGNED;
   struct summary summaries[STREAM_ROWS * ROW_GROUPS];
 };
@@ -88,8 +89,10 @@ struct chunk {
 // is cut into STREAMS pieces, and each stream takes a run of them. The pieces' sums are kept apart, as if they were
 // rows, and meet in one order however the panels were dealt out.
 static void multiply_one_row(const struct format *format, struct chunk *chunk, int64_t panels) {
-  int64_t length = chunk->groups / STREAMS, done = STREAMS * length, bytes = group_bytes(format);
-  for (int64_t step = 0; step < panels; step++) {
+  // A long group left over would break the streams.
+  int64_t length = is_quantised(format) && chunk->groups % STREAMS ? 0 : chunk->groups / STREAMS;
+  int64_t done = STREAMS * length, bytes = group_bytes(format);
+  for (int64_t step = 0; step < panels && length; step++) {
     struct piece pieces[STREAMS];
     EACH(stream, STREAMS) {
       int64_t panel = (stream * panels + step) / STREAMS, part = (stream * panels + step) % STREAMS;
@@ -108,22 +111,37 @@ static void multiply_one_row(const struct format *format, struct chunk *chunk, i
     if (is_quantised(format)) {
       multiply_groups(format, 1, staged, chunk->summaries + done, rest, chunk->groups - done, chunk->sums[panel][0]);
     } else {
-      multiply_tile(1, staged, format->type, rest, bytes, chunk->groups - done, chunk->sums[panel][0], PANEL, 1);
+      multiply_tile(1, staged, format->type, rest, bytes, chunk->groups - done, chunk->sums[panel][0], PANEL, 1, NOTHING);
     }
   }
 }
 
-static void multiply_rows(const struct format *format, struct chunk *chunk, int64_t panels, const struct tile *tile) {
-  for (int64_t panel = 0; panel < panels; panel++) {
+INLINE void prefetch_outputs(const struct linear *op, const struct tile *tile, int64_t panel) {
+  int64_t columns = op->gated ? PANEL / 2 : PANEL;
+  for (int64_t row = 0; row < tile->rows; row++) {
+    for (int64_t at = tile->to[row] * op->width + panel * columns, end = at + columns; at < end; at += 16) {
+      __builtin_prefetch(op->out + at, 1, 2);
+      if (op->residual) __builtin_prefetch(op->residual + at, 0, 2);
+    }
+  }
+}
+
+// Meanwhile, `later` moves on through the next tile's input.
+static void multiply_rows(const struct linear *op, struct chunk *chunk, struct share batch, const struct tile *tile,
+                          struct prefetch *later) {
+  const struct format *format = &op->format;
+  for (int64_t panel = 0; panel < batch.end - batch.first; panel++) {
     const char *weight = chunk->weight + panel * panel_bytes(format);
     float *sums = chunk->sums[panel][0];
+    if (chunk->is_last && !tile->is_streamed) prefetch_outputs(op, tile, batch.first + panel);
     if (is_quantised(format)) {
       multiply_groups(format, tile->rows, chunk->staged, chunk->summaries, weight, chunk->groups, sums);
     } else if (tile->is_streamed) {
       multiply_stream(tile->rows, chunk->staged, format->type, weight, chunk->groups, sums);
     } else {
-      multiply_tile(tile->rows, chunk->staged, format->type, weight, group_bytes(format), chunk->groups, sums, PANEL, 1);
+      multiply_tile(tile->rows, chunk->staged, format->type, weight, group_bytes(format), chunk->groups, sums, PANEL, 1, *later);
     }
+    later->at += later->step * chunk->groups * format->group;
   }
 }
 
@@ -142,11 +160,14 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
       EACH(vector, PANEL / LANES) store(chunk.sums[panel][row] + vector * LANES, splat(0));
     }
   }
+  struct prefetch later = {(const char *)(op->in + (tile->from[rows - 1] + 1) * op->depth),
+                           min(ceil_div(TILE_ROWS * sizeof(float), panels), LATER_STEP)};
   // A single row may use the whole staging area, and then reads each panel whole.
   int64_t longest = (rows == 1 ? STREAM_ROWS * STAGED_DEPTH : STAGED_DEPTH) / format->group;
   int64_t step = round_up(ceil_div(format->groups, ceil_div(format->groups, longest)), is_quantised(format) ? 1 : LANES);
   for (int64_t start = 0; start < format->groups; start += step) {
     chunk.groups = min(step, format->groups - start);
+    chunk.is_last = start + step >= format->groups;
     chunk.weight = op->weight + order_bytes(format) + batch.first * panel_bytes(format) + start * group_bytes(format);
     for (int64_t row = 0; row < rows; row++) {
       float *staged = chunk.staged + row * STAGED_STRIDE;
@@ -154,7 +175,7 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
                      chunk.groups * format->group, staged);
       if (is_quantised(format)) summarise_groups(format, staged, chunk.groups, chunk.summaries + row * ROW_GROUPS);
     }
-    rows == 1 ? multiply_one_row(format, &chunk, panels) : multiply_rows(format, &chunk, panels, tile);
+    rows == 1 ? multiply_one_row(format, &chunk, panels) : multiply_rows(op, &chunk, batch, tile, &later);
   }
   for (int64_t panel = 0; panel < panels; panel++) {
     float(*sums)[PANEL] = chunk.sums[panel];

@@ -25,6 +25,8 @@ INLINE float float_of(uint32_t bits) { return (float_bits){.bits = bits}.value; 
 #include "isa/avx512.h"
 #elif defined(KVPASS_AVX2)
 #include "isa/avx2.h"
+#elif defined(KVPASS_NEON)
+#include "isa/neon.h"
 #else
 #include "isa/portable.h"
 #endif
@@ -44,18 +46,23 @@ INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
 INLINE vec choose(uvec mask, vec yes, vec no) { return (vec)(((uvec)yes & mask) | ((uvec)no & ~mask)); }
 
+typedef float quad __attribute__((vector_size(16)));
+typedef union {
+  vec whole;
+  quad parts[LANES / 4];
+} quads;
+
 INLINE float sum_lanes(vec value) {
-  UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
-    UNROLL for (int lane = 0; lane < half; lane++) value[lane] += value[lane + half];
-  }
-  return value[0];
+  quads all = {value};
+  EACH(at, LANES / 4 - 1) all.parts[0] += all.parts[at + 1];
+  return (all.parts[0][0] + all.parts[0][2]) + (all.parts[0][1] + all.parts[0][3]);
 }
 
 INLINE float max_lanes(vec value) {
   UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
-    UNROLL for (int lane = 0; lane < half; lane++) {
-      value[lane] = value[lane] > value[lane + half] ? value[lane] : value[lane + half];
-    }
+    vec turned;
+    EACH(lane, LANES) turned[lane] = value[lane ^ half];
+    value = maximum(value, turned);
   }
   return value[0];
 }

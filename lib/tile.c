@@ -5,19 +5,14 @@
 #define HALF (PANEL / 2)
 #define MAX_PAIRS (HALF / LANES)
 #define CHUNK_DEPTH 192
-
-// What to ask memory for, and how far that moves on with each row of a panel.
-struct prefetch {
-  const char *at;
-  int64_t step;
-};
+#define STRIP (64 / LATER_STEP)
 
 // A pair is the two vectors at columns c and c + 16. This takes `pairs` of them from `first_column` on.
 // Few rows leave too few independent sums to hide the latency of an FMA, so they take `chains` of them.
 INLINE void multiply_columns(const int rows, const int pairs, const int chains, int first_column,
                              const float *staged, const enum element type, const char *panel,
                              int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride,
-                             int accumulate, struct prefetch ahead) {
+                             int accumulate, struct prefetch ahead, struct prefetch later) {
   vec totals[2][TILE_ROWS][MAX_PAIRS][2];
 #define EACH_TOTAL                                    \
   UNROLL for (int row = 0; row < rows; row++)         \
@@ -39,11 +34,11 @@ INLINE void multiply_columns(const int rows, const int pairs, const int chains, 
     staged++, panel += panel_stride, ahead.at += ahead.step;                          \
   }
   EACH_TOTAL totals[0][row][pair][half] = totals[1][row][pair][half] = (vec){0};
-  for (; chains == 2 && depth >= 2; depth -= 2) {
-    STEP(0)
-    STEP(1)
+  for (; depth >= STRIP; depth -= STRIP, later.at += STRIP * later.step) {
+    __builtin_prefetch(later.at, 0, 2);
+    EACH(at, STRIP) STEP(at % chains)
   }
-  _Pragma("GCC unroll 2") for (; depth > 0; depth--) STEP(0)
+  for (; depth > 0; depth--) STEP(0)
   if (chains == 2) EACH_TOTAL totals[0][row][pair][half] += totals[1][row][pair][half];
   if (accumulate) EACH_TOTAL totals[0][row][pair][half] += load(SUM);
   EACH_TOTAL store(SUM, totals[0][row][pair][half]);
@@ -54,21 +49,21 @@ INLINE int passes_over_panel(int64_t rows) { return rows * MAX_PAIRS <= TILE_ROW
 // The passes over the panel share what is `ahead`. Without that, each looks a fixed way ahead of itself.
 INLINE void multiply_rows(const int rows, const float *staged, const enum element type, const char *panel,
                           int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride,
-                          int accumulate, struct prefetch ahead) {
+                          int accumulate, struct prefetch ahead, struct prefetch later) {
   const int passes = passes_over_panel(rows), pairs = MAX_PAIRS / passes;
   const int chains = rows * pairs <= TILE_ROWS / 3 ? 2 : 1;
   for (int pass = 0; pass < passes; pass++) {
     struct prefetch own = {panel + FAR_BYTES, panel_stride};
     if (ahead.at) own = (struct prefetch){ahead.at + pass * depth * ahead.step / passes, ahead.step / passes};
     multiply_columns(rows, pairs, chains, pass * pairs * LANES, staged, type, panel, panel_stride, depth, sums,
-                     sums_stride, accumulate, own);
+                     sums_stride, accumulate, own, later);
   }
 }
 
 // Row count and type become constants, so that each combination keeps its sums in registers.
 #define FOR_TYPE(rows, constant)                                                                             \
   if (type == constant) {                                                                                    \
-    multiply_rows(rows, staged, constant, panel, panel_stride, depth, sums, sums_stride, accumulate, ahead); \
+    multiply_rows(rows, staged, constant, panel, panel_stride, depth, sums, sums_stride, accumulate, ahead, later); \
   }
 #define FOR_ROWS(count)                                                                      \
   case count:                                                                                \
@@ -76,7 +71,8 @@ INLINE void multiply_rows(const int rows, const float *staged, const enum elemen
     FOR_TYPE(count, INT8) break;
 
 static void multiply(int64_t rows, const float *staged, enum element type, const char *panel, int64_t panel_stride,
-                     int64_t depth, float *sums, int64_t sums_stride, int accumulate, struct prefetch ahead) {
+                     int64_t depth, float *sums, int64_t sums_stride, int accumulate, struct prefetch ahead,
+                     struct prefetch later) {
   switch (rows) {
     FOR_ROWS(1) FOR_ROWS(2) FOR_ROWS(3) FOR_ROWS(4)
 #if TILE_ROWS >= 6
@@ -89,8 +85,10 @@ static void multiply(int64_t rows, const float *staged, enum element type, const
 }
 
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
-                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate) {
-  multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, (struct prefetch){0});
+                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate,
+                   struct prefetch later) {
+  later.at = later.at ? later.at : panel;
+  multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, NOTHING, later);
 }
 
 INLINE void multiply_typed_pieces(const enum element type, const struct piece *pieces, const float *staged,
@@ -116,7 +114,7 @@ INLINE void multiply_typed_pieces(const enum element type, const struct piece *p
 
 void multiply_pieces(enum element type, const struct piece *pieces, const float *staged, int64_t depth) {
   if (STREAMS == 1) {
-    multiply_tile(1, staged, type, pieces->weight, PANEL * size_of(type), depth, pieces->sums, PANEL, 1);
+    multiply_tile(1, staged, type, pieces->weight, PANEL * size_of(type), depth, pieces->sums, PANEL, 1, NOTHING);
     return;
   }
   if (type == F32) multiply_typed_pieces(F32, pieces, staged, depth);
@@ -130,7 +128,7 @@ void multiply_stream(int64_t rows, const float *staged, enum element type, const
                      float *sums) {
   int64_t stride = PANEL * size_of(type), tiles = ceil_div(rows, TILE_ROWS), step = stride / tiles;
   if (tiles == 1 && passes_over_panel(rows) == 1) {
-    multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, 1);
+    multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, 1, NOTHING);
     return;
   }
   for (int64_t start = 0; start < depth; start += CHUNK_DEPTH, panel += CHUNK_DEPTH * stride) {
@@ -139,7 +137,7 @@ void multiply_stream(int64_t rows, const float *staged, enum element type, const
       struct share own = part_of(rows, tile, tiles);
       struct prefetch ahead = {panel + CHUNK_DEPTH * stride + tile * count * step, step};
       multiply(own.end - own.first, staged + own.first * STAGED_STRIDE + start, type, panel, stride, count,
-               sums + own.first * PANEL, PANEL, 1, ahead);
+               sums + own.first * PANEL, PANEL, 1, ahead, (struct prefetch){panel, 0});
     }
   }
 }

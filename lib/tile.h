@@ -9,10 +9,19 @@
 #define STAGED_DEPTH MAX_HEAD_WIDTH
 #define STAGED_STRIDE (STAGED_DEPTH + 16)
 
+// Memory to ask for during a product, and how far that moves on with each row of a panel.
+struct prefetch {
+  const char *at;
+  int64_t step;
+};
+#define NOTHING ((struct prefetch){0})
+
 // sums[row][0..PANEL) = (or +=) staged[row][0..depth) x panel[0..depth)[0..PANEL), for 1 to TILE_ROWS rows.
-// `panel_stride` is in bytes, `sums_stride` in floats.
+// `panel_stride` is in bytes, `sums_stride` in floats. `later` is what the caller will need, at most LATER_STEP a row.
+#define LATER_STEP 16
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
-                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate);
+                   int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate,
+                   struct prefetch later);
 
 // The same, adding, for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
 #define STREAM_ROWS 12
@@ -21,7 +30,7 @@ void multiply_stream(int64_t rows, const float *staged, enum element type, const
 
 // How far ahead of one stream, and of each of several, memory is asked for.
 #define FAR_BYTES 4096
-#define NEAR_BYTES 384
+#define NEAR_BYTES 256
 
 // A run of one panel's rows, or of its groups, from number `first` on.
 struct piece {

@@ -3,7 +3,7 @@
 
 #define LANES 16
 #define TILE_ROWS 12
-#define STREAMS 1
+#define STREAMS 2
 #define MULTIPLIES_PAIRS 1
 
 typedef float vec __attribute__((vector_size(4 * LANES)));

@@ -1,7 +1,6 @@
 """Which of kvpass's tools this host has. One that only runs artifacts lacks most of them."""
 
 import platform
-from importlib import metadata
 
 from kvpass.errors import KVPassError
 
@@ -9,7 +8,9 @@ _FOR_EXPORTING = ("torch", "torch-mlir", "transformers", "iree-base-compiler")
 _FOR_RUNNING = {"tokenizers": "~=0.23.1", "jinja2": ">=3.1.6", "safetensors": ">=0.8"}
 
 
-def _version(package: str) -> str | None:
+def version_of(package: str) -> str | None:
+    from importlib import metadata  # here, as it would add a twentieth to the start of `generate`
+
     try:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
@@ -18,7 +19,7 @@ def _version(package: str) -> str | None:
 
 def describe_versions() -> str:
     packages = ("kvpass", "iree-base-runtime", *reversed(_FOR_EXPORTING))
-    lines = [f"{package} {_version(package) or '(not installed)'}" for package in packages]
+    lines = [f"{package} {version_of(package) or '(not installed)'}" for package in packages]
     return "\n".join([*lines, f"Python {platform.python_version()} on {platform.machine()}"])
 
 
@@ -33,5 +34,5 @@ def lacking(package: str) -> str:
 
 
 def check_can_export() -> None:
-    if missing := [package for package in _FOR_EXPORTING if _version(package) is None]:
+    if missing := [package for package in _FOR_EXPORTING if version_of(package) is None]:
         raise KVPassError(f"{lacking(missing[0])}, or export the model elsewhere and copy the artifact here")

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import struct
 import subprocess
 from pathlib import Path
 
@@ -8,41 +9,98 @@ import pytest
 
 from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.targets.cpu.architectures import find_architecture
+from support.arm import CROSS_COMPILER, EMULATOR, require_emulator
 from support.sanitizers import IS_SANITIZED
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / ("sanitized" if IS_SANITIZED else "test")
+NATIVE = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"]}.get(host_machine(), [])
+EMULATED = [] if IS_SANITIZED or "neon" in NATIVE else [pytest.param("emulated neon", marks=pytest.mark.full)]
 _OFFSET = 64
 
 
-@pytest.fixture(
-    scope="session", params=["portable", *(["avx2", "avx512"] if host_machine() == "x86_64" else [])]
-)
-def run_kernel(request):
-    """Calls a kernel of one instruction set once for each workgroup, last first."""
-    if missing := set(find_architecture(request.param).features) - host_cpu_features():
-        pytest.skip(f"this CPU lacks {', '.join(sorted(missing))}")
-    sanitizing = ["-DKVPASS_SANITIZE=ON", "-DCMAKE_C_COMPILER=gcc"] * IS_SANITIZED
+def _build(folder, name, *options):
     for arguments in (
-        ["-S", ROOT, "-B", BUILD, "-DKVPASS_TESTING=ON", *sanitizing],
-        ["--build", BUILD, "--target", request.param],
+        ["-S", ROOT, "-B", folder, "-DKVPASS_TESTING=ON", *options],
+        ["--build", folder, "--target", name],
     ):
         subprocess.run(
             ["cmake", *arguments], check=True, capture_output=True, env=os.environ | {"LD_PRELOAD": ""}
         )
-    library = ctypes.CDLL(str(BUILD / "lib" / f"lib{request.param}.so"))
+    return folder / "lib" / f"lib{name}.so"
+
+
+def _native(name):
+    if missing := set(find_architecture(name).features) - host_cpu_features():
+        pytest.skip(f"this CPU lacks {', '.join(sorted(missing))}")
+    sanitizing = ["-DKVPASS_SANITIZE=ON", "-DCMAKE_C_COMPILER=gcc"] * IS_SANITIZED
+    library = ctypes.CDLL(str(_build(BUILD, name, *sanitizing)))
+
+    def call(function, arrays, tokens, workgroups, integers, floats):
+        pointers = [
+            word
+            for each in arrays
+            for word in ([0, 0] if each is None else [each.ctypes.data - _OFFSET, _OFFSET])
+        ]
+        for workgroup in reversed(range(workgroups)):
+            words = map(ctypes.c_int64, [*pointers, tokens, workgroup, workgroups, *integers])
+            getattr(library, function)(*words, *map(ctypes.c_float, floats))
+
+    return call
+
+
+def _emulated(request, folder):
+    require_emulator()
+    cross = [
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_C_COMPILER={CROSS_COMPILER}",
+    ]
+    library = _build(folder, "neon", *cross)
+    subprocess.run(
+        [CROSS_COMPILER, "-O1", Path(__file__).with_name("emulated.c"), "-o", folder / "run"], check=True
+    )
+    process = subprocess.Popen(
+        [*EMULATOR, folder / "run", library], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    )
+    request.addfinalizer(process.communicate)
+
+    def call(function, arrays, tokens, workgroups, integers, floats):
+        arrays = [np.empty(0, np.uint8) if each is None else each for each in arrays]
+        words = [
+            *(word for each in arrays for word in (each.nbytes, 0)),
+            tokens,
+            workgroups,
+            workgroups,
+            *integers,
+        ]
+        head = struct.pack(
+            "<32s57q3f", function.encode(), len(arrays), *(words + [0] * 56)[:56], *[*floats, 0, 0, 0][:3]
+        )
+        process.stdin.writelines([head, *(each.data for each in arrays)])
+        process.stdin.flush()
+        for each in arrays:
+            assert process.stdout.readinto(each.data) == each.nbytes, "the kernel crashed"
+
+    return call
+
+
+@pytest.fixture(scope="session", params=["portable", *NATIVE, *EMULATED])
+def run_kernel(request, tmp_path_factory):
+    """Calls a kernel of one instruction set once for each workgroup, last first."""
+    is_emulated = request.param.startswith("emulated")
+    call = _emulated(request, tmp_path_factory.mktemp("neon")) if is_emulated else _native(request.param)
 
     def run(kernel, buffers, constants, tokens, workgroups):
-        pointers = []
-        for name in kernel.buffers:
-            array = buffers.get(name)
-            assert array is None or (isinstance(array, np.ndarray) and array.flags.c_contiguous)
-            pointers += [0, 0] if array is None else [array.ctypes.data - _OFFSET, _OFFSET]
-        integers = [int(constants[name]) for name in kernel.integers]
-        floats = [ctypes.c_float(constants[name]) for name in kernel.floats]
-        for workgroup in reversed(range(workgroups)):
-            getattr(library, kernel.name)(
-                *map(ctypes.c_int64, [*pointers, tokens, workgroup, workgroups, *integers]), *floats
-            )
+        arrays = [buffers.get(name) for name in kernel.buffers]
+        assert all(
+            each is None or (isinstance(each, np.ndarray) and each.flags.c_contiguous) for each in arrays
+        )
+        integers, floats = (
+            [int(constants[name]) for name in kernel.integers],
+            [constants[name] for name in kernel.floats],
+        )
+        call(kernel.name, arrays, tokens, workgroups, integers, floats)
 
+    run.copies_buffers = is_emulated
     return run

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from kvpass.planning.cache import stored_width
-from kvpass.targets.kernels.abi import ATTEND, CACHE_ELEMENTS, MAX_HEAD_WIDTH, WRITE_CACHE
+from kvpass.targets.kernels.abi import ATTEND, CACHE_ELEMENTS, KEY_PARTS, MAX_HEAD_WIDTH, WRITE_CACHE
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
 LOWEST = torch.finfo(torch.float32).min
@@ -20,6 +20,7 @@ SETTINGS = {
     "token_parts": 1,
     "ring": False,
     "latent": False,
+    "parts": KEY_PARTS,
     "epsilon": 1e-3,
     "window": 0,
     "has_slopes": False,
@@ -77,6 +78,7 @@ class Layer:
             "cache": self.cache,
             "out": out,
             "lse": lse,
+            "partials": unwritten(self.query_heads, 1 + self.parts * (self.value_width + 2)),
         }
         for kernel in (WRITE_CACHE, ATTEND):
             self.run(kernel, buffers, self.constants, tokens, workgroups)
@@ -91,7 +93,7 @@ class Layer:
         turned = torch.cat([-rotated[..., half:], rotated[..., :half]], -1)
         return torch.cat([rotated * cos[:, None] + turned * sin[:, None], rest], -1)
 
-    def check(self, slots, indices, workgroups):
+    def check(self, slots, indices, workgroups, is_only_stored=False):
         tokens = len(slots)
         query, key = (
             torch.randn(tokens, heads, self.key_width) for heads in (self.query_heads, self.kv_heads)
@@ -108,6 +110,8 @@ class Layer:
         value = key[..., : self.value_width] if self.latent else as_cached(value, self.dtype)
         for token, place in enumerate(zip(slots, indices, strict=True)):
             self.held[place] = [each[token].double()[self.head_map] for each in (key, value)]
+        if is_only_stored:
+            return
         # A key that is computed first may round the other way, which moves it by one step.
         is_exact = self.dtype == torch.float32 or not (self.has_norm or self.rotary_width)
         step = 1 / 127 if self.dtype == torch.int8 else torch.finfo(self.dtype).eps
@@ -183,6 +187,30 @@ def test_rings_through_several_laps(run_kernel, dtype):
             count = pick([1, slack + 1, slack // 2 + 1])
             layer.check([0] * count, list(range(length, length + count)), 7)
             length += count
+
+
+@pytest.mark.parametrize("dtype", ["f32", "int8"])
+def test_one_token_divides_its_keys(run_kernel, dtype):
+    torch.manual_seed(0)
+    pick = random.Random(0).choice
+    for window, parts, heads in [(0, 1, [0] * 13), (0, 2, [0, 0, 1]), (290, 1, [0, 1]), (700, 2, [0])]:
+        flags = {name: pick([False, True]) for name in ("latent", "has_slopes", "has_sinks")}
+        shares = {
+            "capacity": -(-((window or 1200) + 15) // parts),
+            "token_part": parts - 1,
+            "token_parts": parts,
+        }
+        layer, length = Layer(run_kernel, dtype, heads, ring=window > 0, window=window, **flags, **shares), 0
+        for end in (255, 256, 300, 607, 1199):
+            for start in range(length, end, 16):
+                layer.check(
+                    [0] * min(16, end - start),
+                    list(range(start, min(start + 16, end))),
+                    1,
+                    is_only_stored=True,
+                )
+            layer.check([0], [end], pick([1, 5, 14]))
+            length = end + 1
 
 
 def test_the_widest_head(run_kernel):

@@ -60,6 +60,8 @@ def test_odd_shapes(run_kernel, dtype):
 
 def test_only_the_chosen_experts_are_read(run_kernel):
     """The others lie in pages that cannot be read."""
+    if run_kernel.copies_buffers:
+        pytest.skip("the emulator is sent whole buffers")
     torch.manual_seed(0)
     check_experts(
         run_kernel, "bf16", torch.tensor([[6, 2]]), 8, mmap.PAGESIZE // 64, 32, True, True, hide=True

@@ -4,9 +4,9 @@
 // CHECK-LABEL: func.func @layer
 // Q, K and V are one projection.
 // CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x16xf32>
-// CHECK: %[[CACHE:[^ ]*]] = flow.dispatch @kernels::@write_cache_{{.*}} -> %cache.0
-// CHECK-NEXT: util.global.store %[[CACHE]], @cache.0
-// CHECK: flow.dispatch @kernels::@attend_{{.*}}%[[CACHE]]
+// CHECK: %[[WRITTEN:[^ :]*]]:2 = flow.dispatch @kernels::@write_cache_{{.*}} -> (tensor<132xf32>, %cache.0)
+// CHECK: util.global.store %[[WRITTEN]]#1, @cache.0
+// CHECK: flow.dispatch @kernels::@attend_{{.*}}%[[WRITTEN]]#1
 // The residuals and the activation fuse into the four other projections.
 // CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
 // CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x5xf32>

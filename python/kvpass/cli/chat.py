@@ -11,8 +11,7 @@ from kvpass.cli.running import (
     add_hardware_arguments,
     add_model_argument,
     add_sampling_arguments,
-    artifact_of,
-    hardware_keywords,
+    load_model,
     print_tokens,
     sampling_keywords,
 )
@@ -54,7 +53,7 @@ def _turns() -> Iterator[str]:
 def run(arguments: argparse.Namespace) -> int:
     sampler = Sampler(**sampling_keywords(arguments))
     max_tokens = whole_number(arguments.max_tokens, "--max-tokens", 1)
-    with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
+    with load_model(arguments) as model:
         chat = Chat(model.new_sequence(sink_tokens=arguments.sink_tokens), sampler, arguments.system)
         for text in _turns():
             statistics = print_tokens(chat.answer(text, max_tokens))

@@ -4,7 +4,6 @@ import argparse
 import logging
 from pathlib import Path
 
-import kvpass
 from kvpass.artifact.manifest import is_artifact
 from kvpass.cli.export import add_export_options
 from kvpass.cli.prompts_file import answer_requests, read_requests
@@ -12,8 +11,7 @@ from kvpass.cli.running import (
     add_hardware_arguments,
     add_model_argument,
     add_sampling_arguments,
-    artifact_of,
-    hardware_keywords,
+    load_model,
     print_tokens,
     sampling_keywords,
 )
@@ -50,7 +48,7 @@ def _draft_of(arguments: argparse.Namespace) -> Path:
 
 
 def _answer_one(arguments: argparse.Namespace) -> None:
-    with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
+    with load_model(arguments, expects_text=not arguments.prompt_ids) as model:
         tokens = model.generate(
             arguments.prompt_ids or arguments.prompt,
             max_tokens=arguments.max_tokens,
@@ -74,7 +72,7 @@ def _answer_many(arguments: argparse.Namespace) -> None:
         raise KVPassError(f"--{given[0].replace('_', '-')} is for one prompt, not for --prompts")
     requests = read_requests(arguments.prompts)
     defaults = {"max_tokens": arguments.max_tokens, **sampling_keywords(arguments)}
-    with kvpass.load(artifact_of(arguments), **hardware_keywords(arguments)) as model:
+    with load_model(arguments) as model:
         answer_requests(model, requests, defaults, arguments.raw)
 
 

@@ -1,5 +1,7 @@
 """`kvpass COMMAND ...`: dispatches to the file of that name."""
 
+import atexit
+import gc
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -50,6 +52,12 @@ def make_parser() -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if (
+        argv is None
+    ):  # the process is ours, and the collector would walk torch's million objects again and again
+        gc.set_threshold(1_000_000)
+        atexit.register(gc.freeze)
+
     def run() -> int:
         arguments = make_parser().parse_args(argv)
         status: int = arguments.run(arguments)

@@ -3,13 +3,13 @@
 import argparse
 import time
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from kvpass.cli.export import export_keywords
 from kvpass.cli.revision import add_revision_argument
 from kvpass.exporter.find_artifact import find_artifact
 from kvpass.runtime.generation import Token
+from kvpass.runtime.model import Model
 
 SAMPLING = ("temperature", "top_k", "top_p", "seed")
 
@@ -51,9 +51,10 @@ def hardware_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     return {"threads": arguments.threads, "device": arguments.device}
 
 
-def artifact_of(arguments: argparse.Namespace) -> Path:
+def load_model(arguments: argparse.Namespace, *, expects_text: bool = True) -> Model:
     revision = {} if arguments.revision is None else {"revision": arguments.revision}
-    return find_artifact(arguments.model, **revision, **export_keywords(arguments))
+    folder = find_artifact(arguments.model, **revision, **export_keywords(arguments))
+    return Model(folder, arguments.threads, arguments.device or [], expects_text)
 
 
 def print_tokens(tokens: Iterator[Token], *, as_ids: bool = False) -> str:

@@ -4,11 +4,11 @@ import hashlib
 import json
 from dataclasses import asdict, dataclass
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import kvpass
+from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.planning.quantisation import WEIGHT_TYPES
 from kvpass.targets.choice import Hardware
@@ -44,7 +44,7 @@ class ExportOptions:
 
 
 def tool_versions() -> dict[str, str]:
-    return {tool: metadata.version(tool) for tool in _TOOLS}
+    return {tool: version_of(tool) or "" for tool in _TOOLS}
 
 
 @cache

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as rt
 import numpy as np
 
 from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.integrity import check_files, export_command, way_to_a_module
+from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
 from kvpass.errors import KVPassError, one_line

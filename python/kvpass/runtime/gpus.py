@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from iree.runtime._binding import create_hal_driver
-
+from kvpass.artifact.iree_runtime import rt
 from kvpass.errors import KVPassError, one_line
 
 _NEEDS = {
@@ -55,7 +54,7 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
             f"the artifact is for {target}, so --device must be like {target}://0, not {wrong[0]!r}"
         )
     try:
-        driver = create_hal_driver(target)
+        driver = rt.create_hal_driver(target)
         uris = uris or _default_uris(target, driver, count)
     except (RuntimeError, ValueError) as error:
         raise KVPassError(

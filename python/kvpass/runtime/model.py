@@ -4,6 +4,7 @@ import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -42,9 +43,13 @@ def _close(engine: Engine, lock: AbstractContextManager[Any], process: int) -> N
 class Model:
     """A loaded artifact. Calls from several threads take turns."""
 
-    def __init__(self, folder: Path, threads: int | None, uris: list[str]) -> None:
+    def __init__(
+        self, folder: Path, threads: int | None, uris: list[str], expects_text: bool = False
+    ) -> None:
         self._folder, self._threads, self._uris = folder, threads, uris
-        with reading(folder) as self._manifest:
+        with reading(folder) as self._manifest, ThreadPoolExecutor(1) as beside:
+            if expects_text:  # while the weights are checked; a fault is met again at the first use
+                beside.submit(lambda: self._tokenizer.render_chat([{"role": "user", "content": ""}]))
             self._engine = Engine(folder, self._manifest, threads, uris)
         self._interface = self._manifest.interface
         self._lock, self._process = threading.RLock(), os.getpid()

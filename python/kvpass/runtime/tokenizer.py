@@ -1,6 +1,7 @@
 """Text to tokens and back, from the artifact's own files and without transformers."""
 
 import logging
+from codecs import BOM_UTF8
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
@@ -25,8 +26,8 @@ class Tokenizer:
             if TOKENIZER_FILE in manifest.files:
                 import tokenizers  # here, so that a host without it can still run token ids
 
-                self._backend = tokenizers.Tokenizer.from_str(
-                    (folder / TOKENIZER_FILE).read_text(encoding="utf-8-sig")
+                self._backend = tokenizers.Tokenizer.from_buffer(
+                    (folder / TOKENIZER_FILE).read_bytes().removeprefix(BOM_UTF8)
                 )
                 self._backend.no_truncation()
                 self._backend.no_padding()

@@ -6,11 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import iree.runtime as rt
-from iree.runtime._binding import create_hal_driver
-from iree.runtime.flags import parse_flags
-
 from kvpass.artifact.host import host_cores
+from kvpass.artifact.iree_runtime import rt
 from kvpass.runtime.arguments import whole_number
 
 MAX_THREADS_PER_DEVICE = 255  # IREE counts a dispatch's workers in one byte
@@ -40,8 +37,8 @@ class Workers:
             before = _thread_ids()
             for device in range(devices):
                 own = max(total // devices + (device < total % devices), 1)
-                parse_flags(f"--task_topology_group_count={own}", f"--task_worker_spin_us={spin}")
-                self.devices.append(create_hal_driver("local-task").create_default_device())
+                rt.parse_flags(f"--task_topology_group_count={own}", f"--task_worker_spin_us={spin}")
+                self.devices.append(rt.create_hal_driver("local-task").create_default_device())
             self._new_threads = sorted(_thread_ids() - before)
 
     def pin(self) -> None:

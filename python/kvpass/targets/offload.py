@@ -54,7 +54,7 @@ class OffloadToKernels:
 
     def run(self, module: ir.Operation) -> None:
         hardware = find_hardware(self.target, self.arch)
-        calls = KernelCalls(None if isinstance(hardware, Gpu) else "workers", self.packer())
+        calls = KernelCalls(not isinstance(hardware, Gpu), self.packer())
         blocks = sum(offload_attention(op, calls) for op in attention_ops(module))
         projections = 0
         for function in functions(module):

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Self
 
 import numpy as np
-from iree.runtime import ParameterIndex
+
+from kvpass.artifact.iree_runtime import rt
 
 
 class ArchiveWriter:
@@ -13,7 +14,7 @@ class ArchiveWriter:
 
     def __init__(self, path: Path, sizes: Mapping[str, int]) -> None:
         zeros = np.zeros(max(sizes.values(), default=0), np.uint8)  # never written, so it takes no memory
-        layout = ParameterIndex()
+        layout = rt.ParameterIndex()
         for key, size in sizes.items():
             layout.add_buffer(key, zeros[:size])
         path.touch()  # IREE would create it unreadable to other users

@@ -24,6 +24,7 @@ class Architecture:
     def flags(self) -> list[str]:
         flags = [
             "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={self.machine}-unknown-unknown-eabi-elf",
             f"--iree-llvmcpu-target-cpu={self.llvm_cpu}",
             "--iree-llvmcpu-debug-symbols=false",
         ]
@@ -34,6 +35,10 @@ class Architecture:
     @property
     def executable_format(self) -> str:
         return f"embedded-elf-{'arm_64' if self.machine == 'aarch64' else self.machine}"
+
+    @property
+    def can_round_activations(self) -> bool:
+        return "avx2" in self.features
 
     @property
     def object_name(self) -> str:
@@ -51,9 +56,10 @@ def find_architecture(name: str | None) -> Architecture:
     best_first = [
         Architecture("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
         Architecture("avx2", "x86_64", "x86-64-v3", _X86_64_V3),
+        Architecture("neon", "aarch64", "generic", ("fp", "asimd")),
         Architecture("portable", host_machine(), "generic", ()),
     ]
-    choices = {each.name: each for each in best_first if each.machine == host_machine()}
+    choices = {each.name: each for each in best_first if each.machine in (host_machine(), "aarch64")}
     if name is None:
         return next(each for each in choices.values() if host_cpu_features().issuperset(each.features))
     if name not in choices:

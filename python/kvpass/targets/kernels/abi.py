@@ -6,6 +6,7 @@ from enum import IntEnum
 ROUNDS = 7
 PANEL = 32
 MAX_HEAD_WIDTH = 576
+KEY_PARTS = 8
 
 
 class Element(IntEnum):
@@ -63,10 +64,10 @@ class Kernel:
 
 
 _WEIGHT = [field.name for field in fields(WeightFormat)]
-_HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache"]
+_HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache", "partials"]
 _HEAD_INTEGERS = [
     *("query_heads", "kv_heads", "key_width", "value_width", "has_norm", "rotary_width"),
-    *("cache_type", "slot_count", "capacity", "token_part", "token_parts", "ring", "latent"),
+    *("cache_type", "slot_count", "capacity", "token_part", "token_parts", "ring", "latent", "parts"),
 ]
 
 LINEAR = Kernel(

@@ -1,6 +1,6 @@
 """Calls the kernels from a module."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -40,9 +40,8 @@ class Entry:
 class KernelCalls:
     """Builds dispatches, and lists the entries of the one executable that they all refer to."""
 
-    def __init__(self, workload: str | None, packer: WeightPacker) -> None:
-        """`workload` names the global that workgroups are counted from; None is the token count."""
-        self._workload, self.packer = workload, packer
+    def __init__(self, is_cpu: bool, packer: WeightPacker) -> None:
+        self.is_cpu, self.packer = is_cpu, packer
         self.entries: dict[str, Entry] = {}
         self.weight_bytes = 0  # that the projections read for one token
 
@@ -53,47 +52,38 @@ class KernelCalls:
         inputs: Mapping[str, ir.Value | None],
         constants: Mapping[str, float],
         outputs: Mapping[str, TensorType],
+        changed: Sequence[str] = (),
     ) -> list[ir.Value]:
-        """The first input has a row per token, and so has each output."""
-        types = [output.as_builtin() for output in outputs.values()]
-        results = self._dispatch(builder, kernel, inputs, constants, list(outputs), types, tied=-1).results
-        return list(map(builder.from_builtin, results, outputs.values()))
-
-    def update(
-        self,
-        builder: Builder,
-        kernel: Kernel,
-        inputs: Mapping[str, ir.Value | None],
-        constants: Mapping[str, float],
-        updated: str,
-    ) -> ir.Value:
-        """Calls a kernel that changes one of its inputs in place."""
+        """Gives the outputs, then the inputs `changed` in place. The first input has a row per token."""
         bound = {name: value for name, value in inputs.items() if value is not None}
-        tied = list(bound).index(updated)
-        return self._dispatch(builder, kernel, bound, constants, [], [bound[updated].type], tied).result
+        bound = {
+            name: builder.to_builtin(value) if is_tensor(value) else value for name, value in bound.items()
+        }
+        made = {name: output.as_builtin() for name, output in outputs.items()}
+        results = list(self._dispatch(builder, kernel, bound, constants, made, changed).results)
+        return [*map(builder.from_builtin, results, outputs.values()), *results[len(outputs) :]]
 
     def _dispatch(
         self,
         builder: Builder,
         kernel: Kernel,
-        inputs: Mapping[str, ir.Value | None],
+        bound: Mapping[str, ir.Value],
         constants: Mapping[str, float],
-        output_names: list[str],
-        types: list[ir.Type],
-        tied: int,
+        made: Mapping[str, ir.Type],
+        changed: Sequence[str],
     ) -> ir.Operation:
-        bound = {name: value for name, value in inputs.items() if value is not None}
-        arguments = [builder.to_builtin(value) if is_tensor(value) else value for value in bound.values()]
+        arguments, types = list(bound.values()), [*made.values(), *(bound[name].type for name in changed)]
+        tied = [-1] * len(made) + [list(bound).index(name) for name in changed]
         (tokens,) = builder.dynamic_sizes(arguments[0]) or [builder.index(prod(arguments[0].type.shape[:-1]))]
         index = ir.IndexType.get()
         workload = tokens
-        if self._workload:
-            symbol = {"global": ir.FlatSymbolRefAttr.get(self._workload)}
+        if self.is_cpu:  # its workgroups are counted from its workers
+            symbol = {"global": ir.FlatSymbolRefAttr.get("workers")}
             workload = builder.create("util.global.load", [index], [], symbol).result
         argument_sizes = [tokens for argument in arguments if not argument.type.has_static_shape]
         result_sizes = [tokens for result in types if not result.has_static_shape]
         groups = [[workload], [*arguments, tokens], argument_sizes, result_sizes]
-        tensors = zip([*bound, *output_names], [*(each.type for each in arguments), *types], strict=False)
+        tensors = zip([*bound, *made], [*(each.type for each in arguments), *types], strict=False)
         entry = self._entry(kernel, {name: Binding.of(each) for name, each in tensors}, constants)
         if kernel in (LINEAR, EXPERT_LINEAR):
             chosen = constants.get("choices", 1) / constants.get("matrices", 1)
@@ -101,7 +91,7 @@ class KernelCalls:
         attributes = {
             "entry_points": [ir.SymbolRefAttr.get([EXECUTABLE, entry.name])],
             "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(group) for group in groups]),
-            "tied_operands": [ir.IntegerAttr.get(index, tied)] * len(types),
+            "tied_operands": [ir.IntegerAttr.get(index, each) for each in tied],
             "stream.affinity": affinity(builder.device),
         }
         return builder.create(

@@ -10,7 +10,7 @@ from kvpass.ir.parameters import are_quantised_alike
 from kvpass.ir.symbols import declare_cache, load_global, store_global
 from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, shape_of, type_of
 from kvpass.targets.kernels import abi
-from kvpass.targets.kernels.abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH, NormKind
+from kvpass.targets.kernels.abi import CACHE_ELEMENTS, KEY_PARTS, MAX_HEAD_WIDTH, NormKind
 from kvpass.targets.kernels.dispatch import KernelCalls
 from kvpass.targets.kernels.offload_linear import fits_kernel
 from kvpass.targets.kernels.packing import biases_of, weight_of
@@ -85,10 +85,14 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         "slot_count": cache.slots,
         "capacity": cache.capacity,
         "ring": cache.ring,
+        "parts": KEY_PARTS if calls.is_cpu else 1,
         "epsilon": epsilon,
     }
-    inputs["cache"] = calls.update(builder, abi.WRITE_CACHE, inputs, constants, "cache")
-    store_global(builder, declaration, inputs["cache"])
+    floats = attention.query_heads * (1 + KEY_PARTS * (attention.value_width + 2))
+    scratch = {"partials": TensorType((floats,))} if calls.is_cpu else {}
+    written = calls.call(builder, abi.WRITE_CACHE, inputs, constants, scratch, ["cache"])
+    inputs |= zip([*scratch, "cache"], written, strict=True)
+    store_global(builder, declaration, written[-1])
 
     inputs["head_map"] = builder.integers(attention.head_map)
     inputs["slopes"] = builder.floats(attention.slopes) if attention.slopes else None
@@ -106,7 +110,7 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         name: TensorType((1, DYNAMIC, heads * width))
         for name, width in zip(("out", "lse"), widths, strict=False)
     }
-    rows = calls.call(builder, abi.ATTEND, inputs, constants, outputs)
+    rows = calls.call(builder, abi.ATTEND, inputs, constants, outputs, list(scratch))[: len(outputs)]
     by_token = [
         builder.view(row, (1, DYNAMIC, heads, width)) for row, width in zip(rows, widths, strict=True)
     ]

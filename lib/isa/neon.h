@@ -1,0 +1,25 @@
+// 64-bit Arm: 32 registers of 4 floats.
+#include <arm_neon.h>
+
+#define LANES 4
+#define TILE_ROWS 12
+#define STREAMS 1
+#define MULTIPLIES_PAIRS 0
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+
+INLINE vec load_f16(const uint16_t *from) { return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
+
+INLINE vec load_bf16(const uint16_t *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
+
+INLINE vec load_int8(const char *from) {
+  typedef uint32_t four_bytes __attribute__((aligned(1), may_alias));
+  int16x8_t halves = vmovl_s8(vcreate_s8(*(const four_bytes *)from));
+  return (vec)vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves)));
+}
+
+INLINE uint16_t round_to_f16(float value) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0); }
+
+// Arm's own instructions treat a NaN otherwise.
+INLINE vec maximum(vec a, vec b) { return (vec)vbslq_f32((uint32x4_t)(a > b), (float32x4_t)a, (float32x4_t)b); }
+INLINE vec minimum(vec a, vec b) { return (vec)vbslq_f32((uint32x4_t)(a < b), (float32x4_t)a, (float32x4_t)b); }
