@@ -24,6 +24,9 @@
 // BF16_PAIRS stores a panel's row as columns 0, 16, 1, 17, ...: one load then widens into two vectors
 // with a shift and a mask. FP8 is E4M3.
 enum element { F32, F16, BF16, BF16_PAIRS, INT8, INT4, FP8 };
+// How inputs meet integer weights: as they are, or each group rounded to 16-bit integers, for x86's instructions that
+// multiply pairs of those. FUSED_PAIRS needs VNNI.
+enum products { FLOATS, PAIRS, FUSED_PAIRS };
 enum norm { NO_NORM, RMS_NORM, LAYER_NORM };
 enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 
@@ -34,14 +37,13 @@ enum activation { IDENTITY, SILU, GELU, GELU_TANH, RELU };
 // A weight is scale * (code - zero), and INT4's zeros count sixteenths. A word holds one column's signed codes for
 // consecutive rows: the even ones in its low half, and the odd ones in its high half. If `has_order`, the panels
 // follow a uint32 for each row: the input's column that it meets. Rows that meet none below `depth` are padding.
-// With `rounds_inputs`, a kernel may round each group of its input to 16-bit integers.
 //
 // Other types have a `group` of 1, and `depth` groups.
 #define MIN_GROUP 8
 #define MAX_GROUP 256
 #define WEIGHT_CONSTANTS                                                                                \
   int64_t weight_type, int64_t group, int64_t groups, int64_t scale_type, int64_t has_zeros, int64_t has_order, \
-      int64_t rounds_inputs
+      int64_t products
 
 // out[tokens][width] = activation(norm(input[tokens][depth]) x weight + bias) + residual
 //

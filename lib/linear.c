@@ -80,7 +80,7 @@ INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, 
 struct chunk {
   const char *weight;  // in the batch's first panel
   int64_t groups;
-  int is_last;
+  int is_first, is_last;
   float staged[STREAM_ROWS * STAGED_STRIDE] ALIGNED, sums[MAX_BATCH_PANELS][STREAM_ROWS][PANEL] ALIGNED;
   struct summary summaries[STREAM_ROWS * ROW_GROUPS];
 };
@@ -109,7 +109,7 @@ static void multiply_one_row(const struct format *format, struct chunk *chunk, i
     const char *rest = chunk->weight + panel * panel_bytes(format) + done * bytes;
     const float *staged = chunk->staged + done * format->group;
     if (is_quantised(format)) {
-      multiply_groups(format, 1, staged, chunk->summaries + done, rest, chunk->groups - done, chunk->sums[panel][0]);
+      multiply_groups(format, 1, staged, chunk->summaries + done, rest, chunk->groups - done, chunk->sums[panel][0], NOTHING);
     } else {
       multiply_tile(1, staged, format->type, rest, bytes, chunk->groups - done, chunk->sums[panel][0], PANEL, 1, NOTHING);
     }
@@ -135,11 +135,11 @@ static void multiply_rows(const struct linear *op, struct chunk *chunk, struct s
     float *sums = chunk->sums[panel][0];
     if (chunk->is_last && !tile->is_streamed) prefetch_outputs(op, tile, batch.first + panel);
     if (is_quantised(format)) {
-      multiply_groups(format, tile->rows, chunk->staged, chunk->summaries, weight, chunk->groups, sums);
+      multiply_groups(format, tile->rows, chunk->staged, chunk->summaries, weight, chunk->groups, sums, *later);
     } else if (tile->is_streamed) {
       multiply_stream(tile->rows, chunk->staged, format->type, weight, chunk->groups, sums);
     } else {
-      multiply_tile(tile->rows, chunk->staged, format->type, weight, group_bytes(format), chunk->groups, sums, PANEL, 1, *later);
+      multiply_tile(tile->rows, chunk->staged, format->type, weight, group_bytes(format), chunk->groups, sums, PANEL, !chunk->is_first, *later);
     }
     later->at += later->step * chunk->groups * format->group;
   }
@@ -155,7 +155,8 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
     centres[row] = op->norm == LAYER_NORM ? mean_of(from, op->depth) : 0;
     factors[row] = op->norm == NO_NORM ? 1 : inverse_deviation(from, op->depth, centres[row], op->epsilon);
   }
-  for (int64_t panel = 0; panel < panels; panel++) {
+  int only_adds = rows == 1 || tile->is_streamed || is_quantised(format);
+  for (int64_t panel = 0; only_adds && panel < panels; panel++) {
     for (int64_t row = 0; row < (rows == 1 ? STREAMS : rows); row++) {
       EACH(vector, PANEL / LANES) store(chunk.sums[panel][row] + vector * LANES, splat(0));
     }
@@ -167,7 +168,7 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
   int64_t step = round_up(ceil_div(format->groups, ceil_div(format->groups, longest)), is_quantised(format) ? 1 : LANES);
   for (int64_t start = 0; start < format->groups; start += step) {
     chunk.groups = min(step, format->groups - start);
-    chunk.is_last = start + step >= format->groups;
+    chunk.is_first = start == 0, chunk.is_last = start + step >= format->groups;
     chunk.weight = op->weight + order_bytes(format) + batch.first * panel_bytes(format) + start * group_bytes(format);
     for (int64_t row = 0; row < rows; row++) {
       float *staged = chunk.staged + row * STAGED_STRIDE;

@@ -8,11 +8,12 @@
 struct format {
   enum element type, scale_type;
   int64_t group, groups;
-  int has_zeros, has_order, rounds_inputs;
+  int has_zeros, has_order;
+  enum products products;
 };
 
 #define FORMAT \
-  {weight_type, scale_type, group, groups, has_zeros, has_order, rounds_inputs && MULTIPLIES_PAIRS && weight_type != FP8}
+  {weight_type, scale_type, group, groups, has_zeros, has_order, weight_type == FP8 ? FLOATS : min(products, BEST_PRODUCTS)}
 
 INLINE int is_quantised(const struct format *format) { return format->type >= INT8; }
 INLINE int bits_in(enum element type) { return type == INT4 ? 4 : 8 * size_of(type); }

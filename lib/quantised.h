@@ -13,12 +13,12 @@ struct summary {
   float unit, sum;
 };
 
-// Summarises a staged row. With `rounds_inputs`, each group then starts with its values as 16-bit integers.
+// Summarises a staged row. Unless its products are FLOATS, each group then starts with its values as 16-bit integers.
 void summarise_groups(const struct format *format, float *staged, int64_t groups, struct summary *summaries);
 
 // sums[row][0..PANEL) += staged[row] x `groups` groups of a panel. The rows' summaries lie ROW_GROUPS apart.
 void multiply_groups(const struct format *format, int64_t rows, const float *staged, const struct summary *summaries,
-                     const char *panel, int64_t groups, float *sums);
+                     const char *panel, int64_t groups, float *sums, struct prefetch later);
 
 // The same for the pieces of one row.
 void multiply_group_pieces(const struct format *format, const struct piece *pieces, const float *staged,

@@ -2,7 +2,7 @@
 //
 // A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, the STREAMS in which
 // one token reads the weights, conversions, and `maximum` and `minimum`, which give their second argument if either
-// is NaN. If it MULTIPLIES_PAIRS, it has x86's instruction for the products of 16-bit integers.
+// is NaN. Its BEST_PRODUCTS are the last of `enum products` that it has.
 #ifndef KVPASS_SIMD_H
 #define KVPASS_SIMD_H
 
@@ -95,20 +95,6 @@ INLINE vec load_first(enum element type, const char *from, int64_t count) {
   }
   if (type == INT8) return load_int8(from);
   return type == F32 ? load(from) : type == F16 ? load_f16((const void *)from) : load_bf16((const void *)from);
-}
-
-// total += the products of `inputs`, two 16-bit integers, and code number `at` in each half of each word.
-INLINE void add_pair_products(ivec *total, uvec words, int bits, int at, int32_t inputs) {
-#if MULTIPLIES_PAIRS
-  typedef int16_t halves __attribute__((vector_size(4 * LANES)));
-  typedef uint16_t unsigned_halves __attribute__((vector_size(4 * LANES)));
-  halves codes = (halves)((unsigned_halves)words << (16 - bits - at * bits)) >> (16 - bits);
-  ivec products;
-  // Left to itself, the compiler reorders the additions and runs out of registers.
-  __asm__ volatile("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+v"(*total), "=v"(products) : "v"(codes), "v"(inputs - (ivec){0}));
-#else
-  (void)total, (void)words, (void)bits, (void)at, (void)inputs;
-#endif
 }
 
 INLINE uint16_t round_to_bf16(float value) {

@@ -5,7 +5,6 @@
 #define HALF (PANEL / 2)
 #define MAX_PAIRS (HALF / LANES)
 #define CHUNK_DEPTH 192
-#define STRIP (64 / LATER_STEP)
 
 // A pair is the two vectors at columns c and c + 16. This takes `pairs` of them from `first_column` on.
 // Few rows leave too few independent sums to hide the latency of an FMA, so they take `chains` of them.
@@ -34,11 +33,12 @@ INLINE void multiply_columns(const int rows, const int pairs, const int chains, 
     staged++, panel += panel_stride, ahead.at += ahead.step;                          \
   }
   EACH_TOTAL totals[0][row][pair][half] = totals[1][row][pair][half] = (vec){0};
-  for (; depth >= STRIP; depth -= STRIP, later.at += STRIP * later.step) {
-    __builtin_prefetch(later.at, 0, 2);
-    EACH(at, STRIP) STEP(at % chains)
+  for (; (HAS_SPARE_REGISTERS || chains == 2) && depth >= 2; depth -= 2, later.at += 2 * later.step) {
+    if (HAS_SPARE_REGISTERS) __builtin_prefetch(later.at);
+    STEP(0)
+    STEP(chains - 1)
   }
-  for (; depth > 0; depth--) STEP(0)
+  _Pragma("GCC unroll 2") for (; depth > 0; depth--) STEP(0)
   if (chains == 2) EACH_TOTAL totals[0][row][pair][half] += totals[1][row][pair][half];
   if (accumulate) EACH_TOTAL totals[0][row][pair][half] += load(SUM);
   EACH_TOTAL store(SUM, totals[0][row][pair][half]);
@@ -87,6 +87,7 @@ static void multiply(int64_t rows, const float *staged, enum element type, const
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
                    int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate,
                    struct prefetch later) {
+  for (int64_t at = 0; !HAS_SPARE_REGISTERS && at < depth * later.step; at += 64) __builtin_prefetch(later.at + at);
   later.at = later.at ? later.at : panel;
   multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, NOTHING, later);
 }

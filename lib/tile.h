@@ -9,6 +9,8 @@
 #define STAGED_DEPTH MAX_HEAD_WIDTH
 #define STAGED_STRIDE (STAGED_DEPTH + 16)
 
+#define HAS_SPARE_REGISTERS (TILE_ROWS >= 12)
+
 // Memory to ask for during a product, and how far that moves on with each row of a panel.
 struct prefetch {
   const char *at;
@@ -18,7 +20,7 @@ struct prefetch {
 
 // sums[row][0..PANEL) = (or +=) staged[row][0..depth) x panel[0..depth)[0..PANEL), for 1 to TILE_ROWS rows.
 // `panel_stride` is in bytes, `sums_stride` in floats. `later` is what the caller will need, at most LATER_STEP a row.
-#define LATER_STEP 16
+#define LATER_STEP 32
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
                    int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate,
                    struct prefetch later);

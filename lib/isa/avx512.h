@@ -4,7 +4,7 @@
 #define LANES 16
 #define TILE_ROWS 12
 #define STREAMS 2
-#define MULTIPLIES_PAIRS 1
+#define BEST_PRODUCTS FUSED_PAIRS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 

@@ -2,7 +2,7 @@
 #define LANES 4
 #define TILE_ROWS 4
 #define STREAMS 1
-#define MULTIPLIES_PAIRS 0
+#define BEST_PRODUCTS FLOATS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t lane_words __attribute__((vector_size(4 * LANES)));

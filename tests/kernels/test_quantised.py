@@ -3,9 +3,10 @@ import random
 import pytest
 import torch
 
+from kvpass.artifact.host import host_cpu_features
 from kvpass.ir.packing import arrange, pack
 from kvpass.ir.quantised import Scheme, plain, quantised_matrix
-from kvpass.targets.kernels.abi import EMBEDDING, EXPERT_LINEAR, LINEAR, Activation, NormKind
+from kvpass.targets.kernels.abi import EMBEDDING, EXPERT_LINEAR, LINEAR, Activation, NormKind, Products
 from kvpass.targets.kernels.packing import format_of
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
@@ -34,15 +35,15 @@ def random_matrices(codes, count, width, depth):
     return torch.stack(made)
 
 
-def packed(matrices, rounds_inputs=False):
+def packed(matrices, products=Products.FLOATS):
     arrangement = arrange(matrices)
-    return fenced(pack(matrices, arrangement)), format_of(arrangement.layout, rounds_inputs)
+    return fenced(pack(matrices, arrangement)), format_of(arrangement.layout, products)
 
 
-def assert_product(out, x, weight, rounds_inputs):
+def assert_product(out, x, weight, products):
     """Rounding to 16 bits moves an input by at most 2^-16 of its row's largest."""
     x, weight = x.double(), weight.double()
-    allowed = (x.abs().amax(-1, keepdim=True) * 2**-16 * rounds_inputs + 1e-6 * x.abs()) @ weight.abs().T
+    allowed = (x.abs().amax(-1, keepdim=True) * 2**-16 * bool(products) + 1e-6 * x.abs()) @ weight.abs().T
     assert ((out - x @ weight.T).abs() <= allowed + 1e-5).all()
 
 
@@ -52,27 +53,32 @@ def seeded():
     random.seed(0)
 
 
-@pytest.mark.parametrize("rounds_inputs", [False, True])
+@pytest.mark.parametrize("products", Products)
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
-def test_odd_shapes_groups_and_orders(run_kernel, codes, rounds_inputs):
+def test_odd_shapes_groups_and_orders(run_kernel, codes, products):
+    if products == Products.FUSED_PAIRS and "avx512_vnni" not in host_cpu_features():
+        pytest.skip("this CPU lacks VNNI")
     for tokens in [1] * 8 + [*range(2, 15), 25, 49, 131]:
         depth, width = random.choice([17, 96, 577, 1201]), random.choice([1, 32, 63, 260])
         matrices, x = random_matrices(codes, 1, width, depth), torch.randn(tokens, depth) + 0.5
-        (weight, described), out = packed(matrices, rounds_inputs), unwritten(tokens, width)
+        (weight, described), out = packed(matrices, products), unwritten(tokens, width)
         buffers = {"input": fenced(x), "weight": weight, "out": out}
         constants = UNFUSED | described | {"depth": depth, "width": width}
         run_kernel(LINEAR, buffers, constants, tokens, random.choice([1, 7, 14]))
-        assert_product(as_tensor(out, tokens, width), x, plain(matrices)[0, :width], rounds_inputs)
+        assert_product(as_tensor(out, tokens, width), x, plain(matrices)[0, :width], products)
 
 
 @pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])
-def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, value):
-    parts = {"codes": torch.full((32, 512), -128, dtype=torch.int8), "scales": torch.ones(32, 1)}
-    scheme, groups = Scheme("int8", torch.float32, False), torch.zeros(512, dtype=torch.int64)
-    weight, described = packed(quantised_matrix("", (32, 512), scheme, parts.__getitem__, groups)[None], True)
+@pytest.mark.parametrize(("codes", "code"), [("int8", -128), ("int4", 7)])
+def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, codes, code, value):
+    parts = {"codes": torch.full((32, 512), code, dtype=torch.int8), "scales": torch.ones(32, 1)}
+    scheme, groups = Scheme(codes, torch.float32, False), torch.zeros(512, dtype=torch.int64)
+    weight, described = packed(
+        quantised_matrix("", (32, 512), scheme, parts.__getitem__, groups)[None], Products.PAIRS
+    )
     buffers = {"input": fenced(torch.full((1, 512), value)), "weight": weight, "out": unwritten(32)}
     run_kernel(LINEAR, buffers, UNFUSED | described | {"depth": 512, "width": 32}, 1, 1)
-    out, expected = as_tensor(buffers["out"], 32), torch.full((32,), -128 * 512 * value)
+    out, expected = as_tensor(buffers["out"], 32), torch.full((32,), code * 512 * value)
     if expected.isfinite().all():
         torch.testing.assert_close(out, expected, rtol=1e-4, atol=0)
     else:
@@ -84,7 +90,7 @@ def test_each_expert_has_groups_of_its_own(run_kernel, codes):
     for tokens in (1, 5, 40):
         matrices, experts = random_matrices(codes, 3, 40, 100), torch.randint(3, (tokens, 2))
         (weight, described), x, out = (
-            packed(matrices, True),
+            packed(matrices, Products.PAIRS),
             torch.randn(tokens, 100),
             unwritten(tokens, 2, 40),
         )

@@ -27,7 +27,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--arch",
         metavar="NAME",
-        help="avx512, avx2, neon or portable (default: this host's best); for a GPU, such as sm_80 or gfx942",
+        help="avx512vnni, avx512, avx2, neon or portable (default: this host's); or a GPU's, such as sm_80",
     )
     add_weights_argument(group)
     group.add_argument(

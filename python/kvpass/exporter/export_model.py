@@ -13,6 +13,7 @@ from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.installation import check_can_export
 from kvpass.paths import file_path
 from kvpass.planning.placement import Placement
+from kvpass.planning.quantisation import AT_EXPORT
 from kvpass.targets.choice import Hardware, find_hardware
 from kvpass.targets.gpu.architectures import Gpu
 
@@ -71,6 +72,8 @@ def export_model(
     )
 
     checkpoint = find_checkpoint(model, revision, trust_remote_code)
+    if weights in AT_EXPORT or checkpoint.is_quantised:
+        options = replace(options, hardware=find_hardware(target, arch, has_integers=True))
     options = replace(options, trust_remote_code=checkpoint.runs_own_code)
     source = Source(checkpoint.name, checkpoint.revision or "", checkpoint.identity())
     digest = export_hash(source.identity, options)

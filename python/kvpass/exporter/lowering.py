@@ -15,7 +15,7 @@ from kvpass.weights.fold import FoldWeights
 
 def lower(module: ir.Operation, weights: StoredWeights, options: ExportOptions, archive: Path) -> None:
     hardware = options.hardware
-    packer = WeightPacker(weights.read, options.activations == "int16")
+    packer = WeightPacker(weights.read, options.products)
     offload = [OffloadWithWeights(hardware.target, hardware.name, packer)] if options.kernels else []
     fold = FoldWeights(weights.read, archive, widens_late=hardware.target == "cpu")
     run_passes(module, [*offload, fold, LowerAttention()])

@@ -12,6 +12,8 @@ from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.planning.quantisation import WEIGHT_TYPES
 from kvpass.targets.choice import Hardware
+from kvpass.targets.gpu.architectures import Gpu
+from kvpass.targets.kernels.abi import Products
 
 ACTIVATION_TYPES = ("int16", "f32")
 STAGES = ("torch", "passes", "vmfb")
@@ -31,6 +33,12 @@ class ExportOptions:
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
         check_choice("--activations", self.activations, ACTIVATION_TYPES)
+
+    @property
+    def products(self) -> Products:
+        if isinstance(self.hardware, Gpu) or not self.kernels or self.activations == "f32":
+            return Products.FLOATS
+        return self.hardware.best_products
 
     def as_dict(self) -> dict[str, Any]:
         chosen = {"target": self.hardware.target, "arch": self.hardware.name, "weights": self.weights}

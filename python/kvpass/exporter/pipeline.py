@@ -88,8 +88,7 @@ def _target_of(hardware: Hardware) -> Target:
 
 def _activations(options: ExportOptions, weights: StoredWeights) -> str:
     """What the module computes with, which is f32 unless a CPU kernel meets integer weights."""
-    can_round = not isinstance(options.hardware, Gpu) and options.hardware.can_round_activations
-    return options.activations if can_round and options.kernels and weights.has_integers else "f32"
+    return options.activations if options.products and weights.has_integers else "f32"
 
 
 def run_pipeline(

@@ -38,6 +38,10 @@ class Checkpoint:
         return isinstance(classes, dict) and "AutoModelForCausalLM" in classes
 
     @property
+    def is_quantised(self) -> bool:
+        return bool(read_json_object(self.folder / "config.json").get("quantization_config"))
+
+    @property
     def runs_own_code(self) -> bool:
         return self.is_trusted and self.has_own_code
 

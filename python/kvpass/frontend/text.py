@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from kvpass.artifact.manifest import TextSettings
+from kvpass.artifact.manifest import TOKENIZER_FILE, TextSettings
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.vision import takes_images
@@ -50,6 +50,9 @@ def save_text_files(checkpoint: Checkpoint, model: Any, folder: Path) -> TextSet
             )
             return TextSettings(_end_tokens(model, tokenizer), {})
         tokenizer.save_pretrained(folder)
+        tokenizer.backend_tokenizer.save(
+            str(folder / TOKENIZER_FILE), pretty=False
+        )  # less than half the size
         in_parts = takes_images(model.config) and _save_processor(checkpoint, folder)
     for path in folder.glob("*.py"):  # a tokenizer's own code, which the runtime does not need
         path.unlink()

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property, partial
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from threading import Barrier
 
 import numpy as np
@@ -19,13 +20,17 @@ _OPERATIONS = 2**33
 _WAYS_TO_READ = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 512, 4096)]
 
 
+def _library(arch: str) -> Traversable:
+    return files("kvpass").joinpath("runtime", "probes", f"{arch.removesuffix('vnni')}.so")
+
+
 def has_probes(arch: str) -> bool:
-    return arch.isalnum() and files("kvpass").joinpath("runtime", "probes", f"{arch}.so").is_file()
+    return arch.isalnum() and _library(arch).is_file()
 
 
 class Machine:
     def __init__(self, arch: str, threads: int | None) -> None:
-        self._probes = ctypes.CDLL(str(files("kvpass").joinpath("runtime", "probes", f"{arch}.so")))
+        self._probes = ctypes.CDLL(str(_library(arch)))
         self._cores = host_cores()
         self._threads = threads or len(self._cores)
 

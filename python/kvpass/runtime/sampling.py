@@ -2,6 +2,7 @@
 
 import sys
 from collections import deque
+from functools import cached_property
 
 import numpy as np
 
@@ -34,12 +35,16 @@ class Sampler:
             raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r:.40}")
         self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
-        self._random = np.random.default_rng(None if seed is None else whole_number(seed, "--seed", 0))
+        self._seed = None if seed is None else whole_number(seed, "--seed", 0)
         self._noises: deque[np.ndarray] = deque()  # for the next choices, in order
 
     @property
     def is_greedy(self) -> bool:
         return self._temperature == 0
+
+    @cached_property
+    def _random(self) -> "np.random.Generator":
+        return np.random.default_rng(self._seed)  # only now, as a greedy run is spared its import
 
     def choose(self, logits: np.ndarray) -> int:
         if self.is_greedy:

@@ -19,6 +19,12 @@ class Element(IntEnum):
     FP8 = 6
 
 
+class Products(IntEnum):
+    FLOATS = 0
+    PAIRS = 1
+    FUSED_PAIRS = 2
+
+
 class NormKind(IntEnum):
     NONE = 0
     RMS = 1
@@ -46,7 +52,7 @@ class WeightFormat:
     scale_type: Element = Element.F32
     has_zeros: bool = False
     has_order: bool = False
-    rounds_inputs: bool = False
+    products: Products = Products.FLOATS
 
 
 @dataclass(frozen=True)

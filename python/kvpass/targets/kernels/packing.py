@@ -17,7 +17,7 @@ from kvpass.ir.packing import Layout, arrange, build_pack
 from kvpass.ir.parameters import stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.quantisation import CODE_BITS
-from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element, WeightFormat
+from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element, Products, WeightFormat
 
 log = logging.getLogger(__name__)
 
@@ -55,16 +55,16 @@ def _in_panels(builder: Builder, parts: Sequence[ir.Value], trailing: int) -> ir
     return builder.cat([builder.view(part, shape) for part in parts], 1)
 
 
-def format_of(layout: Layout, rounds_inputs: bool) -> dict[str, Any]:
+def format_of(layout: Layout, products: Products) -> dict[str, Any]:
     codes, scales = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
-    flags = layout.has_zeros, layout.has_order, rounds_inputs
+    flags = layout.has_zeros, layout.has_order, products
     return asdict(WeightFormat(codes, layout.group, layout.groups, scales, *flags))
 
 
 @dataclass(frozen=True)
 class WeightPacker:
     read_parameter: Callable[[str], Any] | None = None  # a quantised weight's layout depends on its groups
-    rounds_inputs: bool = False
+    products: Products = Products.FLOATS
 
     def pack(self, builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, dict[str, Any]]:
         """The panels, in the type that the weights were stored in, and the constants that describe them."""
@@ -93,7 +93,7 @@ class WeightPacker:
                 describe(builder.location),
             )
             return None
-        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, self.rounds_inputs)
+        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, self.products)
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:
