@@ -2,7 +2,7 @@
 option(KVPASS_TESTING "Treat warnings as errors, and build shared libraries for the tests to load" OFF)
 
 set(CMAKE_C_STANDARD 11)
-set(sources attention.c embedding.c linear.c quantised.c tile.c)
+set(sources attention.c cache.c embedding.c linear.c quantised.c tile.c)
 
 # IREE's executables have no libc, so nothing may turn into a call to memcpy or sqrtf.
 add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast

@@ -2,140 +2,12 @@
 // KV head, so that head is read once for all of them. The softmax runs online, a span of keys at a time.
 #include <float.h>
 
-#include "functions.h"
+#include "heads.h"
 #include "shares.h"
 #include "tile.h"
 
 #define SPAN 256
-#define PART_ROWS 128
-
-struct heads {
-  const float *qkv, *norm_weights, *cos, *sin;
-  const int64_t *slots, *indices;
-  char *cache;
-  int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
-  enum element cache_type;
-  int64_t slot_count, capacity, token_part, token_parts, ring;
-  int latent;
-  int64_t key_columns, value_columns;  // as stored, with any scales; a latent head stores no value
-  float epsilon;
-};
-
-#define HEADS                                                                                           \
-  {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
-   DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
-   value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, ring,          \
-   latent, stored_columns(cache_type, key_width), latent ? 0 : stored_columns(cache_type, value_width), epsilon}
-
-INLINE int64_t stored_columns(enum element type, int64_t width) {
-  return type == INT8 ? width + 2 * ceil_div(width, PANEL) : width;
-}
-
-INLINE const float *row_of(const struct heads *op, int64_t token) {
-  return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + (op->latent ? 0 : op->kv_heads * op->value_width));
-}
-
-INLINE char *keys_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  int64_t head_elements = op->capacity * (op->key_columns + op->value_columns);
-  return op->cache + (slot * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
-}
-
-INLINE char *values_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  return keys_of(op, slot, kv_head) + op->capacity * op->key_columns * size_of(op->cache_type);
-}
-
-// Where an element is among a head's keys, and among its values.
-INLINE int64_t key_place(const struct heads *op, int64_t row, int64_t column) {
-  int64_t block = row - row % PANEL;
-  return block * op->key_columns + column * min(PANEL, op->capacity - block) + row % PANEL;
-}
-
-INLINE int64_t value_place(const struct heads *op, int64_t row, int64_t column) {
-  int64_t panel = column - column % PANEL;
-  return panel * op->capacity + row * min(PANEL, op->value_columns - panel) + column % PANEL;
-}
-
-INLINE int is_in_cache(const struct heads *op, int64_t token) {
-  uint64_t limit = op->ring ? INT64_MAX / 2 : op->capacity * op->token_parts;
-  return (uint64_t)op->slots[token] < (uint64_t)op->slot_count && (uint64_t)op->indices[token] < limit;
-}
-
-// How many of the tokens before `index` are this cache's. In a ring, that counts the rows of all laps.
-INLINE int64_t held_before(const struct heads *op, int64_t index) {
-  return ceil_div(max(index - op->token_part, 0), op->token_parts);
-}
-
-// Normalises, rotates and scales head `head` of a token; the key heads follow the query heads.
-static void prepare_head(const struct heads *op, int64_t token, int64_t head, float scale, float *to) {
-  int64_t width = op->key_width, half = op->rotary_width / 2, at = 0;
-  const float *from = row_of(op, token) + head * width;
-  if (op->norm_weights) {
-    const float *weights = op->norm_weights + (head < op->query_heads ? 0 : width);
-    scale *= inverse_deviation(from, width, 0, op->epsilon);
-    for (int64_t element = 0; element < width; element++) to[element] = from[element] * weights[element];
-    from = to;
-  }
-  const float *cos = op->cos + token * op->rotary_width, *sin = op->sin + token * op->rotary_width;
-  for (; at + LANES <= half; at += LANES) {
-    vec low = load(from + at) * scale, high = load(from + half + at) * scale;
-    store(to + at, low * load(cos + at) - high * load(sin + at));
-    store(to + half + at, high * load(cos + half + at) + low * load(sin + half + at));
-  }
-  for (; at < half; at++) {
-    float low = from[at] * scale, high = from[half + at] * scale;
-    to[at] = low * cos[at] - high * sin[at];
-    to[half + at] = high * cos[half + at] + low * sin[half + at];
-  }
-  for (at = op->rotary_width; at < width; at++) to[at] = from[at] * scale;
-}
-
-// Turns a key or value into its stored columns, as whole numbers. A scale is rounded up, so that no code overflows.
-static const float *quantise_head(const float *head, int64_t width, float *to) {
-  const float rounder = 0x1.8p23f;
-  for (int64_t first = 0; first < width; first += PANEL) {
-    int64_t end = min(first + PANEL, width), peak = 0;
-    for (int64_t at = first; at < end; at++) peak = max(peak, bits_of(head[at]) & 0x7fffffff);  // a NaN wins
-    uint32_t scale = min((bits_of(float_of(peak) / INT8_MAX) + 0xffff) >> 16, 0x7fc0);
-    int is_usable = scale >= 0x0100 && scale < 0x7f80;
-    float inverse = is_usable ? 1 / float_of(scale << 16) : 0;
-    for (int64_t at = first; at < end; at++) to[at] = is_usable ? head[at] * inverse + rounder - rounder : 0;
-    to[width + first / PANEL * 2] = (int8_t)scale;
-    to[width + first / PANEL * 2 + 1] = (int8_t)(scale >> 8);
-  }
-  return to;
-}
-
-static void store_elements(enum element type, char *to, int64_t first, int64_t stride, const float *from, int64_t count) {
-  EACH(known, INT8 + 1) {
-    for (int64_t at = 0; known == (int)type && at < count; at++) store_element(known, to, first + at * stride, from[at]);
-  }
-}
-
-INLINE void prefetch_floats(const float *from, int64_t count) {
-  for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(from + at);
-}
-
-void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
-  const struct heads op = HEADS;
-  for (int64_t head = 0; parts > 1 && workgroup == 0 && head < query_heads; head++) DATA(int32_t, partials)[head] = 0;
-  struct share own = share_of(kv_heads * tokens, workgroup, workgroups);
-  for (int64_t item = own.first; item < own.end; item++) {
-    int64_t kv_head = item % kv_heads, token = item / kv_heads;
-    if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
-    int64_t row = op.indices[token] / token_parts % capacity;
-    float prepared[MAX_HEAD_WIDTH], quantised[2 * MAX_HEAD_WIDTH];
-    prepare_head(&op, token, query_heads + kv_head, 1, prepared);
-    const float *key = cache_type == INT8 ? quantise_head(prepared, key_width, quantised) : prepared;
-    char *keys = keys_of(&op, op.slots[token], kv_head), *values = values_of(&op, op.slots[token], kv_head);
-    store_elements(cache_type, keys, key_place(&op, row, 0), min(PANEL, capacity - row + row % PANEL), key, op.key_columns);
-    if (latent) continue;
-    const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
-    value = cache_type == INT8 ? quantise_head(value, value_width, quantised) : value;
-    for (int64_t at = 0; at < op.value_columns; at += PANEL) {
-      store_elements(cache_type, values, value_place(&op, row, at), 1, value + at, min(PANEL, op.value_columns - at));
-    }
-  }
-}
+#define PART_ROWS 128  // fewer keys are not worth a workgroup
 
 // multiply_tile for a panel that may have fewer than PANEL columns; the other sums are left undefined.
 // Whole rows are read where they end before `limit`, and are otherwise padded in a copy.
@@ -375,6 +247,10 @@ static void attend_tile(const struct attention *attention, const struct queries 
       write_output(attention, token_of(tile, row), head_of(tile, row), outputs[row], peak, total);
     }
   }
+}
+
+INLINE void prefetch_floats(const float *from, int64_t count) {
+  for (int64_t at = 0; at < count; at += 16) __builtin_prefetch(from + at);
 }
 
 static void prefetch_tile(const struct attention *attention, const struct queries *tile) {

@@ -47,7 +47,10 @@ def with_ceilings(system: System) -> list[Workload]:
         each = step_bytes(manifest, depth + DECODED_TOKENS // 2)
         return replace(decode(depth), ceiling=lambda: machine.bandwidth() / each)
 
-    print(f"the machine: {machine.bandwidth() / 1e9:.1f} GB/s, {machine.peak_arithmetic() / 1e9:.0f} GFLOP/s")
+    bandwidth, arithmetic = (
+        np.median([(machine.bandwidth(), machine.peak_arithmetic()) for _ in range(9)], 0) / 1e9
+    )
+    print(f"the machine: {bandwidth:.1f} GB/s, {arithmetic:.0f} GFLOP/s")
     return [decode_at(64), decode_at(2048), prefill_of(512), prefill_of(2048)]
 
 

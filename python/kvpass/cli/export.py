@@ -3,9 +3,9 @@
 import argparse
 from typing import Any
 
+import kvpass
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
 from kvpass.cli.revision import add_revision_argument
-from kvpass.exporter.export_model import export_model
 from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
 from kvpass.targets.choice import TARGETS
 
@@ -63,5 +63,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     keywords = export_keywords(arguments) | {"revision": arguments.revision}
-    print(export_model(arguments.model, arguments.output, compile_to=arguments.compile_to, **keywords))
+    print(kvpass.export_model(arguments.model, arguments.output, compile_to=arguments.compile_to, **keywords))
     return 0

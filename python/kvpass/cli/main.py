@@ -2,7 +2,8 @@
 
 import atexit
 import gc
-from collections.abc import Sequence
+import sys
+from collections.abc import Collection, Sequence
 from importlib import import_module
 
 from kvpass.cli.reporting import Parser, run_command
@@ -29,7 +30,7 @@ _ENVIRONMENT = """environment:
   HF_HUB_OFFLINE=1  use only models that have been downloaded"""
 
 
-def make_parser() -> Parser:
+def make_parser(only: Collection[str] = COMMANDS) -> Parser:
     parser = Parser(
         prog="kvpass",
         description="Compile Hugging Face language models with IREE, and run them.",
@@ -38,8 +39,8 @@ def make_parser() -> Parser:
     )
     parser.add_version_argument()
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, examples in COMMANDS.items():
-        command = import_module(f"kvpass.cli.{name}")
+    for name in only:
+        command, examples = import_module(f"kvpass.cli.{name}"), COMMANDS[name]
         subparser = commands.add_parser(
             name,
             help=command.__doc__,
@@ -59,7 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         atexit.register(gc.freeze)
 
     def run() -> int:
-        arguments = make_parser().parse_args(argv)
+        words = list(sys.argv[1:] if argv is None else argv)
+        only = COMMANDS.keys() & words[:1] or COMMANDS  # importing the others would delay the first token
+        arguments = make_parser(only).parse_args(words)
         status: int = arguments.run(arguments)
         return status
 

@@ -1,7 +1,12 @@
 """How much cache a device is given. Nothing outside this file decides capacities."""
 
-from kvpass.planning.heads import HeadShard
-from kvpass.planning.layer_shape import CachedLayer
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # every command imports this file
+    from kvpass.planning.heads import HeadShard
+    from kvpass.planning.layer_shape import CachedLayer
 
 KV_DTYPE_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "int8": 1}
 SCALED_COLUMNS = 32

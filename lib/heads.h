@@ -1,0 +1,87 @@
+// What the two attention kernels share: where a head is in `qkv` and in the cache, and its norm and rotation.
+#ifndef KVPASS_HEADS_H
+#define KVPASS_HEADS_H
+
+#include "functions.h"
+
+struct heads {
+  const float *qkv, *norm_weights, *cos, *sin;
+  const int64_t *slots, *indices;
+  char *cache;
+  int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
+  enum element cache_type;
+  int64_t slot_count, capacity, token_part, token_parts, ring;
+  int latent;
+  int64_t key_columns, value_columns;  // as stored, with any scales; a latent head stores no value
+  float epsilon;
+};
+
+#define HEADS                                                                                           \
+  {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
+   DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
+   value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, ring,          \
+   latent, stored_columns(cache_type, key_width), latent ? 0 : stored_columns(cache_type, value_width), epsilon}
+
+INLINE int64_t stored_columns(enum element type, int64_t width) {
+  return type == INT8 ? width + 2 * ceil_div(width, PANEL) : width;
+}
+
+INLINE const float *row_of(const struct heads *op, int64_t token) {
+  return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + (op->latent ? 0 : op->kv_heads * op->value_width));
+}
+
+INLINE char *keys_of(const struct heads *op, int64_t slot, int64_t kv_head) {
+  int64_t head_elements = op->capacity * (op->key_columns + op->value_columns);
+  return op->cache + (slot * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
+}
+
+INLINE char *values_of(const struct heads *op, int64_t slot, int64_t kv_head) {
+  return keys_of(op, slot, kv_head) + op->capacity * op->key_columns * size_of(op->cache_type);
+}
+
+// Where an element is among a head's keys, and among its values.
+INLINE int64_t key_place(const struct heads *op, int64_t row, int64_t column) {
+  int64_t block = row - row % PANEL;
+  return block * op->key_columns + column * min(PANEL, op->capacity - block) + row % PANEL;
+}
+
+INLINE int64_t value_place(const struct heads *op, int64_t row, int64_t column) {
+  int64_t panel = column - column % PANEL;
+  return panel * op->capacity + row * min(PANEL, op->value_columns - panel) + column % PANEL;
+}
+
+INLINE int is_in_cache(const struct heads *op, int64_t token) {
+  uint64_t limit = op->ring ? INT64_MAX / 2 : op->capacity * op->token_parts;
+  return (uint64_t)op->slots[token] < (uint64_t)op->slot_count && (uint64_t)op->indices[token] < limit;
+}
+
+// How many of the tokens before `index` are this cache's. In a ring, that counts the rows of all laps.
+INLINE int64_t held_before(const struct heads *op, int64_t index) {
+  return ceil_div(max(index - op->token_part, 0), op->token_parts);
+}
+
+// Normalises, rotates and scales head `head` of a token; the key heads follow the query heads.
+static inline void prepare_head(const struct heads *op, int64_t token, int64_t head, float scale, float *to) {
+  int64_t width = op->key_width, half = op->rotary_width / 2, at = 0;
+  const float *from = row_of(op, token) + head * width;
+  if (op->norm_weights) {
+    const float *weights = op->norm_weights + (head < op->query_heads ? 0 : width);
+    scale *= inverse_deviation(from, width, 0, op->epsilon);
+    for (int64_t element = 0; element < width; element++) to[element] = from[element] * weights[element];
+    from = to;
+  }
+  const float *cos = op->cos + token * op->rotary_width, *sin = op->sin + token * op->rotary_width;
+  for (; at + LANES <= half; at += LANES) {
+    vec low = load(from + at) * scale, high = load(from + half + at) * scale;
+    store(to + at, low * load(cos + at) - high * load(sin + at));
+    store(to + half + at, high * load(cos + half + at) + low * load(sin + half + at));
+  }
+  for (; at < half; at++) {
+    float low = from[at] * scale, high = from[half + at] * scale;
+    to[at] = low * cos[at] - high * sin[at];
+    to[half + at] = high * cos[half + at] + low * sin[half + at];
+  }
+  for (at = op->rotary_width; at < width; at++) to[at] = from[at] * scale;
+}
+
+#endif
