@@ -2,9 +2,9 @@
 option(KVPASS_TESTING "Treat warnings as errors, and build shared libraries for the tests to load" OFF)
 
 set(CMAKE_C_STANDARD 11)
-set(sources attention.c cache.c embedding.c linear.c quantised.c tile.c)
+set(sources attention.c cache.c embedding.c freestanding.c linear.c quantised.c tile.c)
 
-# IREE's executables have no libc, so nothing may turn into a call to memcpy or sqrtf.
+# IREE's executables have no libc, so nothing may turn into a call to sqrtf, and no loop into one to memcpy.
 add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast
                     -fno-asynchronous-unwind-tables -Wall -Wextra -Wshadow -Wvla -Wframe-larger-than=98304)
 # Where the tile's inner loop happens to start is otherwise worth a fifth of a prefill's time.

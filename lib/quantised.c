@@ -136,7 +136,9 @@ INLINE void multiply_all(const int pieces, const int rows, const enum element ty
   const char *weights[STREAMS], *words[STREAMS];
   const float *inputs[STREAMS];
   const struct summary *summaries[STREAMS];
-  vec sums[GROUP_ROWS][VECTORS] = {0}, scales[STREAMS][VECTORS] = {0}, offsets[STREAMS][VECTORS] = {0};
+  vec sums[GROUP_ROWS][VECTORS], scales[STREAMS][VECTORS], offsets[STREAMS][VECTORS];
+  EACH(own, pieces * rows) EACH(at, VECTORS) sums[own][at] = splat(0);
+  EACH(piece, pieces) EACH(at, VECTORS) scales[piece][at] = offsets[piece][at] = splat(0);
   EACH(piece, pieces) {
     weights[piece] = product->pieces[piece].weight;
     inputs[piece] = product->staged + product->pieces[piece].first * format.group;
