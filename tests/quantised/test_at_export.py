@@ -5,6 +5,8 @@ import re
 import numpy as np
 import pytest
 import torch
+from iree.runtime import ParameterIndex
+from safetensors.torch import load_file
 
 import kvpass
 from kvpass.frontend.quantise import quantise
@@ -93,6 +95,20 @@ def test_an_int8_cache_matches_and_is_saved_exactly(tiny, compiled, tmp_path, na
 def test_a_latent_cache_in_int8(tiny, compiled, options):
     config = FAMILIES["deepseek_v3"][1] | {"first_k_dense_replace": 2}  # rounding would upset a router
     assert_matches(compiled, tiny("deepseek_v3", **config), kv_dtype="int8", **options)
+
+
+@full
+def test_a_latent_cache_s_expansion_stays_packed(tiny, compiled, capsys):
+    widths = {"kv_lora_rank": 128, "qk_nope_head_dim": 64, "v_head_dim": 64}
+    folder = tiny("deepseek_v3", **FAMILIES["deepseek_v3"][1] | widths)
+    artifact = compiled(folder, weights="int4", activations="f32")
+    index = ParameterIndex()
+    index.load(str(artifact / "model.irpa"))
+    stored = sum(entry.length for key, entry in index.items() if "kv_b_proj" in key)
+    original = load_file(folder / "model.safetensors")
+    weights = sum(tensor.numel() for key, tensor in original.items() if "kv_b_proj" in key)
+    assert 0.5 < stored / weights < 0.62
+    assert run_kvpass(capsys, "verify", artifact)[0] == 0
 
 
 def test_the_plan_counts_the_scales(tiny):

@@ -5,7 +5,7 @@ from iree.compiler import ir
 
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.experts import EXPERT_LINEAR, is_head_projection
-from kvpass.ir.graph import name_of, produced_by, replace_op, users
+from kvpass.ir.graph import erase_if_dead, name_of, produced_by, producer, replace_op, users
 from kvpass.ir.layout import numbered, origin
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
@@ -72,8 +72,11 @@ def offload_experts(op: ir.Operation, calls: KernelCalls) -> bool:
     """Replaces `op` if it is the last op of such a projection."""
     if is_head_projection(op):
         builder, (_, heads, _, width) = Builder(op), shape_of(op.result)
-        inputs = {"input": builder.permute(op.operands[0], [0, 2, 1, 3])}
         weight = builder.permute(op.operands[1], [0, 2, 1])
+        if calls.packer.would_widen(weight):  # generated code unpacks it either way round
+            erase_if_dead(producer(weight))
+            return False
+        inputs = {"input": builder.permute(op.operands[0], [0, 2, 1, 3])}
         by_token = _call(builder, calls, inputs, [weight], TensorType((1, DYNAMIC, heads, width)))
         replace_op(op, builder.permute(by_token, [0, 2, 1, 3]))
         return True

@@ -66,6 +66,12 @@ class WeightPacker:
     read_parameter: Callable[[str], Any] | None = None  # a quantised weight's layout depends on its groups
     products: Products = Products.FLOATS
 
+    def would_widen(self, matrices: ir.Value) -> bool:
+        """Whether they are quantised in groups that a product along their last axis cuts across."""
+        if self.read_parameter is None or stored_dtype(matrices) not in CODE_BITS:
+            return False
+        return arrange(evaluate(matrices, read_parameter=self.read_parameter)) is None
+
     def pack(self, builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, dict[str, Any]]:
         """The panels, in the type that the weights were stored in, and the constants that describe them."""
         panels, (*matrices, _, depth) = _in_panels(builder, parts, 1), shape_of(parts[0])
