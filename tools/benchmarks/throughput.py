@@ -95,7 +95,13 @@ def with_an_int8_cache(arguments: Namespace) -> Results:
         exported("int8 cache", model, threads, kv_dtype="int8"),
         exported("f16 cache", model, threads, is_baseline=True),
     ]
-    return measure_loss(systems, model) | measure(systems, [prefill(512), decode(2048)], arguments.rounds)
+    caches = {
+        each.name: read_manifest(Path(each.settings["path"])).plan["devices"][0]["cache_bytes"]
+        for each in systems
+    }
+    print(f"the int8 cache takes {caches['int8 cache'] / caches['f16 cache']:.1%} of the f16 one's bytes")
+    losses = measure_loss(systems, model) | {"cache bytes": caches}
+    return losses | measure(systems, [prefill(512), decode(2048)], arguments.rounds)
 
 
 def against_context(arguments: Namespace) -> Results:

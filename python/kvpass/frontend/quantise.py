@@ -1,5 +1,7 @@
 """Quantises a matrix from its own values alone, for `--weights int8` and `--weights int4`."""
 
+import math
+from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
@@ -12,6 +14,8 @@ _BATCH_ELEMENTS = 2**17  # what stays in a core's cache through the search
 # How many codes a group's range is spread over at first, beyond those that there are.
 _STRETCHES = (-0.5, 0, 0.5, 1)
 _SMALLEST_SCALE = 2**-24  # of f16
+# A column's importance doubles this often for each doubling or halving of its mean square, up to a limit.
+_IMPORTANCE_SLOPE, _MOST_UNUSUAL = 6, 2
 
 
 def _as_stored(scales: torch.Tensor) -> torch.Tensor:
@@ -22,12 +26,30 @@ def _codes(values: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, limi
     return torch.addcdiv(zeros, values, scales).round_().clamp_(-limit, limit - 1)
 
 
-def _fit_with_zeros(values: torch.Tensor, limit: int, steps: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _importance(batches: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Of each column. Training leaves one unusually large or small where its inputs are outliers."""
+    sums = torch.zeros(batches[0].shape[1], dtype=torch.float64)
+    for batch in batches:
+        squares = batch.double().square()
+        sums += (squares / squares.mean(1, keepdim=True)).nansum(0)
+    by_chance = 4 / math.sqrt(sum(map(len, batches)))  # two standard deviations, for normal weights
+    unusual = (sums / sums.mean()).log2().abs().nan_to_num() - by_chance
+    return (_IMPORTANCE_SLOPE * unusual.clamp(0, _MOST_UNUSUAL)).exp2().half().float()
+
+
+def _in_groups(rows: torch.Tensor, size: int) -> torch.Tensor:
+    """A group becomes a column, so that sums over it are sums of whole rows."""
+    return torch.nn.functional.pad(rows.float(), (0, -rows.shape[1] % size)).reshape(-1, size).T.contiguous()
+
+
+def _fit_with_zeros(
+    values: torch.Tensor, importance: torch.Tensor, limit: int, steps: int
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Rounds each column in a few ways, fits a line through each, and keeps the one with the least error."""
     low, high = values.amin(0).clamp(max=0), values.amax(0).clamp(min=0)
     # Errors in large weights harm the model more.
     shares = values.square()
-    shares += shares.mean(0) + _SMALLEST_SCALE**2
+    shares = (0.3 * shares + shares.mean(0) + _SMALLEST_SCALE**2) * importance
     shares /= shares.sum(0)
     mean, best = (shares * values).sum(0), None
     centred = shares * (values - mean)
@@ -55,11 +77,12 @@ def _quantise(name: str, source: "_Source", quantisation: Quantisation) -> dict[
         2 ** (CODE_BITS[quantisation.codes] - 1),
     )
     steps, found = ZERO_STEPS[quantisation.codes], []
-    for batch in source.matrix.split(max(_BATCH_ELEMENTS // depth, 1)):
-        # A group is a column here, so that sums over it are sums of whole rows.
-        values = torch.nn.functional.pad(batch.float(), (0, -depth % size)).reshape(-1, size).T.contiguous()
-        if quantisation.has_zeros:
-            scales, zeros = _fit_with_zeros(values, limit, steps)
+    batches = source.matrix.split(max(_BATCH_ELEMENTS // depth, 1))
+    importance = _in_groups(_importance(batches)[None], size) if quantisation.has_zeros else None
+    for batch in batches:
+        values = _in_groups(batch, size)
+        if importance is not None:
+            scales, zeros = _fit_with_zeros(values, importance.repeat(1, len(batch)), limit, steps)
         else:
             scales, zeros = _as_stored(values.abs().amax(0) / (limit - 1)), torch.zeros(values.shape[1])
         if not scales.isfinite().all():
