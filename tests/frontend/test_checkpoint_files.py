@@ -1,14 +1,19 @@
 """The files that are hashed are the ones that transformers reads, and all lie in the model's folder."""
 
+import gc
 import json
 import shutil
 
 import pytest
 import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 import kvpass
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import load_model
+from kvpass.frontend.text import save_text_files
 from support.tiny_models import edit_config, load_reference
 
 
@@ -55,7 +60,6 @@ def test_no_list_of_files_reaches_outside(folder, name):
     ("name", "text", "message"),
     [
         ("generation_config.json", '{"eos_token_id": [1, 2', "generation_config.json is damaged"),
-        ("generation_config.json", '\ufeff{"eos_token_id": 2}', "not JSON in plain UTF-8"),
         ("generation_config.json", '{"eos_token_id": "2"}', "must be a token id"),
         ("model.safetensors", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("model.safetensors", "", "cannot load the weights"),
@@ -65,6 +69,33 @@ def test_damaged_files(folder, name, text, message):
     (folder / name).write_text(text, encoding="utf-8")
     with pytest.raises(kvpass.KVPassError, match=message):
         kvpass.export_model(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_as_an_editor_saves_them(tiny, tmp_path, encoding):
+    folder, reference = tmp_path / "checkpoint", load_reference(tiny())
+    reference.generation_config.eos_token_id = [7, 9]
+    reference.save_pretrained(folder, max_shard_size="100KB")
+    backend = Tokenizer(WordLevel({"a": 0, "é": 1, "<end>": 2}, unk_token="a"))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token="<end>", chat_template="é\n{{ messages[0].content }}"
+    ).save_pretrained(folder)
+
+    def read(output):
+        checkpoint = find_checkpoint(folder)
+        model = load_model(checkpoint)
+        assert torch.equal(model.lm_head.weight, reference.lm_head.weight)
+        output.mkdir()
+        settings = save_text_files(checkpoint, model, output)
+        return checkpoint.plain_folder, settings, {each.name: each.read_bytes() for each in output.iterdir()}
+
+    _, *clean = read(tmp_path / "clean")
+    for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
+        path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
+    view, *edited = read(tmp_path / "edited")
+    assert edited == clean and edited[0].end_tokens == [7, 9]
+    gc.collect()
+    assert not view.exists()
 
 
 def test_a_shard_that_is_cut_short_or_missing(tiny, tmp_path):

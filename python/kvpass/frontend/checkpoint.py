@@ -13,6 +13,7 @@ from typing import Any
 
 from kvpass.artifact.manifest import is_plain_name
 from kvpass.errors import KVPassError, one_line
+from kvpass.frontend.encodings import in_plain_utf8
 from kvpass.hub import check_revision, downloading, is_hub_id
 from kvpass.paths import file_path
 from kvpass.planning.config_file import read_config, read_json_object
@@ -31,6 +32,11 @@ class Checkpoint:
     weight_files: tuple[Path, ...]
     is_trusted: bool = False
     _hashed_states: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False, repr=False)
+
+    @cached_property
+    def plain_folder(self) -> Path:
+        """What transformers is given."""
+        return in_plain_utf8(self.folder, self)
 
     @cached_property
     def has_own_code(self) -> bool:
@@ -89,12 +95,12 @@ def _check_beside(index: Path, names: Any) -> None:
         raise KVPassError(f"{index} names {outside[0]!r:.80}, which is not a file beside it")
 
 
-def _read_as_transformers(path: Path) -> dict[str, Any]:
+def _read_object(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
-        values = json.loads(path.read_text(encoding="utf-8")) if path.is_file() else {}
+        values = json.loads(path.read_bytes()) if path.is_file() else {}
     except (OSError, ValueError, RecursionError) as error:
-        raise KVPassError(f"{path} is damaged, or not JSON in plain UTF-8: {one_line(error)}") from error
+        raise KVPassError(f"{path} is damaged: {one_line(error)}") from error
     if not isinstance(values, dict):
         raise KVPassError(f"{path} is damaged: it must hold a JSON object")
     return values
@@ -110,7 +116,7 @@ def _weight_files(folder: Path) -> tuple[Path, ...]:
         name = next((each for each in names if (folder / each).is_file()), None)
     if name is None or not name.endswith(_INDEX) or not (folder / name).is_file():
         return () if name is None else (folder / name,)
-    places = _read_as_transformers(folder / name).get("weight_map")
+    places = _read_object(folder / name).get("weight_map")
     shards = list(places.values()) if isinstance(places, dict) else []
     _check_beside(folder / name, shards)
     return tuple(folder / shard for shard in sorted(set(shards)))
@@ -126,12 +132,12 @@ def _check_weights(weight_files: tuple[Path, ...]) -> None:
 
 def _check_side_files(folder: Path) -> None:
     """What transformers would pass over in silence, or read from beyond the files that are hashed."""
-    ends = _read_as_transformers(path := folder / "generation_config.json").get("eos_token_id")
+    ends = _read_object(path := folder / "generation_config.json").get("eos_token_id")
     if ends is not None and not all(
         type(each) is int for each in (ends if isinstance(ends, list) else [ends])
     ):
         raise KVPassError(f"eos_token_id in {path} must be a token id or a list of them, not {ends!r:.40}")
-    if names := _read_as_transformers(path := folder / "tokenizer_config.json").get("fast_tokenizer_files"):
+    if names := _read_object(path := folder / "tokenizer_config.json").get("fast_tokenizer_files"):
         _check_beside(path, names)
     if (folder / "adapter_config.json").exists() and importlib.util.find_spec("peft"):
         raise KVPassError(

@@ -60,7 +60,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
     values.pop("quantization_config", None)
     if checkpoint.runs_own_code and (name := values["auto_map"].get("AutoConfig")):
         with refusing("the model's own code rejects the config"):
-            return get_class_from_dynamic_module(name, checkpoint.folder).from_dict(values)
+            return get_class_from_dynamic_module(name, checkpoint.plain_folder).from_dict(values)
     if model_type not in transformers.CONFIG_MAPPING:
         raise _own_code_refusal(checkpoint, f"transformers has no model of type {model_type!r}")
     with refusing("transformers rejects the config"):
@@ -105,7 +105,7 @@ def _quantised_source(
     return type(skeleton), {
         "pretrained_model_name_or_path": None,
         "state_dict": read_state(checkpoint.weight_files, quantisation, skeleton),
-        "generation_config": transformers.GenerationConfig.from_pretrained(checkpoint.folder)
+        "generation_config": transformers.GenerationConfig.from_pretrained(checkpoint.plain_folder)
         if has_own
         else None,
     }
@@ -115,7 +115,8 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
     quantisation, config = read_quantisation(read_config(checkpoint.folder)), load_config(checkpoint)
     with refusing(f"cannot load the weights of {checkpoint.name}"):
-        loader, source = auto_class(checkpoint, config), {"pretrained_model_name_or_path": checkpoint.folder}
+        loader = auto_class(checkpoint, config)
+        source = {"pretrained_model_name_or_path": checkpoint.plain_folder}
         if quantisation:
             loader, source = _quantised_source(checkpoint, config, quantisation)
         model, report = loader.from_pretrained(

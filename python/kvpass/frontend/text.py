@@ -30,7 +30,7 @@ def _save_processor(checkpoint: Checkpoint, folder: Path) -> bool:
     if not any((checkpoint.folder / name).is_file() for name in _PROCESSOR_FILES):
         log.warning("the checkpoint has no image processor, so the artifact takes text alone")
         return False
-    processor = transformers.AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    processor = transformers.AutoProcessor.from_pretrained(checkpoint.plain_folder, trust_remote_code=False)
     processor.save_pretrained(folder)
     return processor.chat_template is not None
 
@@ -41,7 +41,7 @@ def save_text_files(checkpoint: Checkpoint, model: Any, folder: Path) -> TextSet
         return TextSettings(_end_tokens(model, None), {})
     with refusing("cannot load the tokenizer"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.folder, config=model.config, trust_remote_code=checkpoint.runs_own_code
+            checkpoint.plain_folder, config=model.config, trust_remote_code=checkpoint.runs_own_code
         )
         if not hasattr(tokenizer, "backend_tokenizer"):
             log.info(

@@ -1,0 +1,29 @@
+"""Editors save a BOM, or UTF-16. transformers fails on such a file, or passes over it in silence."""
+
+import json
+import shutil
+import tempfile
+import weakref
+from pathlib import Path
+
+
+def _encoding(path: Path) -> str:
+    if path.suffix not in (".json", ".jinja") or not path.is_file():
+        return "utf-8"
+    with path.open("rb") as file:
+        return json.detect_encoding(file.read(4))
+
+
+def in_plain_utf8(folder: Path, owner: object) -> Path:
+    """The folder itself, or links to its files beside plain copies, which last as long as `owner`."""
+    encodings = {path: _encoding(path) for path in folder.iterdir()}
+    if set(encodings.values()) == {"utf-8"}:
+        return folder
+    view = Path(tempfile.mkdtemp(prefix="kvpass_"))
+    weakref.finalize(owner, shutil.rmtree, view, ignore_errors=True)
+    for path, encoding in encodings.items():
+        if encoding == "utf-8":
+            (view / path.name).symlink_to(path.absolute())
+        else:
+            (view / path.name).write_bytes(path.read_bytes().decode(encoding).encode())
+    return view
