@@ -6,7 +6,7 @@ import shlex
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import kvpass
@@ -125,6 +125,8 @@ def assert_refused_or_right(artifact):
 def test_any_value_in_a_manifest(artifact, examples):
     @settings(fuzzing, max_examples=examples)
     @given(st.sampled_from(places_in(json.loads(MANIFEST))), JSON_VALUES)
+    @example(("options", "weights"), "\ud800")
+    @example(("source", "identity"), "\ud800")
     def check(place, value):
         (artifact / "manifest.json").write_text(json.dumps(with_value(json.loads(MANIFEST), place, value)))
         assert_refused_or_right(artifact)

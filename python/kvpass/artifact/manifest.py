@@ -209,7 +209,9 @@ def _check_values(manifest: Manifest) -> None:
         if each.type is int and not int(_is_required(each)) <= value <= most:
             raise ValueError(f"{each.name} is out of range")
     _check_caches(manifest.caches, manifest.interface.devices)
-    typed(str, manifest.options.get("weights"), "weights")
+    # A saved cache repeats these two.
+    if not (typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity).isascii():
+        raise ValueError("weights or identity is not ASCII")
     if manifest.options.get("kv_dtype") not in _KV_DTYPES:
         raise ValueError("kv_dtype is missing or unknown")
     if outside := [name for name in manifest.files if not is_plain_name(name)]:
