@@ -15,14 +15,16 @@ from kvpass.planning.quantisation import AT_EXPORT
 from support.commands import run_kvpass
 from support.families import FAMILIES
 from support.matching import assert_matches
-from support.tiny_models import random_ids
+from support.tiny_models import load_reference, random_ids, reference_logits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 full = pytest.mark.full
+EVERY_EXPERT = {"num_experts_per_tok": 8, "n_group": 1, "topk_group": 1}
+MODELS = FAMILIES | {"deepseek_v3, no choice": ("deepseek_v3", FAMILIES["deepseek_v3"][1] | EVERY_EXPERT)}
 
 
 def family(tiny, name):
-    return tiny(FAMILIES[name][0], **FAMILIES[name][1])
+    return tiny(MODELS[name][0], **MODELS[name][1])
 
 
 def loss_in(out):
@@ -54,7 +56,7 @@ def test_values_that_no_scale_holds_are_refused(weights, value):
         pytest.param("gpt2", "int4", {"devices": 3}, marks=full),
         pytest.param("phi3", "int8", {"no_kernels": True}, marks=full),
         pytest.param("gpt_oss", "int4", {"devices": 2}, marks=full),
-        pytest.param("deepseek_v3", "int8", {}, marks=full),
+        pytest.param("deepseek_v3, no choice", "int8", {}, marks=full),
     ],
     ids=str,
 )
@@ -67,6 +69,22 @@ def test_verify_matches_on_the_same_weights_and_reports_the_loss(
     assert max(map(float, re.findall(r"(?:prefill|decode) +(\S+)", out))) < 1e-4
     least, most = {"int8": (1e-6, 1e-2), "int4": (1e-3, 0.5)}[weights]
     assert least < loss_in(out) < most
+
+
+@full
+def test_where_rounding_changes_the_experts_the_loss_is_pytorch_s_own(tiny, compiled, capsys):
+    folder, ids = family(tiny, "deepseek_v3"), random_ids(96)
+    status, out, _ = run_kvpass(capsys, "verify", compiled(folder, weights="int8", activations="f32"))
+    assert status == 0
+    assert max(map(float, re.findall(r"(?:prefill|decode) +(\S+)", out))) < 1e-4
+    reference = load_reference(folder)
+    original = torch.tensor(reference_logits(reference, ids)).log_softmax(-1)
+    for name, weight in reference.state_dict().items():
+        if weight.dim() > 1 and not name.endswith(".gate.weight"):
+            weight.copy_(plain(quantise(name, weight.clone(), AT_EXPORT["int8"])))
+    rounded = torch.tensor(reference_logits(reference, ids)).log_softmax(-1)
+    own = (original.exp() * (original - rounded)).sum(-1).mean().item()
+    assert loss_in(out) == pytest.approx(own, rel=0.01)
 
 
 @pytest.mark.parametrize(

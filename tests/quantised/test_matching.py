@@ -38,6 +38,11 @@ def test_matches_and_stays_packed(compiled, unpacked, name, options):
     index = ParameterIndex()
     index.load(str(compiled(CHECKPOINTS / name, **EXACT, **options) / "model.irpa"))
     stored = sum(entry.length for key, entry in index.items() if "down_proj" in key)
+    if name == "fp8-deepseek":
+        # Its 48 rows fill two panels, and its 80 columns are cut inside blocks of 16, each with an f32 scale.
+        groups, orders = {2: (6 * (16 + 4), 0), 3: (4 * (16 + 4) + 4 * (8 + 4), 2)}[options["devices"]]
+        assert stored == 64 * groups + orders * 32 * 4
+        return
     weights = load_reference(unpacked(name)).state_dict()
     count = sum(each.numel() for key, each in weights.items() if "down_proj" in key)
     assert stored < 2 * count or not count  # less than 16 bits, with all the padding of so small a model
