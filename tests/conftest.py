@@ -1,5 +1,8 @@
-import functools
+import fcntl
+import hashlib
 import logging
+import os
+from functools import partial
 
 import pytest
 
@@ -31,37 +34,42 @@ def restored_logging():
     logger.setLevel(logging.NOTSET)
 
 
-def _once_per_arguments(function):
-    results = {}
-
-    @functools.wraps(function)
-    def cached(*arguments, **keywords):
-        key = repr((arguments, sorted(keywords.items())))
-        if key not in results:
-            results[key] = function(*arguments, **keywords)
-        return results[key]
-
-    return cached
-
-
 @pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    """tiny("qwen3", head_dim=16) is a checkpoint folder that tests share, and must not change."""
+def made_once(tmp_path_factory):
+    """made_once(name, arguments, fill) is a folder that the first of the test processes to need it fills."""
+    own = tmp_path_factory.getbasetemp()
+    root = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
 
-    @_once_per_arguments
-    def make(model_type="llama", **config):
-        return save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **config)
+    def make(name, arguments, fill):
+        folder = root / f"{name}-{hashlib.sha256(repr(arguments).encode()).hexdigest()[:12]}"
+        with folder.with_suffix(".done").open("a") as done:
+            fcntl.flock(done, fcntl.LOCK_EX)
+            if not os.fstat(done.fileno()).st_size:
+                fill(folder)
+                done.write("yes")
+        return folder
 
     return make
 
 
 @pytest.fixture(scope="session")
-def compiled(tmp_path_factory):
+def tiny(made_once):
+    """tiny("qwen3", head_dim=16) is a checkpoint folder that tests share, and must not change."""
+
+    def make(model_type="llama", **config):
+        save = partial(save_tiny_model, model_type=model_type, **config)
+        return made_once(model_type, sorted(config.items()), save)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def compiled(made_once):
     """compiled(model, devices=2) is an artifact that tests share. Its cache is f32 unless they say."""
 
-    @_once_per_arguments
     def make(model, **options):
-        folder = tmp_path_factory.mktemp("artifact")
-        return kvpass.export_model(model, folder, **{"kv_dtype": "f32", **options})
+        options = {"kv_dtype": "f32", **options}
+        export = partial(kvpass.export_model, model, **options)
+        return made_once("artifact", (model, sorted(options.items())), export)
 
     return make

@@ -95,7 +95,11 @@ def test_a_layer_split_by_heads_has_two_reductions(tiny, tmp_path, stream_ir):
     assert sent == {"d0": 2 * LAYERS + 1, "d1": 2 * LAYERS}
 
 
-@pytest.mark.parametrize("options", [{"devices": 2}, {"devices": 3, "split": "tokens"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"devices": 2}, pytest.param({"devices": 3, "split": "tokens"}, marks=pytest.mark.full)],
+    ids=str,
+)
 def test_no_projection_is_stored_twice(tiny, compiled, options):
     folder = tiny(hidden_size=192, intermediate_size=192, vocab_size=192, head_dim=48)
     stored = ParameterIndex()

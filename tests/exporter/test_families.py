@@ -19,18 +19,7 @@ from support.matching import assert_matches
 
 GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
 GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
-# Between them, these have every way of writing positions, projections and attention.
-QUICK = (
-    "qwen3",
-    "phi3",
-    "gemma2",
-    "opt, 350M layout",
-    "codegen",
-    "gpt_bigcode",
-    "mpt",
-    "mixtral",
-    "deepseek_v3",
-)
+QUICK = ("gemma2", "opt, 350M layout", "codegen", "mixtral", "deepseek_v3")
 DEVICES = {name: 2 + number % 2 for number, name in enumerate(FAMILIES)}
 
 
@@ -70,10 +59,10 @@ def test_one_kv_head_for_each_query_head(tiny, compiled, name):
     ("name", "options"),
     [
         ("bloom", {"devices": 4, "split": "tokens"}),
-        ("gpt_oss", {"no_kernels": True}),
         *(
             pytest.param(name, options, marks=pytest.mark.full)
             for name, options in [
+                ("gpt_oss", {"no_kernels": True}),
                 ("deepseek_v3", {"no_kernels": True, "kv_repeat": 2}),
                 ("deepseek_v3", {"devices": 2, "split": "tokens"}),
                 ("deepseek_v3", {"kv_dtype": "f16"}),

@@ -29,7 +29,11 @@ SWITCHING = {
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"devices": 3, "split": "tokens"}, pytest.param({"no_kernels": True}, marks=pytest.mark.full)],
+    [
+        {},
+        pytest.param({"devices": 3, "split": "tokens"}, marks=pytest.mark.full),
+        pytest.param({"no_kernels": True}, marks=pytest.mark.full),
+    ],
     ids=str,
 )
 @pytest.mark.parametrize(

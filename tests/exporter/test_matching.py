@@ -44,8 +44,8 @@ def test_repeated_kv_heads_triple_the_cache_and_keep_the_logits(tiny, compiled, 
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("qwen2 with biases", {"kv_repeat": 3}),
         ("mistral with a window", {"kv_dtype": "f16", "max_sequences": 2}),
+        pytest.param("qwen2 with biases", {"kv_repeat": 3}, marks=pytest.mark.full),
         *(pytest.param(name, {}, marks=pytest.mark.full) for name in MODELS),
         pytest.param("llama", {"kv_dtype": "bf16"}, marks=pytest.mark.full),
     ],
@@ -61,7 +61,10 @@ def test_16_bit_caches(tiny, compiled, kv_dtype, dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "options"),
-    [(torch.float16, {"arch": "portable"}), (torch.bfloat16, {"no_kernels": True})]
+    [
+        (torch.float16, {"arch": "portable"}),
+        pytest.param(torch.bfloat16, {"no_kernels": True}, marks=pytest.mark.full),
+    ]
     + [(torch.bfloat16, {"arch": "avx2"})] * ("avx2" in host_cpu_features()),
 )
 def test_16_bit_weights_lose_nothing_and_tied_ones_are_stored_once(tiny, compiled, dtype, options):

@@ -25,17 +25,18 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
     [
         (SMALL, {}),
-        full(SMALL, {"kv_repeat": 3}),
-        full(SMALL, {"devices": 2}),
-        full(SMALL, {"devices": 3}),
-        full(SMALL, {"devices": 4}),
-        full(SMALL, {"devices": 2, "split": "tokens"}),
-        full(SMALL, {"no_kernels": True}),
-        full(MEDIUM, {"devices": 2}),
+        (SMALL, {"kv_repeat": 3}),
+        (SMALL, {"devices": 2}),
+        (SMALL, {"devices": 3}),
+        (SMALL, {"devices": 4}),
+        (SMALL, {"devices": 2, "split": "tokens"}),
+        (SMALL, {"no_kernels": True}),
+        (MEDIUM, {"devices": 2}),
     ],
     ids=str,
 )
@@ -73,6 +74,7 @@ def test_other_families_match(compiled, name, devices):
     assert (expected.max(-1) - expected[np.arange(len(ids)), logits.argmax(-1)]).max() <= bound
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("raw", [False, True])
 def test_generation_gives_transformers_tokens_and_text(compiled, raw):
     tokenizer, prompt = transformers.AutoTokenizer.from_pretrained(SMALL), "Say hello in Chinese: 你好。你"

@@ -14,7 +14,6 @@ SHAPES = [(9, 3), (14, 2), (8, 1), (12, 12), (10, 5)]
 QUICK = [
     (9, 3, 2, "heads"),
     (14, 2, 3, "heads"),
-    (8, 1, 2, "tokens"),
     (10, 5, 3, "tokens"),
 ]
 CASES = [
@@ -56,10 +55,11 @@ def test_drawn_shapes(tiny, compiled, seed):
     ("model_type", "config", "options"),
     [
         ("mistral", {"sliding_window": 2}, {"devices": 3, "split": "tokens"}),
-        (
+        pytest.param(
             "mistral",
             {"sliding_window": 2, "num_hidden_layers": 1},
             {"devices": 3, "split": "tokens", "no_kernels": True},
+            marks=pytest.mark.full,
         ),
         pytest.param("qwen2", {}, {"devices": 3, "no_kernels": True}, marks=pytest.mark.full),
     ],

@@ -88,7 +88,12 @@ def test_cropping(model, assert_logits):
     ("model_type", "config", "options"),
     [
         ("llama", {}, {"context": CONTEXT, "max_sequences": 3}),
-        ("llama", {"num_hidden_layers": 1}, {"max_sequences": 3, "no_kernels": True}),
+        pytest.param(
+            "llama",
+            {"num_hidden_layers": 1},
+            {"max_sequences": 3, "no_kernels": True},
+            marks=pytest.mark.full,
+        ),
         ("llama", {}, {"max_sequences": 3, "devices": 3, "split": "tokens"}),
     ],
     ids=["kernels", "generated code", "split by tokens"],
