@@ -16,7 +16,7 @@ from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE,
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
-from kvpass.runtime.gpus import open_gpus
+from kvpass.runtime.gpus import open_gpus, try_allocating
 from kvpass.runtime.workers import Workers, waking_politely
 
 
@@ -48,6 +48,10 @@ class Engine:
         self._folder, self._manifest, self._is_gpu = folder, manifest, manifest.target.name != "cpu"
         if self._is_gpu:
             workers, self._devices = None, open_gpus(manifest.target.name, manifest.interface.devices, uris)
+            try:
+                try_allocating(self._devices, manifest)
+            except (RuntimeError, ValueError) as error:
+                raise self._failure("IREE cannot allocate memory on the device", error) from error
         else:
             _check_host(folder, manifest, uris)
             workers = Workers(manifest.interface.devices, threads)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvpass.artifact.iree_runtime import rt
+from kvpass.artifact.manifest import WEIGHTS_FILE, Manifest
 from kvpass.errors import KVPassError, one_line
 
 _NEEDS = {
@@ -13,6 +14,7 @@ _NEEDS = {
     "metal": "macOS, and IREE's runtime built for it",
 }
 _SOFTWARE_RENDERERS = ("llvmpipe", "SwiftShader")
+_TRIAL_BYTES = 2**28  # within any device's limit for one buffer
 
 
 def _default_uris(target: str, driver: Any, count: int) -> list[str]:
@@ -63,3 +65,18 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
     # Once each: two Vulkan devices wake each other's queues in a race, which Mesa reports as a lost device.
     opened = {uri: _open(driver, target, uri) for uri in dict.fromkeys(uris)}
     return [opened[uri] for uri in uris]
+
+
+def try_allocating(devices: Sequence[Any], manifest: Manifest) -> None:
+    """If a load runs out of memory, IREE frees what its queued copies still use, and the driver crashes."""
+    element = {"f32": 4, "int8": 1}.get(manifest.options["kv_dtype"], 2) * manifest.interface.max_sequences
+    needs = [(devices[each.device], each.elements * element) for each in manifest.caches]
+    if all(each is devices[0] for each in devices):  # otherwise their shares of the weights are not known
+        needs.append((devices[0], manifest.files[WEIGHTS_FILE]))
+    memory, usage = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
+    held = [
+        device.allocator.allocate_buffer(memory, usage, min(size - at, _TRIAL_BYTES))
+        for device, size in needs
+        for at in range(0, size, _TRIAL_BYTES)
+    ]
+    held.clear()
