@@ -19,7 +19,7 @@ from support.matching import assert_matches
 
 GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
 GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
-QUICK = ("gemma2", "opt, 350M layout", "codegen", "mixtral", "deepseek_v3")
+QUICK = ("gemma2", "opt, 350M layout", "codegen", "deepseek_v3")
 DEVICES = {name: 2 + number % 2 for number, name in enumerate(FAMILIES)}
 
 

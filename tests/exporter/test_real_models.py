@@ -21,10 +21,6 @@ def chat_ids(model, text):
     ]
 
 
-def full(*values):
-    return pytest.param(*values, marks=pytest.mark.full)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "options"),
@@ -53,13 +49,14 @@ def test_matches(compiled, name, options):
     assert cache_bytes == list(kvpass.plan(name, kv_dtype="f32", **placement).cache_bytes)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "devices"),
     [
         ("distilbert/distilgpt2", 1),
-        full("EleutherAI/pythia-70m", 3),
-        full("distilbert/distilgpt2", 2),
-        full("EleutherAI/pythia-70m", 1),
+        ("EleutherAI/pythia-70m", 3),
+        ("distilbert/distilgpt2", 2),
+        ("EleutherAI/pythia-70m", 1),
     ],
 )
 def test_other_families_match(compiled, name, devices):

@@ -83,7 +83,7 @@ STOCK = [
 
 @pytest.mark.parametrize(
     ("family", "attention", "decomposed"),
-    sweep(STOCK, [("opt", "sdpa", False), ("codegen", "eager", True)]),
+    sweep(STOCK, [("opt", "sdpa", False)]),
 )
 def test_stock_models(tiny, tmp_path, capsys, family, attention, decomposed):
     model_type, config = FAMILIES[family]

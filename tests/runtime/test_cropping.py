@@ -15,7 +15,7 @@ CONTEXT, SLOTS = 96, 3
 PLACEMENTS = [
     {},
     {"devices": 2},
-    {"devices": 3, "split": "tokens"},
+    pytest.param({"devices": 3, "split": "tokens"}, marks=pytest.mark.full),
     pytest.param({"no_kernels": True}, marks=pytest.mark.full),
 ]
 slots, seeds = st.integers(0, SLOTS - 1), st.integers(0, 1000)
