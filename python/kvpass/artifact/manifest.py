@@ -23,7 +23,7 @@ IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
 
 _MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
 _MOST_DEVICES = 512
-_KV_DTYPES = ("f32", "f16", "bf16", "int8")
+_KV_DTYPE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
 
 PARAMETER_SCOPE = "model"
 ENTRY_POINTS = {
@@ -136,6 +136,10 @@ class Manifest:
     work: Work = field(default_factory=Work)
     checksums: dict[str, str] = field(default_factory=dict)  # of the files; `write` adds those that it lacks
 
+    @property
+    def cache_element_bytes(self) -> int:
+        return _KV_DTYPE_BYTES[self.options["kv_dtype"]]
+
     def write(self, folder: Path) -> None:
         values = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
         values["checksums"] = {
@@ -212,8 +216,8 @@ def _check_values(manifest: Manifest) -> None:
     # A saved cache repeats these two.
     if not (typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity).isascii():
         raise ValueError("weights or identity is not ASCII")
-    if manifest.options.get("kv_dtype") not in _KV_DTYPES:
-        raise ValueError("kv_dtype is missing or unknown")
+    if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in _KV_DTYPE_BYTES:
+        raise ValueError("kv_dtype is unknown")
     if outside := [name for name in manifest.files if not is_plain_name(name)]:
         raise ValueError(f"{outside[0]!r:.60} is not a file beside it")
 

@@ -69,7 +69,7 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
 
 def try_allocating(devices: Sequence[Any], manifest: Manifest) -> None:
     """If a load runs out of memory, IREE frees what its queued copies still use, and the driver crashes."""
-    element = {"f32": 4, "int8": 1}.get(manifest.options["kv_dtype"], 2) * manifest.interface.max_sequences
+    element = manifest.cache_element_bytes * manifest.interface.max_sequences
     needs = [(devices[each.device], each.elements * element) for each in manifest.caches]
     if all(each is devices[0] for each in devices):  # otherwise their shares of the weights are not known
         needs.append((devices[0], manifest.files[WEIGHTS_FILE]))

@@ -20,7 +20,7 @@ class Timing:
 
 def step_bytes(manifest: Manifest, depth: int) -> int:
     """Of weights and cache that a decode step reads, on all devices together."""
-    element = {"f32": 4, "int8": 1}.get(manifest.options["kv_dtype"], 2)
+    element = manifest.cache_element_bytes
     rows = ((each, min(depth, each.ring_window or depth) / each.token_parts) for each in manifest.caches)
     cache = sum(each.elements / each.capacity * held * element for each, held in rows)
     return round(cache) + (manifest.interface.step_weight_bytes or manifest.files[WEIGHTS_FILE])
