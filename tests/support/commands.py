@@ -16,4 +16,7 @@ def run_kvpass(capsys, *arguments):
     """In this process, which has imported torch already: (status, stdout, stderr)."""
     capsys.readouterr()
     status = main(list(map(str, arguments)))
-    return status, *capsys.readouterr()
+    out, err = capsys.readouterr()
+    if status:
+        print(err, file=sys.stderr)  # for the report of a test that expected success
+    return status, out, err

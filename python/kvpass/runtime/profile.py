@@ -24,8 +24,10 @@ def shares_by_kernel(folder: Path, manifest: Manifest, indices: range, threads: 
         f"--task_topology_group_count={threads}",
         "--benchmark_min_time=0.3s",
     ]
+    # The devices write to one table that has no lock, so several take turns on one thread.
+    driver = "local-task" if manifest.interface.devices == 1 else "local-sync"
     with tempfile.NamedTemporaryFile("w") as flags:
-        print(call_flags(manifest.interface, "cpu", indices), file=flags, flush=True)
+        print(call_flags(manifest.interface, driver, indices), file=flags, flush=True)
         done = subprocess.run(
             [str(tool), f"--flagfile={flags.name}", *options], cwd=folder, capture_output=True, text=True
         )
