@@ -6,7 +6,7 @@
 
 #define MAX_BATCH_PANELS 24
 #define MIN_BATCH_PANELS 6
-#define BATCH_BYTES (384 * 1024)
+#define BATCH_BYTES ((LANES == 16 ? 576 : 384) * 1024)  // a core with AVX-512 has at least 1 MB of L2
 #define FEW_TILES 4
 
 struct linear {
@@ -33,14 +33,17 @@ INLINE void stage_row(const struct linear *op, const float *row, float centre, f
   const float *from = row + start;
   int64_t at = 0;
   if (op->norm == NO_NORM) {
-    for (; at + LANES <= count; at += LANES) store(to + at, load(from + at));
+    UNROLL_4 for (; at + LANES <= count; at += LANES) store(to + at, load(from + at));
     for (; at < count; at++) to[at] = from[at];
     return;
   }
   const float *scale = op->norm_weights + start, *shift = op->norm == LAYER_NORM ? scale + op->depth : 0;
-  for (; at + LANES <= count; at += LANES) {
-    vec scaled = (load(from + at) - centre) * factor * load(scale + at);
-    store(to + at, shift ? scaled + load(shift + at) : scaled);
+  if (shift) {
+    for (; at + LANES <= count; at += LANES) {
+      store(to + at, (load(from + at) - centre) * factor * load(scale + at) + load(shift + at));
+    }
+  } else {
+    UNROLL_4 for (; at + LANES <= count; at += LANES) store(to + at, load(from + at) * factor * load(scale + at));
   }
   for (; at < count; at++) to[at] = (from[at] - centre) * factor * scale[at] + (shift ? shift[at] : 0);
 }
@@ -57,22 +60,36 @@ static void stage_in_order(const struct linear *op, const float *row, float cent
   }
 }
 
-// Turns the sums of one token and one panel into outputs.
-INLINE void finish_panel(const struct linear *op, int64_t token, int64_t panel, const float *sums) {
-  int64_t columns = op->gated ? PANEL / 2 : PANEL;
-  const float *bias = op->bias ? op->bias + panel * PANEL : 0;
-  for (int64_t at = 0; at < columns; at += LANES) {
-    vec value = activate(op->activation, bias ? load(sums + at) + load(bias + at) : load(sums + at));
-    int64_t up = at + PANEL / 2;
-    if (op->gated) value *= bias ? load(sums + up) + load(bias + up) : load(sums + up);
-    int64_t column = panel * columns + at, to = token * op->width + column;
-    if (column + LANES <= op->width) {
-      store(op->out + to, op->residual ? value + load(op->residual + to) : value);
-    } else {
-      for (int64_t lane = 0; column + lane < op->width; lane++) {
-        op->out[to + lane] = value[lane] + (op->residual ? op->residual[to + lane] : 0);
+// Turns the sums of one token and a batch of panels into outputs. `op` is a copy, which no store can change.
+INLINE void finish_row(const struct linear op, const int gated, const enum activation activation, int64_t token,
+                       struct share batch, const float *sums) {
+  const int columns = gated ? PANEL / 2 : PANEL;
+  for (int64_t panel = batch.first; panel < batch.end; panel++, sums += STREAM_ROWS * PANEL) {
+    const float *bias = op.bias ? op.bias + panel * PANEL : 0;
+    for (int at = 0; at < columns; at += LANES) {
+      vec value = activate(activation, bias ? load(sums + at) + load(bias + at) : load(sums + at));
+      int up = at + PANEL / 2;
+      if (gated) value *= bias ? load(sums + up) + load(bias + up) : load(sums + up);
+      int64_t column = panel * columns + at, to = token * op.width + column;
+      if (column + LANES <= op.width) {
+        store(op.out + to, op.residual ? value + load(op.residual + to) : value);
+      } else {
+        for (int64_t lane = 0; column + lane < op.width; lane++) {
+          op.out[to + lane] = value[lane] + (op.residual ? op.residual[to + lane] : 0);
+        }
       }
     }
+  }
+}
+
+// The two usual kinds of projection get loops of their own.
+static void finish(const struct linear *op, int64_t token, struct share batch, const float *sums) {
+  if (!op->gated && op->activation == IDENTITY) {
+    finish_row(*op, 0, IDENTITY, token, batch, sums);
+  } else if (op->gated && op->activation == SILU) {
+    finish_row(*op, 1, SILU, token, batch, sums);
+  } else {
+    finish_row(*op, op->gated, op->activation, token, batch, sums);
   }
 }
 
@@ -113,6 +130,20 @@ static void multiply_one_row(const struct format *format, struct chunk *chunk, i
     } else {
       multiply_tile(1, staged, format->type, rest, bytes, chunk->groups - done, chunk->sums[panel][0], PANEL, 1, NOTHING);
     }
+  }
+}
+
+// Here each stream takes a run of whole panels.
+static void multiply_few_rows(const struct format *format, struct chunk *chunk, int64_t rows, int64_t panels) {
+  int64_t run = panels / STREAMS;
+  for (int64_t step = 0; step < run + panels % STREAMS; step++) {
+    struct piece pieces[STREAMS];
+    int64_t count = step < run ? STREAMS : 1, first = step < run ? step : step + (STREAMS - 1) * run;
+    for (int64_t stream = 0; stream < count; stream++) {
+      int64_t panel = first + stream * run;
+      pieces[stream] = (struct piece){chunk->weight + panel * panel_bytes(format), 0, chunk->sums[panel][0]};
+    }
+    multiply_side_by_side(rows, count, format->type, pieces, chunk->staged, chunk->groups);
   }
 }
 
@@ -176,15 +207,21 @@ static void run_item(const struct linear *op, const struct tile *tile, struct sh
                      chunk.groups * format->group, staged);
       if (is_quantised(format)) summarise_groups(format, staged, chunk.groups, chunk.summaries + row * ROW_GROUPS);
     }
-    rows == 1 ? multiply_one_row(format, &chunk, panels) : multiply_rows(op, &chunk, batch, tile, &later);
+    if (rows == 1) {
+      multiply_one_row(format, &chunk, panels);
+    } else if (rows <= FEW_ROWS && tile->is_streamed && !is_quantised(format)) {
+      multiply_few_rows(format, &chunk, rows, panels);
+    } else {
+      multiply_rows(op, &chunk, batch, tile, &later);
+    }
   }
-  for (int64_t panel = 0; panel < panels; panel++) {
+  for (int64_t panel = 0; rows == 1 && panel < panels; panel++) {
     float(*sums)[PANEL] = chunk.sums[panel];
-    for (int part = 1; rows == 1 && part < STREAMS; part++) {
+    for (int part = 1; part < STREAMS; part++) {
       for (int at = 0; at < PANEL; at += LANES) store(sums[0] + at, load(sums[0] + at) + load(sums[part] + at));
     }
-    for (int64_t row = 0; row < rows; row++) finish_panel(op, tile->to[row], batch.first + panel, sums[row]);
   }
+  for (int64_t row = 0; row < rows; row++) finish(op, tile->to[row], batch, chunk.sums[0][row]);
 }
 
 static void run_tokens(const struct linear *op, struct share tokens, struct share batch, int is_streamed) {

@@ -1,8 +1,8 @@
 // Vectors of the instruction set being built, and loads and stores of every element type.
 //
 // A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, the STREAMS in which
-// one token reads the weights, conversions, and `maximum` and `minimum`, which give their second argument if either
-// is NaN. Its BEST_PRODUCTS are the last of `enum products` that it has.
+// a few tokens read the weights, the NEAR_BYTES ahead of each that memory is asked for, conversions, and `maximum` and
+// `minimum`, which give their second argument if either is NaN. Its BEST_PRODUCTS are the last of `enum products` that it has.
 #ifndef KVPASS_SIMD_H
 #define KVPASS_SIMD_H
 
@@ -10,6 +10,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
+#define UNROLL_4 _Pragma("GCC unroll 4")
 #define EACH(name, count) UNROLL for (int name = 0; name < (count); name++)
 #define ALIGNED __attribute__((aligned(64)))
 

@@ -84,33 +84,80 @@ static void multiply(int64_t rows, const float *staged, enum element type, const
   }
 }
 
+// Nearly all of a prefill, where a panel's row is one pair. Constant strides and a longer loop leave few instructions but
+// the products, which counts on a core whose other thread is busy.
+#define UNROLLED 4
+INLINE void multiply_full_tile(const float *staged, const enum element type, const char *panel, int64_t depth, float *sums,
+                               int64_t sums_stride, int accumulate, struct prefetch later) {
+  const int stride = PANEL * size_of(type);
+  // An input that is read twice is broadcast inside its products: an instruction fewer, but a load more. So a third of
+  // the rows are, through a pointer that the compiler cannot see is the same.
+  const float *again = staged;
+  __asm__("" : "+r"(again));
+  vec totals[TILE_ROWS][2];
+  EACH(row, TILE_ROWS) EACH(half, 2) totals[row][half] = splat(0);
+  for (const float *end = staged + depth; staged < end; later.at += UNROLLED * later.step) {
+    EACH(line, UNROLLED * LATER_STEP / 64) __builtin_prefetch(later.at + 64 * line);
+    EACH(step, UNROLLED) {
+      vec low, high;
+      __builtin_prefetch(panel + FAR_BYTES);
+      load_pair(type, panel, 0, &low, &high);
+      EACH(row, TILE_ROWS) {
+        totals[row][0] += staged[row * STAGED_STRIDE] * low;
+        totals[row][1] += (row % 3 ? staged : again)[row * STAGED_STRIDE] * high;
+      }
+      staged++, again++, panel += stride;
+    }
+  }
+  if (accumulate) EACH(row, TILE_ROWS) EACH(half, 2) totals[row][half] += load(sums + row * sums_stride + half * HALF);
+  EACH(row, TILE_ROWS) EACH(half, 2) store(sums + row * sums_stride + half * HALF, totals[row][half]);
+}
+
 void multiply_tile(int64_t rows, const float *staged, enum element type, const char *panel,
                    int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate,
                    struct prefetch later) {
   for (int64_t at = 0; !HAS_SPARE_REGISTERS && at < depth * later.step; at += 64) __builtin_prefetch(later.at + at);
   later.at = later.at ? later.at : panel;
-  multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, NOTHING, later);
+  int is_full = MAX_PAIRS == 1 && rows == TILE_ROWS && panel_stride == PANEL * size_of(type) && depth % UNROLLED == 0;
+  if (is_full && type == BF16_PAIRS) {
+    multiply_full_tile(staged, BF16_PAIRS, panel, depth, sums, sums_stride, accumulate, later);
+  } else if (is_full && type == F16) {
+    multiply_full_tile(staged, F16, panel, depth, sums, sums_stride, accumulate, later);
+  } else {
+    multiply(rows, staged, type, panel, panel_stride, depth, sums, sums_stride, accumulate, NOTHING, later);
+  }
 }
 
-INLINE void multiply_typed_pieces(const enum element type, const struct piece *pieces, const float *staged,
-                                  int64_t depth) {
-  vec totals[STREAMS][MAX_PAIRS][2] = {0};
+INLINE void multiply_typed_pieces(const int rows, const int count, const enum element type, const struct piece *pieces,
+                                  const float *staged, int64_t depth) {
+  vec totals[STREAMS][TILE_ROWS][MAX_PAIRS][2];
+  EACH(piece, count) EACH(row, rows) EACH(pair, MAX_PAIRS) EACH(half, 2) totals[piece][row][pair][half] = splat(0);
   for (int64_t at = 0; at < depth; at++) {
-    EACH(piece, STREAMS) {
-      const char *row = pieces[piece].weight + at * PANEL * size_of(type);
-      EACH(line, PANEL * size_of(type) / 64) __builtin_prefetch(row + NEAR_BYTES + 64 * line);
+    EACH(piece, count) {
+      const char *weights = pieces[piece].weight + at * PANEL * size_of(type);
+      const float *inputs = staged + (rows == 1 ? pieces[piece].first : 0) + at;
+      EACH(line, PANEL * size_of(type) / 64) __builtin_prefetch(weights + NEAR_BYTES + 64 * line);
       EACH(pair, MAX_PAIRS) {
         vec low, high;
-        load_pair(type, row, pair * LANES, &low, &high);
-        totals[piece][pair][0] += staged[pieces[piece].first + at] * low;
-        totals[piece][pair][1] += staged[pieces[piece].first + at] * high;
+        load_pair(type, weights, pair * LANES, &low, &high);
+        EACH(row, rows) {
+          totals[piece][row][pair][0] += inputs[row * STAGED_STRIDE] * low;
+          totals[piece][row][pair][1] += inputs[row * STAGED_STRIDE] * high;
+        }
       }
     }
   }
-  EACH(piece, STREAMS) EACH(pair, MAX_PAIRS) EACH(half, 2) {
-    float *sum = pieces[piece].sums + pair * LANES + half * HALF;
-    store(sum, load(sum) + totals[piece][pair][half]);
+  EACH(piece, count) EACH(row, rows) EACH(pair, MAX_PAIRS) EACH(half, 2) {
+    float *sum = pieces[piece].sums + row * PANEL + pair * LANES + half * HALF;
+    store(sum, load(sum) + totals[piece][row][pair][half]);
   }
+}
+
+INLINE void multiply_any_pieces(const int rows, const int count, enum element type, const struct piece *pieces,
+                                const float *staged, int64_t depth) {
+  if (type == F32) multiply_typed_pieces(rows, count, F32, pieces, staged, depth);
+  if (type == F16) multiply_typed_pieces(rows, count, F16, pieces, staged, depth);
+  if (type == BF16_PAIRS) multiply_typed_pieces(rows, count, BF16_PAIRS, pieces, staged, depth);
 }
 
 void multiply_pieces(enum element type, const struct piece *pieces, const float *staged, int64_t depth) {
@@ -118,9 +165,18 @@ void multiply_pieces(enum element type, const struct piece *pieces, const float 
     multiply_tile(1, staged, type, pieces->weight, PANEL * size_of(type), depth, pieces->sums, PANEL, 1, NOTHING);
     return;
   }
-  if (type == F32) multiply_typed_pieces(F32, pieces, staged, depth);
-  if (type == F16) multiply_typed_pieces(F16, pieces, staged, depth);
-  if (type == BF16_PAIRS) multiply_typed_pieces(BF16_PAIRS, pieces, staged, depth);
+  multiply_any_pieces(1, STREAMS, type, pieces, staged, depth);
+}
+
+void multiply_side_by_side(int64_t rows, int64_t count, enum element type, const struct piece *pieces,
+                           const float *staged, int64_t depth) {
+#define FOR_FEW(few)                                                             \
+  if (few <= FEW_ROWS && rows == few) {                                          \
+    count == 1 ? multiply_any_pieces(few, 1, type, pieces, staged, depth)        \
+               : multiply_any_pieces(few, STREAMS, type, pieces, staged, depth); \
+  }
+  _Static_assert(FEW_ROWS <= 6, "a count of rows has no case");
+  FOR_FEW(2) FOR_FEW(3) FOR_FEW(4) FOR_FEW(5) FOR_FEW(6)
 }
 
 // Rows that do not fit the registers take several passes over the weights, and memory would stand idle in all

@@ -30,9 +30,8 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
 void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
                      float *sums);
 
-// How far ahead of one stream, and of each of several, memory is asked for.
+// How far ahead of a lone stream memory is asked for.
 #define FAR_BYTES 4096
-#define NEAR_BYTES 256
 
 // A run of one panel's rows, or of its groups, from number `first` on.
 struct piece {
@@ -43,5 +42,12 @@ struct piece {
 
 // For each of STREAMS pieces, sums += the one staged row x its `depth` rows.
 void multiply_pieces(enum element type, const struct piece *pieces, const float *staged, int64_t depth);
+
+// So few rows leave registers for STREAMS panels at once.
+#define FEW_ROWS (STREAMS == 1 ? 0 : TILE_ROWS / STREAMS / (PANEL / 2 / LANES))
+
+// The same for 2 to FEW_ROWS staged rows, and `count` pieces that all start at their row 0: STREAMS of them, or one.
+void multiply_side_by_side(int64_t rows, int64_t count, enum element type, const struct piece *pieces,
+                           const float *staged, int64_t depth);
 
 #endif

@@ -4,6 +4,7 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define STREAMS 3
+#define NEAR_BYTES 256
 #define BEST_PRODUCTS PAIRS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));

@@ -4,6 +4,7 @@
 #define LANES 16
 #define TILE_ROWS 12
 #define STREAMS 2
+#define NEAR_BYTES 2048
 #define BEST_PRODUCTS FUSED_PAIRS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));

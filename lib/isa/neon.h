@@ -4,6 +4,7 @@
 #define LANES 4
 #define TILE_ROWS 12
 #define STREAMS 1
+#define NEAR_BYTES 256
 #define BEST_PRODUCTS FLOATS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));

@@ -69,6 +69,17 @@ def test_odd_shapes_and_every_fusion(run_kernel, dtype):
         check_linear(run_kernel, dtype, tokens, depth, width, pick([1, 2, 7, 14, 23]), *fusion)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_panels_side_by_side_and_full_tiles(run_kernel, dtype):
+    """A few tokens read two panels at once, which may leave one over. Many take an unrolled loop."""
+    torch.manual_seed(0)
+    for tokens in [2, 3, 4, 5, 6, 60]:
+        for width in (128, 160):
+            check_linear(
+                run_kernel, dtype, tokens, 640, width, 1, NormKind.RMS, Activation.IDENTITY, False, True, True
+            )
+
+
 @pytest.mark.parametrize("tokens", [1, 2])
 def test_rows_longer_than_the_staging_area(run_kernel, tokens):
     torch.manual_seed(0)
