@@ -8,6 +8,10 @@ from typing import Any
 
 import numpy as np
 
+# An untimed step before each round. On some virtual machines, mapped weights are slow at their first reading
+# after a pause, which would count for more the fewer calls a round has.
+WAKING = [100]
+
 
 class Kvpass:
     def __init__(
@@ -144,6 +148,7 @@ class OpenVino:
         ids, is_prefill = request["ids"], request["do"] == "prefill"
         self._prompt = ids if is_prefill else self._prompt
         count = 1 if is_prefill else 1 + len(ids)
+        self._pipeline.generate(self._inputs(WAKING), max_new_tokens=1)
         result = self._pipeline.generate(self._inputs(self._prompt), max_new_tokens=count, ignore_eos=True)
         times = result.perf_metrics
         milliseconds = times.get_ttft().mean if is_prefill else times.get_tpot().mean * len(ids)
@@ -169,7 +174,9 @@ def main() -> None:
             continue
         work, ids = request["do"], request.get("ids")
         if work != "generate":
-            session.truncate(request.get("depth", 0))
+            session.truncate(depth := request.get("depth", 0))
+            session.extend(WAKING)
+            session.truncate(depth)
         start = time.perf_counter()
         if work == "generate":
             output = session.generate(request["prompt"], request["max_tokens"])
