@@ -3,6 +3,7 @@
 import gc
 import json
 import shutil
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tokenizers.models import WordLevel
 
 import kvpass
 from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.encodings import in_plain_utf8
 from kvpass.frontend.hf_model import load_model
 from kvpass.frontend.text import save_text_files
 from support.tiny_models import edit_config, load_reference
@@ -96,6 +98,19 @@ def test_text_files_as_an_editor_saves_them(tiny, tmp_path, encoding):
     assert edited == clean and edited[0].end_tokens == [7, 9]
     gc.collect()
     assert not view.exists()
+
+
+def test_the_plain_copies_of_a_killed_process_are_cleared_by_the_next(tmp_path, monkeypatch):
+    folder, temporary = tmp_path / "checkpoint", tmp_path / "temporary"
+    folder.mkdir(), temporary.mkdir()
+    (folder / "config.json").write_text("{}", encoding="utf-8-sig")
+    left = temporary / ".kvpass-partial-killed" / "new"  # a dead process holds no lock on it
+    left.mkdir(parents=True)
+    (left / "config.json").symlink_to(folder / "config.json")
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    views = [in_plain_utf8(folder, monkeypatch) for _ in range(2)]
+    assert set(temporary.iterdir()) == {view.parents[1] for view in views}
+    assert [json.loads((each / "config.json").read_bytes()) for each in (folder, *views)] == [{}] * 3
 
 
 def test_a_shard_that_is_cut_short_or_missing(tiny, tmp_path):

@@ -1,10 +1,12 @@
 """Editors save a BOM, or UTF-16. transformers fails on such a file, or passes over it in silence."""
 
 import json
-import shutil
 import tempfile
 import weakref
+from contextlib import ExitStack
 from pathlib import Path
+
+from kvpass.artifact.replacement import scratch_in
 
 
 def _encoding(path: Path) -> str:
@@ -19,8 +21,11 @@ def in_plain_utf8(folder: Path, owner: object) -> Path:
     encodings = {path: _encoding(path) for path in folder.iterdir()}
     if set(encodings.values()) == {"utf-8"}:
         return folder
-    view = Path(tempfile.mkdtemp(prefix="kvpass_"))
-    weakref.finalize(owner, shutil.rmtree, view, ignore_errors=True)
+    stack = ExitStack()
+    weakref.finalize(owner, stack.close)
+    # transformers files a model's own code under its folder's name.
+    view = stack.enter_context(scratch_in(Path(tempfile.gettempdir()))) / folder.resolve().name
+    view.mkdir()
     for path, encoding in encodings.items():
         if encoding == "utf-8":
             (view / path.name).symlink_to(path.absolute())
