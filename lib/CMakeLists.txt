@@ -2,7 +2,7 @@
 option(KVPASS_TESTING "Treat warnings as errors, and build shared libraries for the tests to load" OFF)
 
 set(CMAKE_C_STANDARD 11)
-set(sources attention.c cache.c embedding.c freestanding.c linear.c quantised.c tile.c)
+set(sources attention.c cache.c embedding.c freestanding.c linear.c quantised.c spans.c tile.c)
 
 # IREE's executables have no libc, so nothing may turn into a call to sqrtf, and no loop into one to memcpy.
 add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast

@@ -2,6 +2,8 @@
 #include "heads.h"
 #include "shares.h"
 
+#define TOKENS_AHEAD 4
+
 // Turns a key or value into its stored columns, as whole numbers. A scale is rounded up, so that no code overflows.
 static const float *quantise_head(const float *head, int64_t width, float *to) {
   const float rounder = 0x1.8p23f;
@@ -18,30 +20,81 @@ static const float *quantise_head(const float *head, int64_t width, float *to) {
   return to;
 }
 
-static void store_elements(enum element type, char *to, int64_t first, int64_t stride, const float *from, int64_t count) {
-  EACH(known, INT8 + 1) {
-    for (int64_t at = 0; known == (int)type && at < count; at++) store_element(known, to, first + at * stride, from[at]);
+INLINE uint16_t round_to_bf16(float value) {
+  uint32_t bits = bits_of(value);
+  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// to[first + at * stride] = from[at]
+INLINE void store_elements(enum element type, char *to, int64_t first, int64_t stride, const float *from, int64_t count) {
+  uint16_t *halves = (uint16_t *)to + (type == F16 || type == BF16 ? first : 0);
+  for (int64_t at = 0; type == F32 && at < count; at++) ((float *)to)[first + at * stride] = from[at];
+  for (int64_t at = 0; type == INT8 && at < count; at++) ((int8_t *)to)[first + at * stride] = (int8_t)from[at];
+  for (int64_t at = 0; type == BF16 && at < count; at++) halves[at * stride] = round_to_bf16(from[at]);
+  for (int64_t at = 0; type == F16 && at < count; at += LANES) {
+    uint16_t rounded[LANES];
+    store_f16(rounded, load_first(F32, (const char *)(from + at), count - at));
+    if (at + LANES <= count) {
+      EACH(lane, LANES) halves[(at + lane) * stride] = rounded[lane];
+    } else {
+      for (int64_t lane = 0; at + lane < count; lane++) halves[(at + lane) * stride] = rounded[lane];
+    }
   }
 }
 
+// The token's row in this cache, or -1.
+INLINE int64_t row_for(const struct heads *op, int64_t token) {
+  if (!is_in_cache(op, token)) return -1;
+  int64_t index = op->indices[token];
+  if (op->token_parts == 1 && index < op->capacity) return index;  // spares two slow divisions
+  return index % op->token_parts == op->token_part ? index / op->token_parts % op->capacity : -1;
+}
+
+INLINE const float *new_value(const struct heads *op, int64_t token, int64_t kv_head) {
+  return row_of(op, token) + (op->query_heads + op->kv_heads) * op->key_width + kv_head * op->value_width;
+}
+
+// A key has an element in every line of its block, and stores alone would wait for those nearly one by one.
+INLINE void prefetch_token(const struct heads *op, int64_t token, int64_t kv_head, int is_first) {
+  int64_t row = row_for(op, token), size = size_of(op->cache_type);
+  if (row < 0) return;
+  prefetch_bytes(row_of(op, token) + (op->query_heads + kv_head) * op->key_width, op->key_width * sizeof(float));
+  if (!op->latent) prefetch_bytes(new_value(op, token, kv_head), op->value_width * sizeof(float));
+  for (int64_t at = 0; at < op->value_columns; at += PANEL) {
+    __builtin_prefetch(values_of(op, op->slots[token], kv_head) + value_place(op, row, at) * size);
+  }
+  if (is_first || row % PANEL == 0 || op->slots[token] != op->slots[token - 1]) {
+    prefetch_bytes(keys_of(op, op->slots[token], kv_head) + key_place(op, row - row % PANEL, 0) * size, PANEL * op->key_columns * size);
+  }
+}
+
+INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) {
+  int64_t row = row_for(op, token);
+  if (row < 0) return;
+  enum element type = op->cache_type;
+  float prepared[MAX_HEAD_WIDTH], quantised[2 * MAX_HEAD_WIDTH];
+  prepare_head(op, token, op->query_heads + kv_head, 1, prepared);
+  const float *key = type == INT8 ? quantise_head(prepared, op->key_width, quantised) : prepared;
+  char *keys = keys_of(op, op->slots[token], kv_head), *values = values_of(op, op->slots[token], kv_head);
+  store_elements(type, keys, key_place(op, row, 0), min(PANEL, op->capacity - row + row % PANEL), key, op->key_columns);
+  if (op->latent) return;
+  const float *value = new_value(op, token, kv_head);
+  value = type == INT8 ? quantise_head(value, op->value_width, quantised) : value;
+  for (int64_t at = 0; at < op->value_columns; at += PANEL) {
+    store_elements(type, values, value_place(op, row, at), 1, value + at, min(PANEL, op->value_columns - at));
+  }
+}
+
+// Head by head, so that a block of keys is filled by one core, while it is in L1.
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   const struct heads op = HEADS;
   for (int64_t head = 0; parts > 1 && workgroup == 0 && head < query_heads; head++) DATA(int32_t, partials)[head] = 0;
   struct share own = share_of(kv_heads * tokens, workgroup, workgroups);
-  for (int64_t item = own.first; item < own.end; item++) {
-    int64_t kv_head = item % kv_heads, token = item / kv_heads;
-    if (!is_in_cache(&op, token) || op.indices[token] % token_parts != token_part) continue;
-    int64_t row = op.indices[token] / token_parts % capacity;
-    float prepared[MAX_HEAD_WIDTH], quantised[2 * MAX_HEAD_WIDTH];
-    prepare_head(&op, token, query_heads + kv_head, 1, prepared);
-    const float *key = cache_type == INT8 ? quantise_head(prepared, key_width, quantised) : prepared;
-    char *keys = keys_of(&op, op.slots[token], kv_head), *values = values_of(&op, op.slots[token], kv_head);
-    store_elements(cache_type, keys, key_place(&op, row, 0), min(PANEL, capacity - row + row % PANEL), key, op.key_columns);
-    if (latent) continue;
-    const float *value = row_of(&op, token) + (query_heads + kv_heads) * key_width + kv_head * value_width;
-    value = cache_type == INT8 ? quantise_head(value, value_width, quantised) : value;
-    for (int64_t at = 0; at < op.value_columns; at += PANEL) {
-      store_elements(cache_type, values, value_place(&op, row, at), 1, value + at, min(PANEL, op.value_columns - at));
+  for (int64_t item = own.first; item < own.end;) {
+    int64_t kv_head = item / tokens, first = item % tokens, end = min(first + own.end - item, tokens);
+    for (int64_t token = first, asked = first; token < end; token++, item++) {
+      for (; asked < min(token + TOKENS_AHEAD, end); asked++) prefetch_token(&op, asked, kv_head, asked == first);
+      write_token(&op, token, kv_head);
     }
   }
 }

@@ -6,17 +6,29 @@
 
 #define LN_2 0.69314718f
 
-// e^x for x <= 0; exactly 0 where that would be subnormal.
-INLINE vec exp_of_negative(vec x) {
+#define TOGETHER 4  // vectors whose steps are interleaved, to hide each other's latency
+
+// e^x for up to TOGETHER vectors of x <= 0, in place; exactly 0 where that would be subnormal.
+INLINE void exps_of_negative(const int count, vec *x) {
   const float smallest = -87.0f, rounder = 0x1.8p23f;
-  uvec underflows = (uvec)(x < smallest);
-  x = maximum(splat(smallest), x);
-  vec shifted = x * (1 / LN_2) + rounder, exponent = shifted - rounder;
   // 2^fraction, by the polynomial of least relative error, 1e-7, that is exact at 0.
-  vec fraction = x * (1 / LN_2) - exponent, series = splat(0.00132647274f);
-  static const float terms[] = {0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
-  EACH(term, 5) series = series * fraction + terms[term];
-  return (vec)((uvec)(series * (vec)(((uvec)shifted + 127) << 23)) & ~underflows);
+  static const float terms[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
+  vec shifted[TOGETHER], fraction[TOGETHER], series[TOGETHER];
+  EACH(at, count) shifted[at] = x[at] * (1 / LN_2) + rounder;
+  EACH(at, count) fraction[at] = x[at] * (1 / LN_2) - (shifted[at] - rounder), series[at] = splat(terms[0]);
+  EACH(term, 5) EACH(at, count) series[at] = series[at] * fraction[at] + terms[term + 1];
+  EACH(at, count) {
+#ifdef KVPASS_AVX512
+    x[at] = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x[at], splat(smallest), _CMP_NLT_UQ), series[at], shifted[at] - rounder);
+#else
+    x[at] = (vec)((uvec)(series[at] * (vec)(((uvec)shifted[at] + 127) << 23)) & ~(uvec)(x[at] < smallest));
+#endif
+  }
+}
+
+INLINE vec exp_of_negative(vec x) {
+  exps_of_negative(1, &x);
+  return x;
 }
 
 // ln x for x >= 1, by the series of 2 atanh((m - 1) / (m + 1)) on the mantissa m.

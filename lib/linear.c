@@ -271,7 +271,8 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
   int64_t batches = ceil_div(panels, batch_panels);
   struct share own = share_of(batches * tiles, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
-    run_tokens(&op, part_of(tokens, item % tiles, tiles), part_of(panels, item / tiles, batches), 0);
+    int64_t first = item % tiles * TILE_ROWS;
+    run_tokens(&op, (struct share){first, min(first + TILE_ROWS, tokens)}, part_of(panels, item / tiles, batches), 0);
   }
 }
 

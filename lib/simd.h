@@ -47,6 +47,11 @@ INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
 INLINE vec choose(uvec mask, vec yes, vec no) { return (vec)(((uvec)yes & mask) | ((uvec)no & ~mask)); }
 
+// Into L2. Callers must be inlined into code that does more: GCC drops a call of a function that only prefetches.
+INLINE void prefetch_bytes(const void *from, int64_t count) {
+  for (int64_t at = 0; at < count; at += 64) __builtin_prefetch((const char *)from + at, 0, 2);
+}
+
 typedef float quad __attribute__((vector_size(16)));
 typedef union {
   vec whole;
@@ -96,21 +101,6 @@ INLINE vec load_first(enum element type, const char *from, int64_t count) {
   }
   if (type == INT8) return load_int8(from);
   return type == F32 ? load(from) : type == F16 ? load_f16((const void *)from) : load_bf16((const void *)from);
-}
-
-INLINE uint16_t round_to_bf16(float value) {
-  uint32_t bits = bits_of(value);
-  return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-INLINE void store_element(enum element type, char *to, int64_t index, float value) {
-  if (type == F32) {
-    ((float *)to)[index] = value;
-  } else if (type == INT8) {
-    ((int8_t *)to)[index] = (int8_t)value;
-  } else {
-    ((uint16_t *)to)[index] = type == F16 ? round_to_f16(value) : round_to_bf16(value);
-  }
 }
 
 #endif

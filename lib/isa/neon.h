@@ -19,7 +19,7 @@ INLINE vec load_int8(const char *from) {
   return (vec)vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves)));
 }
 
-INLINE uint16_t round_to_f16(float value) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(value))), 0); }
+INLINE void store_f16(uint16_t *to, vec value) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)value))); }
 
 // Arm's own instructions treat a NaN otherwise.
 INLINE vec maximum(vec a, vec b) { return (vec)vbslq_f32((uint32x4_t)(a > b), (float32x4_t)a, (float32x4_t)b); }

@@ -33,6 +33,8 @@ INLINE uint16_t round_to_f16(float value) {
   return sign | (magnitude - ((127u - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
 
+INLINE void store_f16(uint16_t *to, vec value) { EACH(lane, LANES) to[lane] = round_to_f16(value[lane]); }
+
 INLINE vec maximum(vec a, vec b) {
   lane_words greater = (lane_words)(a > b);
   return (vec)(((lane_words)a & greater) | ((lane_words)b & ~greater));

@@ -213,6 +213,36 @@ def test_one_token_divides_its_keys(run_kernel, dtype):
             length = end + 1
 
 
+@pytest.mark.parametrize("dtype", ["f32", "f16", "int8"])
+def test_long_calls_whose_tiles_share_spans(run_kernel, dtype):
+    torch.manual_seed(0)
+    pick = random.Random(dtype).choice
+    for tokens, key_width, window, parts in [
+        (260, 8, 0, 1),
+        (401, 160, 0, 2),
+        (530, 64, 5, 1),
+        (530, 24, 270, 1),
+    ]:
+        flags = {name: pick([False, True]) for name in ("latent", "has_slopes", "has_sinks")}
+        layer = Layer(
+            run_kernel,
+            dtype,
+            pick([[0, 1], [0, 0, 0, 1], [0] * 5]),
+            key_width=key_width,
+            value_width=key_width - 1,
+            slot_count=2,
+            ring=window > 0,
+            window=window,
+            capacity=-(-(window + tokens if window else 2 * tokens) // parts),
+            token_part=parts - 1,
+            token_parts=parts,
+            **flags,
+        )
+        layer.check([0] * tokens, list(range(tokens)), 1, is_only_stored=True)
+        more = tokens - 19
+        layer.check([1] * 19 + [0] * more, [*range(19), *range(tokens, tokens + more)], pick([1, 3, 14]))
+
+
 def test_the_widest_head(run_kernel):
     torch.manual_seed(0)
     layer = Layer(
@@ -227,6 +257,15 @@ def test_tokens_outside_the_cache_touch_nothing(run_kernel):
     out, _ = layer.call(torch.ones(5, 32), None, None, [0, 0, 1, -1, 2**40], [40, -1, 0, 0, 2**62], 1)
     assert not out.any()
     assert (layer.cache == before).all()
+
+
+def test_a_long_call_may_start_and_end_outside_the_cache(run_kernel):
+    torch.manual_seed(0)
+    qkv, whole, inside = torch.randn(530, 32), *(Layer(run_kernel, "f16", [0, 0], capacity=500) for _ in "ab")
+    out, _ = whole.call(qkv, None, None, [0] * 530, list(range(-7, 523)), 3)
+    expected, _ = inside.call(qkv[7:507], None, None, [0] * 500, list(range(500)), 3)
+    torch.testing.assert_close(out, functional.pad(expected, (0, 0, 0, 0, 7, 23)), rtol=0, atol=5e-6)
+    assert (whole.cache == inside.cache).all()
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])

@@ -1,0 +1,83 @@
+// The online softmax of a tile's queries, a span of scores at a time.
+#ifndef KVPASS_SOFTMAX_H
+#define KVPASS_SOFTMAX_H
+
+#include "functions.h"
+#include "tile.h"
+
+struct softmax {
+  int64_t first, end;  // the cache rows that this query sees
+  float peak, total;
+  float slope, past_end;  // for ALiBi: what a score loses per row, and the rows from the last one seen to the query
+};
+
+// Caps, biases and masks one query's scores for the cache rows from `start`, up to a whole vector.
+INLINE void adjust_scores(const struct softmax *softmax, float *scores, int64_t start, int64_t count, float soft_cap) {
+  int64_t first = min(max(softmax->first - start, 0), count), end = min(max(softmax->end - start, first), count);
+  for (int64_t at = 0; soft_cap != 0 && at < count; at += LANES) {
+    store(scores + at, soft_cap * tanh_of(load(scores + at) / soft_cap));
+  }
+  for (int64_t at = first; softmax->slope != 0 && at < end; at++) {
+    scores[at] += softmax->slope * ((float)(int32_t)(start + at + 1 - softmax->end) - softmax->past_end);
+  }
+  ivec lanes;
+  EACH(lane, LANES) lanes[lane] = lane;
+  const vec unseen = splat(-__builtin_inff());
+  for (int at = 0; at < first; at += LANES) {
+    store(scores + at, choose((uvec)(lanes + at < (int)first), unseen, load(scores + at)));
+  }
+  for (int at = end - end % LANES; at < count; at += LANES) {
+    store(scores + at, choose((uvec)(lanes + at >= (int)end), unseen, load(scores + at)));
+  }
+}
+
+// Passes over a NaN, which then spoils its weight and the total.
+INLINE float peak_of(const float *scores, int64_t count, float so_far) {
+  vec peaks[TOGETHER];
+  EACH(each, TOGETHER) peaks[each] = splat(so_far);
+  int64_t at = 0;
+  for (; at + TOGETHER * LANES <= count; at += TOGETHER * LANES) {
+    EACH(each, TOGETHER) peaks[each] = maximum(load(scores + at + each * LANES), peaks[each]);
+  }
+  for (; at < count; at += LANES) peaks[0] = maximum(load(scores + at), peaks[0]);
+  EACH(each, TOGETHER - 1) peaks[0] = maximum(peaks[0], peaks[each + 1]);
+  return max_lanes(peaks[0]);
+}
+
+INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak) {
+  vec weights[TOGETHER];
+  EACH(each, vectors) weights[each] = load(scores + each * LANES) - peak;
+  exps_of_negative(vectors, weights);
+  EACH(each, vectors) store(scores + each * LANES, weights[each]);
+  EACH(each, vectors - 1) weights[0] += weights[each + 1];
+  return weights[0];
+}
+
+// Gives the weights' sum.
+INLINE float exponentiate(float *scores, int64_t count, float peak) {
+  vec totals = {0};
+  int64_t at = 0;
+  for (; at + TOGETHER * LANES <= count; at += TOGETHER * LANES) totals += exponentiate_vectors(TOGETHER, scores + at, peak);
+  for (; at < count; at += LANES) totals += exponentiate_vectors(1, scores + at, peak);
+  return sum_lanes(totals);
+}
+
+// Turns staged rows of scores into weights, and rescales their outputs so far. Each stage goes through all the rows, so
+// that none waits for its own peak.
+INLINE void weigh(struct softmax *softmaxes, int64_t rows, float *scores, int64_t start, int64_t count, float soft_cap,
+                  float *outputs, int64_t output_width) {
+  float decays[(TILE_ROWS + LANES - 1) / LANES * LANES] ALIGNED = {0};
+  for (int64_t row = 0; row < rows; row++) {
+    adjust_scores(&softmaxes[row], scores + row * STAGED_STRIDE, start, count, soft_cap);
+    float peak = peak_of(scores + row * STAGED_STRIDE, count, softmaxes[row].peak);
+    decays[row] = softmaxes[row].peak - peak;
+    softmaxes[row].peak = peak;
+  }
+  for (int64_t row = 0; row < rows; row += LANES) store(decays + row, exp_of_negative(load(decays + row)));
+  for (int64_t row = 0; row < rows; row++, scores += STAGED_STRIDE, outputs += STAGED_STRIDE) {
+    softmaxes[row].total = softmaxes[row].total * decays[row] + exponentiate(scores, count, softmaxes[row].peak);
+    for (int64_t at = 0; at < output_width; at += LANES) store(outputs + at, load(outputs + at) * decays[row]);
+  }
+}
+
+#endif

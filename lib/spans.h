@@ -1,0 +1,21 @@
+// Attention's two products, over a span of one KV head's cached tokens. Operands and results are staged rows.
+#ifndef KVPASS_SPANS_H
+#define KVPASS_SPANS_H
+
+#include "heads.h"
+#include "tile.h"
+
+#define SPAN 256
+
+struct span {
+  const char *keys, *values, *limit;  // where the head's keys and values start, and where it ends
+  int64_t start, count;               // cache rows, from the start of a block
+};
+
+// scores = queries x keys
+void score_span(const struct heads *op, const struct span *span, int64_t rows, const float *queries, float *scores);
+
+// outputs += weights x values
+void add_span(const struct heads *op, const struct span *span, int64_t rows, float *weights, float *outputs);
+
+#endif
