@@ -1,5 +1,6 @@
 """The flat batch of tokens that the module takes, and the calls that it is cut into."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 
@@ -16,6 +17,17 @@ _CHUNK_TOKENS = 512
 def chunk_tokens(interface: Interface) -> int:
     """In a longer call, later tokens would take ring rows that earlier ones still attend to."""
     return min(_CHUNK_TOKENS, interface.ring_slack + 1) if interface.ring else _CHUNK_TOKENS
+
+
+def _call(engine: Engine, greedy: bool, *lists: list[int]) -> np.ndarray:
+    results = engine.choose(*lists) if greedy else engine.forward(*lists)
+    for row in range(len(results)):
+        # A NaN anywhere inside reaches every logit of its token.
+        if results.item(row) < 0 if greedy else math.isnan(results.item(row, 0)):
+            raise KVPassError(
+                "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
+            )
+    return results
 
 
 class Batch:
@@ -36,6 +48,10 @@ class Batch:
 
     def run(self, engine: Engine, chunk: int, greedy: bool = False) -> np.ndarray:
         """Gives the wanted logits in the order of their tokens; if `greedy`, only the best token of each."""
+        if len(self._tokens) <= chunk and self._rows:
+            return _call(
+                engine, greedy, self._tokens, self._slots, self._indices, self._positions, self._rows
+            )
         results = []
         for start in range(0, len(self._tokens), chunk):
             lists = [
@@ -44,11 +60,6 @@ class Batch:
             ]
             wanted = self._rows[bisect_left(self._rows, start) : bisect_left(self._rows, start + chunk)]
             rows = [row - start for row in wanted] or [len(lists[0]) - 1]  # the module needs one
-            logits = (engine.choose if greedy else engine.forward)(*lists, rows)
-            # A NaN anywhere inside reaches every logit of its token.
-            if (logits < 0 if greedy else np.isnan(logits[:, 0])).any():
-                raise KVPassError(
-                    "the logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
-                )
+            logits = _call(engine, greedy, *lists, rows)
             results.append(logits if wanted else logits[:0].copy())
         return results[0] if len(results) == 1 else np.concatenate(results or [np.empty(0)])

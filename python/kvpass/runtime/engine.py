@@ -17,7 +17,10 @@ from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_F
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.gpus import open_gpus, try_allocating
-from kvpass.runtime.workers import Workers, waking_politely
+from kvpass.runtime.workers import Workers, wake_politely
+
+_LISTS = 5  # that `forward` takes
+_F32, _I64 = np.dtype(np.float32), np.dtype(np.int64)
 
 
 def _check_host(folder: Path, manifest: Manifest, uris: Sequence[str]) -> None:
@@ -42,6 +45,29 @@ def _describe_memory(manifest: Manifest) -> str:
     return f"the plan gives a device {cache:,.0f} MiB of cache and about {weights:,.0f} MiB of weights"
 
 
+def _variants(values: Sequence[Any]) -> Any:
+    variants = rt.VmVariantList(len(values))
+    for value in values:
+        (variants.push_int if isinstance(value, int) else variants.push_ref)(value)
+    return variants
+
+
+class _StepArguments:
+    """Lists of one number each, written in place.
+
+    A step leaves none of the interpreter in the CPU's caches, so what runs between two is ten times as slow.
+    """
+
+    def __init__(self, views: list[Any]) -> None:
+        self._variants = _variants(views)
+        self._numbers = [memoryview(view.map().asarray([1], _I64)) for view in views]
+
+    def holding(self, lists: Sequence[Sequence[int]]) -> Any:
+        for number, (value,) in zip(self._numbers, lists, strict=True):
+            number[0] = value
+        return self._variants
+
+
 class Engine:
     def __init__(self, folder: Path, manifest: Manifest, threads: int | None, uris: Sequence[str]) -> None:
         check_files(folder, manifest, [WEIGHTS_FILE, MODULE_FILE])
@@ -62,6 +88,7 @@ class Engine:
             workers.pin()
         self._forward = self._module.lookup_function("forward")
         self._logit_count, self._width = manifest.interface.logit_count, manifest.interface.embedding_width
+        self._step = None if self._is_gpu else _StepArguments(self._upload_lists([[0]] * _LISTS))
 
     def cache_bytes(self) -> list[int]:
         results = self._call(self._module.lookup_function("cache_bytes"))
@@ -69,19 +96,23 @@ class Engine:
 
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
-        return self._download(self._run(lists), [len(lists[-1]), self._logit_count], np.float32)
+        return self._download(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
 
     def choose(self, *lists: Sequence[int]) -> np.ndarray:
         """As `forward`, but gives each row's greedy token, or -1 if it is not numbers."""
         if not self._is_gpu:
-            logits = self.forward(*lists)
-            return np.where(np.isnan(logits[:, 0]), -1, logits.argmax(-1))
+            logits = self._map(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
+            tokens = logits.argmax(-1)
+            for row in range(len(tokens)):
+                if math.isnan(logits.item(row, 0)):
+                    tokens[row] = -1
+            return tokens
         if len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
             results = self._call(self._module.lookup_function("step"), *self._upload_lists(lists))
-            return self._download(results, [1], np.int64, at=1)
+            return self._download(results, [1], _I64, at=1)
         view = self._run(lists).get_as_object(0, rt.HalBufferView)
         return self._download(
-            self._call(self._module.lookup_function("greedy_tokens"), view), [len(lists[-1])], np.int64
+            self._call(self._module.lookup_function("greedy_tokens"), view), [len(lists[-1])], _I64
         )
 
     def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:
@@ -91,7 +122,7 @@ class Engine:
         )
         view = self._upload(np.ascontiguousarray(pixels[None], np.float32), rt.HalElementType.FLOAT_32)
         results = self._call(module.lookup_function(ENCODER), view, context=context)
-        return self._download(results, [tokens, self._width], np.float32)
+        return self._download(results, [tokens, self._width], _F32)
 
     def read_cache(self, number: int, slot: int, device: int, elements: int, dtype: np.dtype) -> np.ndarray:
         return self._download(
@@ -106,6 +137,8 @@ class Engine:
         self._call(self._module.lookup_function("write_cache"), number, slot, buffer)
 
     def _run(self, lists: Sequence[Sequence[int]]) -> Any:
+        if self._step and len(lists[0]) == len(lists[-1]) == 1 and not isinstance(lists[0][0], ImageToken):
+            return self._invoke(self._context, self._forward, self._step.holding(lists))
         function, views = self._forward, self._upload_lists(lists)
         if ImageToken in map(type, lists[0]):
             function, views[0] = (
@@ -144,10 +177,16 @@ class Engine:
         )
 
     def _download(
-        self, results: Any, shape: list[int], dtype: Any, *, at: int = 0, device: int = 0
+        self, results: Any, shape: list[int], dtype: np.dtype, *, at: int = 0, device: int = 0
     ) -> np.ndarray:
+        return self._map(results, shape, dtype, at, device).copy()
+
+    def _map(
+        self, results: Any, shape: list[int], dtype: np.dtype, at: int = 0, device: int = 0
+    ) -> np.ndarray:
+        """The array holds a device's buffer, so it must not leave the engine."""
         view = results.get_as_object(at, rt.HalBufferView)
-        if view.byte_length != math.prod(shape) * np.dtype(dtype).itemsize:  # IREE would read past its end
+        if view.byte_length != math.prod(shape) * dtype.itemsize:  # IREE would read past its end
             raise KVPassError(
                 f"the manifest in {self._folder} does not fit its module; export the model again"
             )
@@ -163,11 +202,11 @@ class Engine:
             )
             on.queue_copy(source, view, [], [(copied, 1)])
             rt.HalFence.create_at(copied, 1).wait()
-        return np.array(view.map().asarray(shape, np.dtype(dtype)))
+        return view.map().asarray(shape, dtype)
 
     def _embed(self, tokens: Sequence[int], view: Any) -> Any:
         rows = self._download(
-            self._call(self._module.lookup_function("embed"), view), [len(tokens), self._width], np.float32
+            self._call(self._module.lookup_function("embed"), view), [len(tokens), self._width], _F32
         )
         for row, token in zip(rows, tokens, strict=True):
             if isinstance(token, ImageToken):
@@ -188,19 +227,19 @@ class Engine:
         )
 
     def _call(self, function: Any, *values: Any, context: Any = None) -> Any:
-        arguments, results = rt.VmVariantList(len(values)), rt.VmVariantList(1)
-        for value in values:
-            (arguments.push_int if isinstance(value, int) else arguments.push_ref)(value)
+        return self._invoke(context or self._context, function, _variants(values))
+
+    def _invoke(self, context: Any, function: Any, arguments: Any) -> Any:
+        results = rt.VmVariantList(1)
         try:
-            with waking_politely():
-                (context or self._context).invoke(function, arguments, results)
+            wake_politely(context.invoke, function, arguments, results)
         except (RuntimeError, ValueError, IndexError) as error:
             raise self._failure("the module failed", error) from error
         return results
 
     def close(self) -> None:
         """In this order: workers that outlive their buffers can crash the process."""
-        del self._tower, self._forward, self._context, self._module, self._devices
+        del self._step, self._tower, self._forward, self._context, self._module, self._devices
 
     def abandon(self) -> None:
         """For a forked process, where freeing the devices would wait for workers that are not there."""

@@ -94,7 +94,7 @@ class Model:
         if not isinstance(sequences, Iterable):
             raise KVPassError("step takes a list of sequences, even for one")
         listed, ids = list(sequences), self._token_ids(next_ids)
-        if len(listed) != len(ids) or len({id(each) for each in listed}) != len(listed):
+        if len(listed) != len(ids) or len(set(map(id, listed))) != len(listed):
             raise KVPassError("step needs one token for each sequence, and no sequence twice")
         return self._append([(sequence, [token], 1) for sequence, token in zip(listed, ids, strict=True)])
 
@@ -166,16 +166,21 @@ class Model:
 
     @contextmanager
     def _using(self, *sequences: Sequence) -> Iterator[None]:
+        with self._own_lock():
+            self._check_open(sequences)
+            yield
+
+    def _own_lock(self) -> AbstractContextManager[Any]:
         if os.getpid() != self._process:
             raise KVPassError("the model's threads do not survive a fork; load it in this process")
-        with self._lock:
-            if not self._close_engine.alive:
-                raise KVPassError("the model is closed")
-            if not all(
-                isinstance(each, Sequence) and self._slots.get(each._slot) is each for each in sequences
-            ):
+        return self._lock
+
+    def _check_open(self, sequences: Iterable[Sequence]) -> None:
+        if not self._close_engine.alive:
+            raise KVPassError("the model is closed")
+        for each in sequences:
+            if not isinstance(each, Sequence) or self._slots.get(each._slot) is not each:
                 raise KVPassError("the sequence is closed, or belongs to another model")
-            yield
 
     def _load_beside(self, folder: Path) -> "Model":
         """On this model's own GPUs, if they were chosen and it can use them."""
@@ -224,7 +229,8 @@ class Model:
 
         Lengths change only if all of it succeeds.
         """
-        with self._using(*(sequence for sequence, _, _ in runs)):
+        with self._own_lock():  # as `_using` does, whose generator would be felt in a small model's step
+            self._check_open([sequence for sequence, _, _ in runs])
             for sequence, new, _ in runs:
                 sequence._check_room(len(new))
             batch = Batch()

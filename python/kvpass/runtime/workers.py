@@ -2,8 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from kvpass.artifact.host import host_cores
@@ -55,9 +55,8 @@ class Workers:
                     os.sched_setaffinity(worker, core)
 
 
-@contextmanager
-def waking_politely() -> Iterator[None]:
-    """Keeps the calling thread from taking the core of the worker that wakes it.
+def wake_politely(call: Callable[..., object], *arguments: object) -> None:
+    """During the call, keeps this thread from taking the core of the worker that wakes it.
 
     If it did, it would spin inside IREE until that worker finished waking it: a scheduler tick later.
     """
@@ -68,7 +67,7 @@ def waking_politely() -> Iterator[None]:
     except (AttributeError, OSError):
         changed = False
     try:
-        yield
+        call(*arguments)
     finally:
         if changed:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
