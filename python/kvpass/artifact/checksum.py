@@ -1,12 +1,12 @@
 """CRC-32 finds damage at gigabytes a second. It is no defence against someone who means it."""
 
-import mmap
 import time
 import zlib
 from functools import lru_cache
 from pathlib import Path
 
-_BLOCK = 2**28
+from kvpass.artifact.huge_pages import mapped_blocks
+
 _CLOCK_STEP_NS = 2 * 10**9  # the coarsest that a file system keeps its times
 
 
@@ -16,13 +16,10 @@ def checksum_of(data: bytes) -> str:
 
 def _read_through(path: Path) -> str:
     """In long blocks, during which other threads have the interpreter."""
-    total, size = 0, path.stat().st_size
+    total = 0
     with path.open("rb", buffering=0) as file:
-        for start in range(0, size, _BLOCK):
-            with mmap.mmap(
-                file.fileno(), min(_BLOCK, size - start), offset=start, access=mmap.ACCESS_READ
-            ) as block:
-                total = zlib.crc32(block, total)
+        for block in mapped_blocks(file, path.stat().st_size):
+            total = zlib.crc32(block, total)
     return f"{total:08x}"
 
 

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from kvpass.artifact.huge_pages import mapped_blocks
 from kvpass.artifact.iree_runtime import rt
 
 
@@ -22,6 +23,16 @@ class ArchiveWriter:
         self._offsets = {key: entry.file_storage[1] for key, entry in written.items()}
         self._sizes = sizes
         self._file = path.open("r+b")
+        self._cache_in_huge_pages(path.stat().st_size)
+
+    def _cache_in_huge_pages(self, size: int) -> None:
+        """IREE's zeros, which end the file, are in small pages. Tensors written over them would stay so."""
+        self._file.truncate(
+            min((self._offsets[key] for key, each in self._sizes.items() if each), default=size)
+        )
+        self._file.truncate(size)
+        for _ in mapped_blocks(self._file, size):
+            pass
 
     def write(self, key: str, data: memoryview) -> None:
         assert data.nbytes == self._sizes[key], key
