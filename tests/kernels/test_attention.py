@@ -31,15 +31,26 @@ SETTINGS = {
 }
 
 
-def as_cached(heads, dtype):
-    if dtype != torch.int8:
-        return heads.to(dtype)
-    parts = []
+def in_int8_steps(heads):
+    """For each run of 32 columns: its exact values in steps of its scale, and that scale."""
     for part in heads.split(32, -1):
         bits = (part.abs().amax(-1, keepdim=True) / 127).view(torch.int32)
         scale = ((bits + 0xFFFF) & ~0xFFFF).view(torch.float32)  # rounded up to bf16
-        parts.append((part.double() * (1 / scale)).round() * scale)
-    return torch.cat(parts, -1)
+        yield part.double() * (1 / scale), scale
+
+
+def as_cached(heads, dtype):
+    if dtype != torch.int8:
+        return heads.to(dtype)
+    return torch.cat([steps.round() * scale for steps, scale in in_int8_steps(heads)], -1)
+
+
+def random_heads(*shape):
+    """With no value so near a tie between two int8 codes that a CPU without FMA would take the other."""
+    while True:
+        heads = torch.randn(shape)
+        if all(steps.round().equal(steps.float().round().double()) for steps, _ in in_int8_steps(heads)):
+            return heads
 
 
 class Layer:
@@ -96,9 +107,9 @@ class Layer:
     def check(self, slots, indices, workgroups, is_only_stored=False):
         tokens = len(slots)
         query, key = (
-            torch.randn(tokens, heads, self.key_width) for heads in (self.query_heads, self.kv_heads)
+            random_heads(tokens, heads, self.key_width) for heads in (self.query_heads, self.kv_heads)
         )
-        value = torch.randn(tokens, self.kv_heads, self.value_width)
+        value = random_heads(tokens, self.kv_heads, self.value_width)
         cos, sin = torch.rand(2, tokens, self.rotary_width)
         qkv = torch.cat([each.flatten(1) for each in (query, key, value)[: 3 - self.latent]], 1)
         out, lse = self.call(qkv, cos, sin, slots, indices, workgroups)
