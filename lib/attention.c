@@ -180,7 +180,7 @@ static void attend_one_token(const struct attention *attention, const int64_t *h
                              int64_t workgroup, int64_t workgroups) {
   struct share seen = rows_seen(attention, 0);
   int64_t parts = max(min((seen.end - seen.first) / PART_ROWS, most_parts), 1), heads = attention->heads.query_heads;
-  struct share own = share_of(heads * parts, workgroup, workgroups);
+  struct share own = share_of(heads * parts, 1, workgroup, workgroups);
   for (int64_t head = 0; head * parts < own.end;) {
     struct queries queries = {.kv_head = head_map[head], .first_head = head};
     while (head < heads && head_map[head] == queries.kv_head && queries.rows < TILE_ROWS) head++, queries.heads = ++queries.rows;
@@ -204,7 +204,8 @@ void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks)
   int64_t tiles = max(min(min(tokens / TOKENS_FOR_A_TILE, MAX_TILES), STAGED_DEPTH / tile_width(&op.heads)), 1);
   struct queries waiting = {0};
   int is_short = tokens < 4 * TILE_ROWS;  // its few tiles are dealt out in turn
-  struct share own = is_short ? (struct share){0, query_heads * tokens} : share_of(query_heads * tokens, workgroup, workgroups);
+  struct share own = {0, query_heads * tokens};
+  if (!is_short) own = share_of(own.end, tokens, workgroup, workgroups);
   for (int64_t head = 0, item = 0; head < query_heads && head * tokens < own.end;) {
     struct queries queries = {.kv_head = head_map[head], .first_head = head};
     while (head < query_heads && head_map[head] == queries.kv_head) head++, queries.heads++;

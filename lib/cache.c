@@ -89,7 +89,7 @@ INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) 
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
   const struct heads op = HEADS;
   for (int64_t head = 0; parts > 1 && workgroup == 0 && head < query_heads; head++) DATA(int32_t, partials)[head] = 0;
-  struct share own = share_of(kv_heads * tokens, workgroup, workgroups);
+  struct share own = share_of(kv_heads * tokens, tokens, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end;) {
     int64_t kv_head = item / tokens, first = item % tokens, end = min(first + own.end - item, tokens);
     for (int64_t token = first, asked = first; token < end; token++, item++) {

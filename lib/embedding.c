@@ -19,7 +19,7 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
                       int64_t rows, WEIGHT_CONSTANTS) {
   const struct format format = FORMAT;
   const char *table = DATA(char, weight);
-  struct share own = share_of(tokens, workgroup, workgroups);
+  struct share own = share_of(tokens, tokens, workgroup, workgroups);
   for (int64_t token = own.first; token < own.end; token++) {
     int64_t id = DATA(int64_t, ids)[token];
     float *out = DATA(float, out) + token * depth;

@@ -15,6 +15,7 @@
 
 // Work is divided best with this many workgroups for each worker. From 8, IREE hands them out in batches.
 #define ROUNDS 7
+#define ROUNDS_FOR_ONE_TOKEN 4
 
 // Weights are cut into panels of this many output columns, [panel][depth][PANEL], and keys into blocks
 // of this many tokens.

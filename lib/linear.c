@@ -176,9 +176,20 @@ static void multiply_rows(const struct linear *op, struct chunk *chunk, struct s
   }
 }
 
+// Memory then works while the input is staged, and the streams' own prefetching starts where this ends.
+INLINE void prefetch_streams(const struct linear *op, struct share batch) {
+  int64_t bytes = panel_bytes(&op->format);
+  const char *first = op->weight + order_bytes(&op->format) + batch.first * bytes;
+  EACH(stream, STREAMS) {
+    const char *start = first + (batch.end - batch.first) * bytes * stream / STREAMS;
+    for (int at = 0; at < NEAR_BYTES; at += 64) __builtin_prefetch(start + at);
+  }
+}
+
 static void run_item(const struct linear *op, const struct tile *tile, struct share batch) {
   const struct format *format = &op->format;
   int64_t rows = tile->rows, panels = batch.end - batch.first;
+  if (rows == 1) prefetch_streams(op, batch);
   struct chunk chunk;
   float centres[STREAM_ROWS], factors[STREAM_ROWS];
   for (int64_t row = 0; row < rows; row++) {
@@ -259,7 +270,7 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
   int64_t batch_panels = tokens == 1 ? MAX_BATCH_PANELS : panels_in_batch(&op);
   if (tiles <= FEW_TILES) {
     // The panels alone must keep every worker equally busy.
-    struct share own = share_of(panels, workgroup, workgroups);
+    struct share own = share_of(panels, tokens, workgroup, workgroups);
     for (int64_t panel = own.first; panel < own.end; panel += batch_panels) {
       struct share batch = {panel, min(panel + batch_panels, own.end)};
       for (int64_t stream = 0, streams = ceil_div(tokens, STREAM_ROWS); stream < streams; stream++) {
@@ -269,7 +280,7 @@ void kvpass_linear(BUFFER(input), BUFFER(norm_weights), BUFFER(weight), BUFFER(b
     return;
   }
   int64_t batches = ceil_div(panels, batch_panels);
-  struct share own = share_of(batches * tiles, workgroup, workgroups);
+  struct share own = share_of(batches * tiles, tokens, workgroup, workgroups);
   for (int64_t item = own.first; item < own.end; item++) {
     int64_t first = item % tiles * TILE_ROWS;
     run_tokens(&op, (struct share){first, min(first + TILE_ROWS, tokens)}, part_of(panels, item / tiles, batches), 0);
@@ -303,7 +314,7 @@ void kvpass_expert_linear(BUFFER(input), BUFFER(experts), BUFFER(weight), BUFFER
   const struct routing routing = {has_experts ? DATA(int64_t, experts) : 0, tokens * choices, choices, matrices};
   int64_t panels = ceil_div(width, gated ? PANEL / 2 : PANEL), batch_panels = panels_in_batch(&op), chosen = 0;
   for (int64_t expert = -1; (expert = next_chosen(&routing, expert)) < matrices;) chosen++;
-  struct share own = share_of(chosen * panels, workgroup, workgroups);
+  struct share own = share_of(chosen * panels, tokens, workgroup, workgroups);
   for (int64_t before = 0, expert = -1; before < own.end; before += panels) {
     expert = next_chosen(&routing, expert);
     op.weight = DATA(char, weight) + expert * (order_bytes(&op.format) + panels * panel_bytes(&op.format));

@@ -12,18 +12,21 @@ INLINE struct share part_of(int64_t items, int64_t part, int64_t parts) {
   return (struct share){items * part / parts, items * (part + 1) / parts};
 }
 
-INLINE int64_t weight_before(int64_t workgroup, int64_t workers) {
-  int64_t round = workgroup / workers, weight = (int64_t)1 << (ROUNDS - round);
-  return workers * ((2 << ROUNDS) - 2 * weight) + workgroup % workers * weight;
+// Each round's workgroups weigh 2^`shift` times less than the last's.
+INLINE int64_t weight_before(int64_t workgroup, int64_t workers, int rounds, int shift) {
+  int64_t first = (int64_t)1 << shift * rounds, own = first >> shift * (workgroup / workers);
+  return workers * ((first - own) << shift) + workgroup % workers * ((own << shift) - own);
 }
 
 // IREE's workers claim workgroups in order, and one that waits 10 microseconds for the others goes to sleep,
 // which costs far more. So each round's shares are half the size of the last: the early ones make long
-// streams, and the late ones let all workers finish together.
-INLINE struct share share_of(int64_t items, int64_t workgroup, int64_t workgroups) {
-  int64_t workers = ceil_div(workgroups, ROUNDS), total = weight_before(workgroups, workers);
-  return (struct share){items * weight_before(workgroup, workers) / total,
-                        items * weight_before(workgroup + 1, workers) / total};
+// streams, and the late ones let all workers finish together. One token's kernels are so short that starting
+// a workgroup counts, so they take fewer rounds, each a quarter of the last.
+INLINE struct share share_of(int64_t items, WORK) {
+  int rounds = tokens == 1 ? ROUNDS_FOR_ONE_TOKEN : ROUNDS, shift = tokens == 1 ? 2 : 1;
+  int64_t workers = ceil_div(workgroups, rounds), total = weight_before(workgroups, workers, rounds, shift);
+  return (struct share){items * weight_before(workgroup, workers, rounds, shift) / total,
+                        items * weight_before(workgroup + 1, workers, rounds, shift) / total};
 }
 
 #endif

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from kvpass.ir.symbols import append_symbols, render
 from kvpass.targets.cpu.architectures import Architecture
-from kvpass.targets.kernels.abi import KERNELS, ROUNDS
+from kvpass.targets.kernels.abi import KERNELS, ROUNDS, ROUNDS_FOR_ONE_TOKEN
 from kvpass.targets.kernels.dispatch import Entry
 
 
@@ -19,6 +19,7 @@ def define_kernels(
         "kernels": KERNELS,
         "executable_format": architecture.executable_format,
         "rounds": ROUNDS,
+        "rounds_for_one_token": ROUNDS_FOR_ONE_TOKEN,
         "object": architecture.object_name,
     }
     append_symbols(module, render(__package__, "kernels.mlir.j2", **values))

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 from enum import IntEnum
 
 ROUNDS = 7
+ROUNDS_FOR_ONE_TOKEN = 4
 PANEL = 32
 MAX_HEAD_WIDTH = 576
 KEY_PARTS = 8

@@ -76,13 +76,13 @@ class KernelCalls:
         tied = [-1] * len(made) + [list(bound).index(name) for name in changed]
         (tokens,) = builder.dynamic_sizes(arguments[0]) or [builder.index(prod(arguments[0].type.shape[:-1]))]
         index = ir.IndexType.get()
-        workload = tokens
-        if self.is_cpu:  # its workgroups are counted from its workers
+        workload = [tokens]
+        if self.is_cpu:  # its workgroups are counted from its workers too
             symbol = {"global": ir.FlatSymbolRefAttr.get("workers")}
-            workload = builder.create("util.global.load", [index], [], symbol).result
+            workload.insert(0, builder.create("util.global.load", [index], [], symbol).result)
         argument_sizes = [tokens for argument in arguments if not argument.type.has_static_shape]
         result_sizes = [tokens for result in types if not result.has_static_shape]
-        groups = [[workload], [*arguments, tokens], argument_sizes, result_sizes]
+        groups = [workload, [*arguments, tokens], argument_sizes, result_sizes]
         tensors = zip([*bound, *made], [*(each.type for each in arguments), *types], strict=False)
         entry = self._entry(kernel, {name: Binding.of(each) for name, each in tensors}, constants)
         if kernel in (LINEAR, EXPERT_LINEAR):
