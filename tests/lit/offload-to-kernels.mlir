@@ -17,6 +17,11 @@
 // CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
 // CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x9xf32>
 // CHECK: path = "portable.o"
+// One token takes fewer rounds of workgroups.
+// CHECK: stream.executable.export {{.*}} workgroups(%[[WORKERS:.*]]: index, %[[TOKENS:.*]]: index)
+// CHECK: %[[IS_ONE:.*]] = arith.cmpi eq, %[[TOKENS]], %c1
+// CHECK: %[[ROUNDS:.*]] = arith.select %[[IS_ONE]], %c4, %c7
+// CHECK: arith.muli %[[WORKERS]], %[[ROUNDS]]
 
 // RUN: kvpass-opt %S/Inputs/layer.mlir --offload-to-kernels 2>&1 | FileCheck %s --check-prefix=UNCACHED
 // UNCACHED: no kernel takes kvpass.attention
