@@ -43,11 +43,11 @@ def ending_at(tmp_path):
 @pytest.fixture
 def calls(monkeypatch):
     """For each call of any module, the slot of each of its tokens."""
-    recorded, forward = [], Engine.forward
+    recorded, run = [], Engine._run
 
-    def recording(engine, tokens, slots, *others):
-        recorded.append(list(slots))
-        return forward(engine, tokens, slots, *others)
+    def recording(engine, lists):
+        recorded.append(list(lists[1]))
+        return run(engine, lists)
 
-    monkeypatch.setattr(Engine, "forward", recording)
+    monkeypatch.setattr(Engine, "_run", recording)
     return recorded

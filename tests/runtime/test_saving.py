@@ -179,4 +179,4 @@ def test_a_prompt_cache_runs_only_what_is_new(tiny, talker, tmp_path, capsys, ca
         status, out, err = run_kvpass(capsys, "generate", talker, "--prompt-ids", *prompt, *flags)
         assert (status, list(map(int, out.split()))) == (0, greedy(tiny(), prompt, 4))
         assert f"{reused} of {len(prompt)} tokens reused" in err
-        assert sum(map(len, calls)) <= len(prompt) - reused + 4
+        assert 0 < sum(map(len, calls)) <= len(prompt) - reused + 4
