@@ -157,6 +157,12 @@ INLINE void prefetch_outputs(const struct linear *op, const struct tile *tile, i
   }
 }
 
+// A batch takes a chunk of each panel in turn, then their next chunks; the next batch follows its last panel.
+INLINE const char *read_after(const struct format *format, const struct chunk *chunk, int64_t panel, int64_t panels) {
+  if (panel + 1 < panels) return chunk->weight + (panel + 1) * panel_bytes(format);
+  return chunk->weight + (chunk->is_last ? panel * panel_bytes(format) : 0) + chunk->groups * group_bytes(format);
+}
+
 // Meanwhile, `later` moves on through the next tile's input.
 static void multiply_rows(const struct linear *op, struct chunk *chunk, struct share batch, const struct tile *tile,
                           struct prefetch *later) {
@@ -168,7 +174,8 @@ static void multiply_rows(const struct linear *op, struct chunk *chunk, struct s
     if (is_quantised(format)) {
       multiply_groups(format, tile->rows, chunk->staged, chunk->summaries, weight, chunk->groups, sums, *later);
     } else if (tile->is_streamed) {
-      multiply_stream(tile->rows, chunk->staged, format->type, weight, chunk->groups, sums);
+      multiply_stream(tile->rows, chunk->staged, format->type, weight, chunk->groups, sums,
+                      read_after(format, chunk, panel, batch.end - batch.first));
     } else {
       multiply_tile(tile->rows, chunk->staged, format->type, weight, group_bytes(format), chunk->groups, sums, PANEL, !chunk->is_first, *later);
     }

@@ -182,19 +182,21 @@ void multiply_side_by_side(int64_t rows, int64_t count, enum element type, const
 // Rows that do not fit the registers take several passes over the weights, and memory would stand idle in all
 // but the first. So they take turns at a short chunk, and each fetches its share of the next.
 void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
-                     float *sums) {
+                     float *sums, const char *next) {
   int64_t stride = PANEL * size_of(type), tiles = ceil_div(rows, TILE_ROWS), step = stride / tiles;
   if (tiles == 1 && passes_over_panel(rows) == 1) {
     multiply_tile(rows, staged, type, panel, stride, depth, sums, PANEL, 1, NOTHING);
     return;
   }
-  for (int64_t start = 0; start < depth; start += CHUNK_DEPTH, panel += CHUNK_DEPTH * stride) {
-    int64_t count = min(CHUNK_DEPTH, depth - start);
+  for (int64_t chunk = 0, chunks = ceil_div(depth, CHUNK_DEPTH); chunk < chunks; chunk++) {
+    struct share span = part_of(depth, chunk, chunks);
+    int64_t count = span.end - span.first;
+    const char *following = span.end < depth ? panel + span.end * stride : next;
     for (int64_t tile = 0; tile < tiles; tile++) {
       struct share own = part_of(rows, tile, tiles);
-      struct prefetch ahead = {panel + CHUNK_DEPTH * stride + tile * count * step, step};
-      multiply(own.end - own.first, staged + own.first * STAGED_STRIDE + start, type, panel, stride, count,
-               sums + own.first * PANEL, PANEL, 1, ahead, (struct prefetch){panel, 0});
+      struct prefetch ahead = {following + tile * count * step, step};
+      multiply(own.end - own.first, staged + own.first * STAGED_STRIDE + span.first, type, panel + span.first * stride,
+               stride, count, sums + own.first * PANEL, PANEL, 1, ahead, (struct prefetch){panel, 0});
     }
   }
 }

@@ -26,9 +26,10 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
                    struct prefetch later);
 
 // The same, adding, for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
+// `next` is where the caller reads after this.
 #define STREAM_ROWS 12
 void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
-                     float *sums);
+                     float *sums, const char *next);
 
 // How far ahead of a lone stream memory is asked for.
 #define FAR_BYTES 4096
