@@ -15,10 +15,11 @@ INLINE float read_streams(const char *from, int64_t bytes, const int streams, in
   return sum_lanes((vec)seen);
 }
 
-// Reads each line in 1, 2 or 4 `streams`, and asks for it `ahead` bytes early.
+// Reads each line in 1 to 4 `streams`, and asks for it `ahead` bytes early.
 float kvpass_probe_read(const char *from, int64_t bytes, int64_t streams, int64_t ahead) {
   if (streams == 1) return read_streams(from, bytes, 1, ahead);
-  return streams == 2 ? read_streams(from, bytes, 2, ahead) : read_streams(from, bytes, 4, ahead);
+  if (streams == 2) return read_streams(from, bytes, 2, ahead);
+  return streams == 3 ? read_streams(from, bytes, 3, ahead) : read_streams(from, bytes, 4, ahead);
 }
 
 // Does that many operations, in independent multiply-adds.

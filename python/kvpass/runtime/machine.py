@@ -17,7 +17,7 @@ from kvpass.artifact.host import host_cores
 
 _BYTES = 2**30  # beyond any cache
 _OPERATIONS = 2**33
-_WAYS_TO_READ = [(streams, ahead) for streams in (1, 2, 4) for ahead in (0, 512, 4096)]
+_WAYS_TO_READ = [(streams, ahead) for streams in (1, 2, 3, 4) for ahead in (0, 256, 512, 4096)]
 
 
 def _library(arch: str) -> Traversable:
