@@ -69,13 +69,14 @@ struct totals {
 
 // total += the products of `inputs`, two 16-bit integers, and the halves of each word.
 INLINE void add_pair_products(const enum products products, ivec *total, halves codes, int32_t inputs) {
-#ifdef __x86_64__
+#ifdef __AVX2__
   ivec sums, both = inputs - (ivec){0};
   // Left to itself, the compiler reorders the additions and runs out of registers.
   if (products == PAIRS) __asm__ volatile("vpmaddwd %2, %3, %1; vpaddd %1, %0, %0" : "+v"(*total), "=v"(sums) : "v"(codes), "v"(both));
   if (products == FUSED_PAIRS) __asm__ volatile("vpdpwssd %1, %2, %0" : "+v"(*total) : "v"(codes), "v"(both));
 #else
-  (void)products, (void)total, (void)codes, (void)inputs;
+  ivec low = (ivec)((uvec)codes << 16) >> 16, high = (ivec)codes >> 16;
+  if (products != FLOATS) *total += low * (int16_t)inputs + high * (inputs >> 16);
 #endif
 }
 

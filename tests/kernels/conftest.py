@@ -16,6 +16,8 @@ ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / ("sanitized" if IS_SANITIZED else "test")
 NATIVE = {"x86_64": ["avx2", "avx512"], "aarch64": ["neon"]}.get(host_machine(), [])
 EMULATED = [] if IS_SANITIZED or "neon" in NATIVE else [pytest.param("emulated neon", marks=pytest.mark.full)]
+SIMULATED = Path(__file__).with_name("simulated")
+SANITIZING = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * IS_SANITIZED
 _OFFSET = 64
 
 
@@ -34,7 +36,23 @@ def _native(name):
     if missing := set(find_architecture(name).features) - host_cpu_features():
         pytest.skip(f"this CPU lacks {', '.join(sorted(missing))}")
     sanitizing = ["-DKVPASS_SANITIZE=ON", "-DCMAKE_C_COMPILER=gcc"] * IS_SANITIZED
-    library = ctypes.CDLL(str(_build(BUILD, name, *sanitizing)))
+    return _loaded(_build(BUILD, name, *sanitizing))
+
+
+def _simulated_avx512(folder):
+    """For any CPU: the compiler divides the vectors, and a header stands in for the intrinsics."""
+    library, sources = folder / "libsimulated.so", sorted((ROOT / "lib").glob("*.c"))
+    options = ["-Og", "-w", "-shared", "-fPIC", "-DKVPASS_AVX512", f"-I{SIMULATED}"]
+    subprocess.run(
+        ["gcc" if IS_SANITIZED else "cc", *options, *SANITIZING, *sources, "-lm", "-o", library],
+        check=True,
+        env=os.environ | {"LD_PRELOAD": ""},
+    )
+    return _loaded(library)
+
+
+def _loaded(path):
+    library = ctypes.CDLL(str(path))
 
     def call(function, arrays, tokens, workgroups, integers, floats):
         pointers = [
@@ -85,11 +103,15 @@ def _emulated(request, folder):
     return call
 
 
-@pytest.fixture(scope="session", params=["portable", *NATIVE, *EMULATED])
+@pytest.fixture(scope="session", params=["portable", *NATIVE, "simulated avx512", *EMULATED])
 def run_kernel(request, tmp_path_factory):
     """Calls a kernel of one instruction set once for each workgroup, last first."""
-    is_emulated = request.param.startswith("emulated")
-    call = _emulated(request, tmp_path_factory.mktemp("neon")) if is_emulated else _native(request.param)
+    if request.param == "emulated neon":
+        call = _emulated(request, tmp_path_factory.mktemp("neon"))
+    elif request.param == "simulated avx512":
+        call = _simulated_avx512(tmp_path_factory.mktemp("avx512"))
+    else:
+        call = _native(request.param)
 
     def run(kernel, buffers, constants, tokens, workgroups):
         arrays = [buffers.get(name) for name in kernel.buffers]
@@ -102,5 +124,5 @@ def run_kernel(request, tmp_path_factory):
         )
         call(kernel.name, arrays, tokens, workgroups, integers, floats)
 
-    run.copies_buffers = is_emulated
+    run.name = request.param
     return run

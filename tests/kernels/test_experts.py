@@ -60,7 +60,7 @@ def test_odd_shapes(run_kernel, dtype):
 
 def test_only_the_chosen_experts_are_read(run_kernel):
     """The others lie in pages that cannot be read."""
-    if run_kernel.copies_buffers:
+    if run_kernel.name == "emulated neon":
         pytest.skip("the emulator is sent whole buffers")
     torch.manual_seed(0)
     check_experts(

@@ -56,7 +56,8 @@ def seeded():
 @pytest.mark.parametrize("products", Products)
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
 def test_odd_shapes_groups_and_orders(run_kernel, codes, products):
-    if products == Products.FUSED_PAIRS and "avx512_vnni" not in host_cpu_features():
+    needs_vnni = products == Products.FUSED_PAIRS and run_kernel.name == "avx512"
+    if needs_vnni and "avx512_vnni" not in host_cpu_features():
         pytest.skip("this CPU lacks VNNI")
     for tokens in [1] * 8 + [*range(2, 15), 25, 49, 131]:
         depth, width = random.choice([17, 96, 577, 1201]), random.choice([1, 32, 63, 260])
