@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -38,6 +40,14 @@ def test_one_changed_bit_anywhere_is_refused(artifact, name):
         (artifact / name).write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         with pytest.raises(kvpass.KVPassError, match=f"{name} is damaged: its checksum is wrong"):
             kvpass.load(artifact)
+
+
+def test_a_host_without_zlib_ng_finds_the_same_checksums(artifact):
+    program = "import sys, kvpass; sys.modules['zlib_ng'] = None; kvpass.load(sys.argv[1]).close()"
+    subprocess.run([sys.executable, "-c", program, artifact], check=True)
+    (artifact / "model.irpa").write_bytes((artifact / "model.irpa").read_bytes()[:-1] + b"x")
+    done = subprocess.run([sys.executable, "-c", program, artifact], capture_output=True, text=True)
+    assert "its checksum is wrong" in done.stderr
 
 
 def test_a_file_that_was_found_whole_is_checked_again_once_it_changes(artifact, monkeypatch):

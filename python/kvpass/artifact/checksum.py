@@ -1,17 +1,21 @@
 """CRC-32 finds damage at gigabytes a second. It is no defence against someone who means it."""
 
 import time
-import zlib
 from functools import lru_cache
 from pathlib import Path
 
 from kvpass.artifact.huge_pages import mapped_blocks
 
+try:
+    from zlib_ng.zlib_ng import crc32  # four times as fast, and every load waits for it
+except ModuleNotFoundError:  # a host that only runs artifacts may do without
+    from zlib import crc32
+
 _CLOCK_STEP_NS = 2 * 10**9  # the coarsest that a file system keeps its times
 
 
 def checksum_of(data: bytes) -> str:
-    return f"{zlib.crc32(data):08x}"
+    return f"{crc32(data):08x}"
 
 
 def _read_through(path: Path) -> str:
@@ -19,7 +23,7 @@ def _read_through(path: Path) -> str:
     total = 0
     with path.open("rb", buffering=0) as file:
         for block in mapped_blocks(file, path.stat().st_size):
-            total = zlib.crc32(block, total)
+            total = crc32(block, total)
     return f"{total:08x}"
 
 

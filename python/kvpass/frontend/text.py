@@ -1,5 +1,6 @@
 """Saves what the runtime needs to turn text into tokens without transformers."""
 
+import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,18 @@ def _save_processor(checkpoint: Checkpoint, folder: Path) -> bool:
     return processor.chat_template is not None
 
 
+def quick_to_load(backend: Any) -> str:
+    """Without indentation, and with each merge as one string, which tokenizers reads a quarter faster."""
+    text: str = backend.to_str()
+    described = json.loads(text)
+    merges = [" ".join(pair) for pair in described["model"].get("merges", [])]
+    # In that form, a merge is split at every space, and one that looks like a file's header is dropped.
+    if not merges or any(merge.count(" ") != 1 or merge.startswith("#version") for merge in merges):
+        return text
+    described["model"]["merges"] = merges
+    return json.dumps(described, ensure_ascii=False, separators=(",", ":"))
+
+
 def save_text_files(checkpoint: Checkpoint, model: Any, folder: Path) -> TextSettings:
     if not any((checkpoint.folder / name).is_file() for name in _VOCABULARY_FILES):
         log.info("tokenizer: none found; the artifact runs on token ids")
@@ -50,9 +63,7 @@ def save_text_files(checkpoint: Checkpoint, model: Any, folder: Path) -> TextSet
             )
             return TextSettings(_end_tokens(model, tokenizer), {})
         tokenizer.save_pretrained(folder)
-        tokenizer.backend_tokenizer.save(
-            str(folder / TOKENIZER_FILE), pretty=False
-        )  # less than half the size
+        (folder / TOKENIZER_FILE).write_text(quick_to_load(tokenizer.backend_tokenizer), encoding="utf-8")
         in_parts = takes_images(model.config) and _save_processor(checkpoint, folder)
     for path in folder.glob("*.py"):  # a tokenizer's own code, which the runtime does not need
         path.unlink()
