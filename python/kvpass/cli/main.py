@@ -53,10 +53,8 @@ def make_parser(only: Collection[str] = COMMANDS) -> Parser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    if (
-        argv is None
-    ):  # the process is ours, and the collector would walk torch's million objects again and again
-        gc.set_threshold(1_000_000)
+    if argv is None:  # the process is ours, and the collector would walk torch's million objects in vain
+        gc.set_threshold(3_000_000)
         atexit.register(gc.freeze)
 
     def run() -> int:

@@ -8,6 +8,7 @@ from pathlib import PurePath
 from typing import Any
 
 import torch
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
@@ -45,7 +46,8 @@ def export_program(
     """`check` sees the program while it has the guards of the model's own code."""
     with refusing("cannot trace the model"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         try:
-            program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
+            with _use_lazy_graph_module(True):  # or the graph's Python source is written six times
+                program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
         except Exception as error:
             raise _failure(error) from error
         check(program)

@@ -9,6 +9,7 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import export_program
+from kvpass.frontend.repeated_calls import RepeatedCalls
 from kvpass.ir.quantised import QuantisedTensor
 
 # The traced function's arguments. It returns the logits and the looked-up embeddings.
@@ -65,7 +66,7 @@ class _CacheLessCall(torch.nn.Module):
         padding = torch.ones(embeddings.shape[:2], dtype=torch.int64)
         offered = {"attention_mask": padding, "position_ids": positions}
         keywords = {name: value for name, value in offered.items() if _takes(self.model, name)}
-        with self.model.get_input_embeddings().register_forward_hook(swap):
+        with self.model.get_input_embeddings().register_forward_hook(swap), RepeatedCalls():
             logits = self.model(input_ids=tokens, use_cache=False, **keywords).logits
         if len(looked_up) != 1:
             raise KVPassError(f"the model calls its input embedding {len(looked_up)} times, not once")
