@@ -21,7 +21,8 @@ LAYERS = 2
 @pytest.fixture
 def stream_ir(tmp_path, monkeypatch):
     def export(model, **options):
-        def stop_at_stream(module, architecture, output):
+        def stop_at_stream(module, architecture, output, meanwhile):
+            meanwhile()
             flags = compile_flags(architecture, options.get("devices", 1))
             done = run_tool(
                 "iree-compile", "-", *flags, "--compile-to=stream", "-o", output, input=module.get_asm()

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from kvpass.exporter.options import ExportOptions, export_hash
 from kvpass.frontend.checkpoint import find_checkpoint
 from kvpass.planning.placement import Placement
 from kvpass.targets.cpu.architectures import find_architecture
+from kvpass.weights.fold import FoldWeights
 from support.commands import run_kvpass, run_tool
 from support.matching import assert_matches
 from support.tiny_models import edit_config, load_reference
@@ -89,7 +92,7 @@ def test_another_export_replaces_an_artifact_only_when_it_is_whole(tiny, compile
     (folder / "notes.txt").write_text("mine")
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -100,6 +103,25 @@ def test_another_export_replaces_an_artifact_only_when_it_is_whole(tiny, compile
     assert manifest_of(folder)["interface"]["context"] == 50
     assert (folder / "notes.txt").read_text() == "mine"
     assert {path.name for path in folder.iterdir()} == set(before)
+
+
+def test_a_failure_among_the_weights_stops_the_compiler(tiny, tmp_path, monkeypatch):
+    started = []
+
+    class Watched(subprocess.Popen):
+        def __enter__(self):
+            started.append(self)
+            return self
+
+    def fail(*_):
+        raise kvpass.KVPassError("a weight is unreadable")
+
+    monkeypatch.setattr(subprocess, "Popen", Watched)
+    monkeypatch.setattr(FoldWeights, "write_archive", fail)
+    with pytest.raises(kvpass.KVPassError, match="a weight is unreadable"):
+        kvpass.export_model(tiny(num_hidden_layers=1), tmp_path / "out")
+    assert started[-1].args[0].name == "iree-compile" and started[-1].returncode == -signal.SIGKILL
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_users_file_is_not_replaced_by_one_of_the_same_name(tiny, compiled, tmp_path):

@@ -100,7 +100,8 @@ def test_a_cpu_artifact_takes_no_gpu(tiny, compiled):
 def stream_ir(request, tiny, tmp_path_factory):
     """By the number of layers, the text of each function and of the whole module."""
 
-    def stop_at_stream(module, hardware, output):
+    def stop_at_stream(module, hardware, output, meanwhile):
+        meanwhile()
         flags = [*compile_flags(hardware, 1), "--compile-to=stream"]
         assert run_tool("iree-compile", "-", *flags, "-o", output, input=module.get_asm()).returncode == 0
 

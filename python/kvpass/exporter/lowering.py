@@ -1,7 +1,5 @@
 """The last passes, which every module of an artifact goes through."""
 
-from pathlib import Path
-
 from iree.compiler import ir
 
 from kvpass.exporter.options import ExportOptions
@@ -13,9 +11,11 @@ from kvpass.targets.offload import OffloadWithWeights
 from kvpass.weights.fold import FoldWeights
 
 
-def lower(module: ir.Operation, weights: StoredWeights, options: ExportOptions, archive: Path) -> None:
+def lower(module: ir.Operation, weights: StoredWeights, options: ExportOptions) -> FoldWeights:
+    """Gives the pass whose archive the module needs."""
     hardware = options.hardware
     packer = WeightPacker(weights.read, options.products)
     offload = [OffloadWithWeights(hardware.target, hardware.name, packer)] if options.kernels else []
-    fold = FoldWeights(weights.read, archive, widens_late=hardware.target == "cpu")
+    fold = FoldWeights(weights.read, widens_late=hardware.target == "cpu")
     run_passes(module, [*offload, fold, LowerAttention()])
+    return fold

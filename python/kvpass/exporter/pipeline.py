@@ -1,6 +1,7 @@
 """The way from a checkpoint to an artifact."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from iree.compiler import ir
@@ -118,12 +119,12 @@ def run_pipeline(
         with staging(folder) as new:
             text = save_text_files(checkpoint, model, new)
             with stage("lowering"):
-                lower(module, weights, options, new / WEIGHTS_FILE)
+                write_weights = partial(lower(module, weights, options).write_archive, new / WEIGHTS_FILE)
                 interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
                 add_entry_points(module, interface, options.hardware)
                 caches = add_cache_access(module, plan)
             with stage("compiling"):
-                compile_module(module, options.hardware, new / MODULE_FILE)
+                compile_module(module, options.hardware, new / MODULE_FILE, meanwhile=write_weights)
             export_vision_tower(hollow, weights, options, new)
             write_flag_files(new, interface, options.hardware.target)
             checkpoint.check_unchanged()

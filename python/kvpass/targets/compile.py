@@ -8,7 +8,10 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE
 
 from iree.compiler import ir
 from iree.compiler.tools.binaries import find_tool
@@ -38,18 +41,41 @@ def compile_flags(hardware: Hardware, devices: int, input_type: str = "none") ->
     ]
 
 
-def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
+def _nothing() -> None:
+    pass
+
+
+def _run_beside(
+    meanwhile: Callable[[], None], command: list[Path | str], source: bytes, folder: Path, env: dict[str, str]
+) -> subprocess.CompletedProcess[bytes]:
+    with (
+        subprocess.Popen(command, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=folder, env=env) as process,
+        ThreadPoolExecutor(1) as pipes,
+    ):
+        try:
+            outputs = pipes.submit(process.communicate, source)
+            meanwhile()
+            stdout, stderr = outputs.result()
+        except BaseException:
+            process.kill()
+            raise
+    return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
+
+
+def _iree_compile(
+    module: ir.Operation, flags: list[str], output: Path, meanwhile: Callable[[], None] = _nothing
+) -> None:
     """Links the kernels beside `output`. A failure keeps the IR, and gives the command that repeats it."""
     module.write_bytecode(source := io.BytesIO())
     tool = Path(find_tool("iree-compile")).resolve()
     flags = [flag for flag in flags if not flag.startswith(_OBJECTS)]
     # IREE hands its linker's command to a shell unquoted, so no folder's name may get into it.
-    done = subprocess.run(
+    done = _run_beside(
+        meanwhile,
         [tool, "-", *flags, f"{_OBJECTS}=.", "--iree-llvmcpu-embedded-linker-path=iree-lld"],
-        input=source.getvalue(),
-        capture_output=True,
-        cwd=output.parent,
-        env=os.environ | {"TMPDIR": ".", "PATH": os.pathsep.join([str(tool.parent), *os.get_exec_path()])},
+        source.getvalue(),
+        output.parent,
+        os.environ | {"TMPDIR": ".", "PATH": os.pathsep.join([str(tool.parent), *os.get_exec_path()])},
     )
     if done.returncode == 0:
         output.write_bytes(done.stdout)
@@ -68,8 +94,14 @@ def _iree_compile(module: ir.Operation, flags: list[str], output: Path) -> None:
     raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
 
 
-def _compile_decoder(module: ir.Operation, hardware: Hardware, flags: list[str], output: Path) -> None:
-    _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output)
+def _compile_decoder(
+    module: ir.Operation,
+    hardware: Hardware,
+    flags: list[str],
+    output: Path,
+    meanwhile: Callable[[], None] = _nothing,
+) -> None:
+    _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output, meanwhile)
     scheduled = ir.Module.parse(output.read_bytes())
     run_passes(
         scheduled.operation, [PreallocateScratch("forward_one" if hardware.target == "cpu" else "step")]
@@ -92,9 +124,12 @@ def compile_function(module: ir.Operation, hardware: Hardware, output: Path) -> 
     _iree_compile(module, compile_flags(hardware, 1, "torch"), output)
 
 
-def compile_module(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+def compile_module(
+    module: ir.Operation, hardware: Hardware, output: Path, meanwhile: Callable[[], None]
+) -> None:
+    """Calls `meanwhile` while the compiler runs, which mostly keeps only one core busy."""
     _keep_source(module, hardware, output)
-    _compile_decoder(module, hardware, compile_flags(hardware, device_count(module)), output)
+    _compile_decoder(module, hardware, compile_flags(hardware, device_count(module)), output, meanwhile)
 
 
 def compile_again(compiled: Path, hardware: Hardware, output: Path, *, is_decoder: bool) -> None:

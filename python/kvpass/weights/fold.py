@@ -11,7 +11,7 @@ import hashlib
 import logging
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
@@ -87,38 +87,62 @@ def constant_roots(among: list[ir.Operation]) -> dict[str, list[ir.Value]]:
     return roots
 
 
+def _results_in(module: ir.Operation) -> list[ir.Value]:
+    return [result for function in functions(module) for op in ops_in(function) for result in op.results]
+
+
+@dataclass(frozen=True)
+class _Folded:
+    value: ir.Value
+    owner: ir.Operation  # keeps the value alive
+    arrangement: Arrangement | None
+    types: dict[str, TensorType]
+
+
 @dataclass(frozen=True)
 class FoldWeights:
+    """The values are computed only by `write_archive`, so that the module can be compiled meanwhile."""
+
     name: ClassVar[str] = "fold-weights"
     read_parameter: Callable[[str], torch.Tensor]
-    archive: Path
     widens_late: bool = True  # whether generated code may be given 16-bit weights to widen
+    _folded: dict[str, _Folded] = field(default_factory=dict, init=False)
 
     def run(self, module: ir.Operation) -> None:
-        roots = constant_roots(functions(module))
-        arrangements = {key: self._arrangement(values[0]) for key, values in roots.items()}
-        types = {key: self._types(values[0], arrangements[key]) for key, values in roots.items()}
-        sizes = {key + part: each.byte_size for key, parts in types.items() for part, each in parts.items()}
-        with ArchiveWriter(self.archive, sizes) as writer:
-            for key in tqdm(
-                roots, "weights", leave=False, disable=None if log.isEnabledFor(logging.INFO) else True
-            ):
-                tensor = evaluate(roots[key][0], read_parameter=self.read_parameter)
-                assert tensor.shape == shape_of(roots[key][0]), key
-                parts = parts_of(tensor, found) if (found := arrangements[key]) else {"": plain(tensor)}
-                for part, each in types[key].items():
-                    stored = parts[part].to(TORCH_DTYPES[each.dtype]).reshape(-1).contiguous()
-                    writer.write(key + part, stored.view(torch.uint8).numpy().data)
-
+        roots, unfolded = constant_roots(functions(module)), module.clone(ip=False).operation
+        twins = dict(zip(_results_in(module), _results_in(unfolded), strict=True))
+        for key, (first, *_) in roots.items():
+            found = self._arrangement(first)
+            self._folded[key] = _Folded(twins[first], unfolded, found, self._types(first, found))
         for key, values in roots.items():
             for value in values:
-                builder, found = Builder(producer(value)), arrangements[key]
+                builder, found = Builder(producer(value)), self._folded[key].arrangement
                 loaded = {
-                    part: build_parameter(builder, key + part, each) for part, each in types[key].items()
+                    part: build_parameter(builder, key + part, each)
+                    for part, each in self._folded[key].types.items()
                 }
                 whole = build_unpacking(builder, shape_of(value), found, loaded) if found else loaded[""]
                 value.replace_all_uses_with(builder.convert(whole, type_of(value).dtype))
+        sizes = self._sizes()
         log.info("%s: %d tensors, %s bytes", self.name, len(sizes), f"{sum(sizes.values()):,}")
+
+    def write_archive(self, path: Path) -> None:
+        is_quiet = None if log.isEnabledFor(logging.INFO) else True
+        with ArchiveWriter(path, self._sizes()) as writer:
+            for key, folded in tqdm(self._folded.items(), "weights", leave=False, disable=is_quiet):
+                tensor = evaluate(folded.value, read_parameter=self.read_parameter)
+                assert tensor.shape == shape_of(folded.value), key
+                parts = parts_of(tensor, folded.arrangement) if folded.arrangement else {"": plain(tensor)}
+                for part, each in folded.types.items():
+                    stored = parts[part].to(TORCH_DTYPES[each.dtype]).reshape(-1).contiguous()
+                    writer.write(key + part, stored.view(torch.uint8).numpy().data)
+
+    def _sizes(self) -> dict[str, int]:
+        return {
+            key + part: each.byte_size
+            for key, folded in self._folded.items()
+            for part, each in folded.types.items()
+        }
 
     def _arrangement(self, value: ir.Value) -> Arrangement | None:
         if type_of(value).rank < 2 or stored_dtype(value) not in CODE_BITS:
