@@ -1,3 +1,4 @@
+import ctypes
 import itertools
 import resource
 from dataclasses import replace
@@ -129,6 +130,8 @@ def test_ten_contexts_of_a_real_model_take_no_more_memory_and_lose_nothing(compi
         while len(sequence) < 10 * context + len(ids):
             logits = sequence.extend(ids, all_logits=True)[:-1]
             losses.append(np.mean(np.logaddexp.reduce(logits, 1) - logits[range(len(logits)), ids[1:]]))
+            del logits
+            ctypes.CDLL(None).malloc_trim(0)  # or whole freed arrays of logits count in some laps
             pages.append(int(Path("/proc/self/statm").read_text().split()[1]))
     assert max(losses) < losses[0] + 0.2 and np.ptp(losses[1:]) < 0.1
     assert (max(pages[2:]) - pages[1]) * resource.getpagesize() < 20e6
