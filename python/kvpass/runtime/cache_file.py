@@ -1,11 +1,11 @@
 """A sequence's cache as a safetensors file. docs/generation.md describes the format."""
 
-import zlib
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from kvpass.artifact.checksum import crc32
 from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.replacement import replacing
 from kvpass.errors import KVPassError
@@ -38,7 +38,7 @@ def _origin(manifest: Manifest) -> dict[str, str]:
 def _checksum(tensors: Tensors) -> str:
     total = 0
     for name in sorted(tensors):
-        total = zlib.crc32(tensors[name].data, total)
+        total = crc32(tensors[name].data, total)
     return str(total)
 
 

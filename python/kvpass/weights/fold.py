@@ -127,9 +127,9 @@ class FoldWeights:
         log.info("%s: %d tensors, %s bytes", self.name, len(sizes), f"{sum(sizes.values()):,}")
 
     def write_archive(self, path: Path) -> None:
-        is_quiet = None if log.isEnabledFor(logging.INFO) else True
+        hides_bar = None if log.isEnabledFor(logging.INFO) else True  # None: unless on a terminal
         with ArchiveWriter(path, self._sizes()) as writer:
-            for key, folded in tqdm(self._folded.items(), "weights", leave=False, disable=is_quiet):
+            for key, folded in tqdm(self._folded.items(), "weights", leave=False, disable=hides_bar):
                 tensor = evaluate(folded.value, read_parameter=self.read_parameter)
                 assert tensor.shape == shape_of(folded.value), key
                 parts = parts_of(tensor, folded.arrangement) if folded.arrangement else {"": plain(tensor)}
