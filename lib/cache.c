@@ -4,6 +4,10 @@
 
 #define TOKENS_AHEAD 4
 
+// The least magnitudes that round to infinity.
+#define F16_OVERFLOW 65520.0f
+#define BF16_OVERFLOW 0x1.ffp127f
+
 // Turns a key or value into its stored columns, as whole numbers. A scale is rounded up, so that no code overflows.
 static const float *quantise_head(const float *head, int64_t width, float *to) {
   const float rounder = 0x1.8p23f;
@@ -25,15 +29,19 @@ INLINE uint16_t round_to_bf16(float value) {
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// to[first + at * stride] = from[at]
+// A NaN spoils every result that sees it. An infinite key would not: a soft cap, or a score of -inf, hides it.
+INLINE float nan_from(float limit, float value) { return __builtin_fabsf(value) < limit ? value : __builtin_nanf(""); }
+
+// to[first + at * stride] = from[at], or a NaN if that overflows
 INLINE void store_elements(enum element type, char *to, int64_t first, int64_t stride, const float *from, int64_t count) {
   uint16_t *halves = (uint16_t *)to + (type == F16 || type == BF16 ? first : 0);
-  for (int64_t at = 0; type == F32 && at < count; at++) ((float *)to)[first + at * stride] = from[at];
+  for (int64_t at = 0; type == F32 && at < count; at++) ((float *)to)[first + at * stride] = nan_from(__builtin_inff(), from[at]);
   for (int64_t at = 0; type == INT8 && at < count; at++) ((int8_t *)to)[first + at * stride] = (int8_t)from[at];
-  for (int64_t at = 0; type == BF16 && at < count; at++) halves[at * stride] = round_to_bf16(from[at]);
+  for (int64_t at = 0; type == BF16 && at < count; at++) halves[at * stride] = round_to_bf16(nan_from(BF16_OVERFLOW, from[at]));
   for (int64_t at = 0; type == F16 && at < count; at += LANES) {
     uint16_t rounded[LANES];
-    store_f16(rounded, load_first(F32, (const char *)(from + at), count - at));
+    vec values = load_first(F32, (const char *)(from + at), count - at);
+    store_f16(rounded, choose((uvec)(absolute(values) < F16_OVERFLOW), values, splat(__builtin_nanf(""))));
     if (at + LANES <= count) {
       EACH(lane, LANES) halves[(at + lane) * stride] = rounded[lane];
     } else {

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 import kvpass
-from support.tiny_models import save_tiny_model
+from support.tiny_models import changed_copy, save_tiny_model
 
 
 def pytest_addoption(parser):
@@ -59,6 +59,16 @@ def tiny(made_once):
     def make(model_type="llama", **config):
         save = partial(save_tiny_model, model_type=model_type, **config)
         return made_once(model_type, sorted(config.items()), save)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def changed(made_once):
+    """changed(checkpoint, edit) is a shared copy, whose tensors the function `edit` has changed."""
+
+    def make(checkpoint, change):
+        return made_once(change.__name__, checkpoint, lambda folder: changed_copy(checkpoint, folder, change))
 
     return make
 

@@ -38,7 +38,9 @@ class KVPassModelForCausalLM(transformers.PreTrainedModel, transformers.Generati
         super().__init__(_Config(name_or_path=str(model._folder), num_hidden_layers=1, **sizes))
         ends = model._manifest.text.end_tokens
         self.generation_config = transformers.GenerationConfig(
-            eos_token_id=ends or None, pad_token_id=ends[0] if ends else None
+            eos_token_id=ends or None,
+            pad_token_id=ends[0] if ends else None,
+            **model._manifest.text.generation,
         )
         self._model, self._pool = model, SlotPool(model)
         self.eval()

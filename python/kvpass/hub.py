@@ -1,8 +1,10 @@
 """The Hugging Face hub's names and errors. Its client finds the token and the offline switch by itself."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
 
 from kvpass.errors import KVPassError, one_line
 
@@ -37,6 +39,8 @@ def downloading(hub_id: str, revision: str | None) -> Iterator[None]:
         ) from error
     except errors.RevisionNotFoundError as error:
         raise KVPassError(f"{hub_id} has no branch, tag or commit {revision or 'main'!r}") from error
+    except errors.IncompleteSnapshotError as error:
+        raise KVPassError(f"{hub_id} is only partly downloaded: {one_line(error)}") from error
     except Exception as error:  # the client lets its HTTP library's errors through
         if constants.HF_HUB_OFFLINE:
             raise KVPassError(
@@ -45,3 +49,26 @@ def downloading(hub_id: str, revision: str | None) -> Iterator[None]:
         raise KVPassError(
             f"{hub_id} is no local path, and the hub did not deliver it: {one_line(error)}"
         ) from error
+
+
+def files_on_hub(hub_id: str, revision: str | None) -> list[str]:
+    from huggingface_hub import HfApi
+
+    with downloading(hub_id, revision):
+        return HfApi().list_repo_files(hub_id, revision=revision)
+
+
+def download(
+    hub_id: str, revision: str | None, patterns: Sequence[str], needed: Sequence[str] | None = None
+) -> Path:
+    """The folder of a commit's files. Where the hub is out of reach, those that are `needed` will do."""
+    from huggingface_hub import errors, snapshot_download
+
+    fetch = partial(snapshot_download, hub_id, revision=revision, ignore_patterns="*/*")
+    with downloading(hub_id, revision):
+        try:
+            return Path(str(fetch(allow_patterns=list(patterns))))
+        except errors.IncompleteSnapshotError:
+            return Path(
+                str(fetch(allow_patterns=list(patterns if needed is None else needed), local_files_only=True))
+            )

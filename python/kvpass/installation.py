@@ -23,14 +23,13 @@ def describe_versions() -> str:
     return "\n".join([*lines, f"Python {platform.python_version()} on {platform.machine()}"])
 
 
-def way_to_install(package: str) -> str:
-    if package in _FOR_RUNNING:
-        return f'pip install "{package}{_FOR_RUNNING[package]}"'
-    return "install kvpass with its dependencies"
-
-
 def lacking(package: str) -> str:
-    return f"this needs {package}, which is not installed; {way_to_install(package)}"
+    way_out = (
+        f'pip install "{package}{_FOR_RUNNING[package]}"'
+        if package in _FOR_RUNNING
+        else "install kvpass with its dependencies"
+    )
+    return f"this needs {package}, which is not installed; {way_out}"
 
 
 def check_can_export() -> None:

@@ -3,8 +3,7 @@
 import json
 import os
 import shlex
-import subprocess
-import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 import kvpass
+from kvpass.artifact.checksum import file_checksum
 from kvpass.artifact.manifest import read_manifest
 from kvpass.cli.main import make_parser
 from support.json_values import JSON_VALUES, places_in, with_value
@@ -40,14 +40,6 @@ def test_one_changed_bit_anywhere_is_refused(artifact, name):
         (artifact / name).write_bytes(data[:at] + bytes([data[at] ^ 1]) + data[at + 1 :])
         with pytest.raises(kvpass.KVPassError, match=f"{name} is damaged: its checksum is wrong"):
             kvpass.load(artifact)
-
-
-def test_a_host_without_zlib_ng_finds_the_same_checksums(artifact):
-    program = "import sys, kvpass; sys.modules['zlib_ng'] = None; kvpass.load(sys.argv[1]).close()"
-    subprocess.run([sys.executable, "-c", program, artifact], check=True)
-    (artifact / "model.irpa").write_bytes((artifact / "model.irpa").read_bytes()[:-1] + b"x")
-    done = subprocess.run([sys.executable, "-c", program, artifact], capture_output=True, text=True)
-    assert "its checksum is wrong" in done.stderr
 
 
 def test_a_file_that_was_found_whole_is_checked_again_once_it_changes(artifact, monkeypatch):
@@ -90,18 +82,26 @@ def test_a_manifest_with_other_numbers(artifact, change, message):
         kvpass.load(artifact)
 
 
-def test_a_manifest_without_checksums_cannot_have_logits_read_past_their_end(tmp_path):
-    edit_manifest(copy_stored(tmp_path, "1"), lambda values: values["interface"].update(logit_count=10**8))
-    with kvpass.load(tmp_path) as model, pytest.raises(kvpass.KVPassError, match="does not fit its module"):
+def test_a_manifest_that_was_written_anew_cannot_have_logits_read_past_their_end(artifact):
+    manifest = read_manifest(artifact)
+    replace(manifest, interface=replace(manifest.interface, logit_count=10**8)).write(artifact)
+    with kvpass.load(artifact) as model, pytest.raises(kvpass.KVPassError, match="does not fit its module"):
         model.new_sequence().extend([1])
 
 
 @pytest.mark.parametrize("name", ["model.irpa", "model.vmfb"])
-def test_iree_itself_refuses_zeros_in_an_artifact_without_checksums(tmp_path, name):
-    path = copy_stored(tmp_path, "1") / name
-    path.write_bytes(bytes(path.stat().st_size))
-    with pytest.raises(kvpass.KVPassError, match=r"(?s)IREE cannot load.*kvpass export tiny-random-llama"):
-        kvpass.load(tmp_path)
+def test_iree_itself_refuses_zeros_whose_checksum_is_right(artifact, name):
+    (artifact / name).write_bytes(bytes((artifact / name).stat().st_size))
+    replace(read_manifest(artifact), checksums={}).write(artifact)
+    with pytest.raises(kvpass.KVPassError, match=r"(?s)IREE cannot load.*kvpass (export|rebuild) "):
+        kvpass.load(artifact)
+
+
+@pytest.mark.parametrize("key", ["checksums", "layout_checksum", "caches", "work"])
+def test_a_manifest_that_lacks_a_field(artifact, key):
+    edit_manifest(artifact, lambda values: values.pop(key))
+    with pytest.raises(kvpass.KVPassError, match=r"damaged .* export the model again"):
+        kvpass.load(artifact)
 
 
 def test_a_manifest_that_is_a_pipe(tmp_path):
@@ -162,3 +162,16 @@ def test_any_bytes_in_a_manifest(artifact, examples):
 def test_an_export_lists_a_checksum_for_every_file(tiny, compiled):
     manifest = read_manifest(folder := compiled(tiny()))
     assert set(manifest.checksums) == {path.name for path in folder.iterdir()} - {"manifest.json"}
+
+
+@pytest.mark.parametrize("at", [0, 4095, 4096, 5 * 4096 + 2])
+def test_the_weights_checksum_sees_a_bit_and_the_order_of_pages(tmp_path, at):
+    data, found = np.random.default_rng(0).bytes(5 * 4096 + 3), set()
+    for each in (
+        data,
+        data[:at] + bytes([data[at] ^ 128]) + data[at + 1 :],
+        data[4096:8192] + data[:4096] + data[8192:],
+    ):
+        (tmp_path / "weights").write_bytes(each)
+        found.add(file_checksum(tmp_path / "weights", by_pages=True))
+    assert len(found) == 3

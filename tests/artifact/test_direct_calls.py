@@ -61,7 +61,7 @@ def assert_edges_run(folder, watcher):
 
 
 @needs_x86
-@pytest.mark.parametrize("name", ["1-rebuildable", "1-ring"])
+@pytest.mark.parametrize("name", ["1", "1-ring"])
 def test_the_edges_of_the_ranges(name):
     assert_edges_run(FORMATS / name, [])
 

@@ -1,8 +1,8 @@
 """What an earlier release stored still opens.
 
-formats/N is a tiny random Llama as format version N wrote it, and formats/N.npy is transformers' logits for
-the tokens 0 to 41. formats/1 has only the fields that a manifest must have, and formats/1-ring, a Mistral,
-has a ring. formats/1-rebuildable has checksums, its IR and a tokenizer. They are never written again.
+formats/N is a tiny random Llama as the release that began format version N wrote it, and formats/N.npy is
+transformers' logits for the tokens 0 to 41. formats/1-ring, a Mistral, has a ring.
+They are never written again.
 """
 
 import numpy as np
@@ -16,7 +16,7 @@ from support.tiny_models import logits_in_phases
 
 
 @needs_x86
-@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "1-ring", "1-rebuildable"])
+@pytest.mark.parametrize("version", [*range(1, FORMAT_VERSION + 1), "1-ring"])
 def test_each_format_version_runs(version):
     with kvpass.load(FORMATS / str(version)) as model:
         logits = logits_in_phases(model, list(range(42)))

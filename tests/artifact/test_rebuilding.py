@@ -50,8 +50,9 @@ def test_a_damaged_module_needs_no_export_either(tmp_path):
         kvpass.load(tmp_path)
 
 
-def test_an_artifact_without_ir_is_to_be_exported_again(tmp_path, capsys):
-    as_from_an_older_iree(copy_stored(tmp_path, "1"))
+def test_an_artifact_that_has_lost_its_ir_is_to_be_exported_again(tmp_path, capsys):
+    as_from_an_older_iree(copy_stored(tmp_path))
+    (tmp_path / "model.mlir.gz").unlink()
     for command in ("rebuild", "bench"):
         status, _, error = run_kvpass(capsys, command, tmp_path)
         assert status == 2 and "export the model again: kvpass export tiny-random-llama" in error

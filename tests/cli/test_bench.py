@@ -5,7 +5,7 @@ import pytest
 from kvpass.artifact.manifest import read_manifest
 from kvpass.runtime.timing import prefill_operations
 from support.commands import run_kvpass
-from support.stored import FORMATS, needs_x86
+from support.stored import FORMATS
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -28,12 +28,6 @@ def test_a_prefill_counts_only_the_work_that_it_needs(tiny, compiled):
     for options in ({"devices": 2}, {"max_sequences": 3}):
         manifest = read_manifest(compiled(tiny(), **options))
         assert prefill_operations(manifest, 10) == 2 * (10 * projections + attention)
-
-
-@needs_x86
-def test_an_artifact_that_does_not_say_its_work(capsys):
-    status, out, _ = run_kvpass(capsys, "bench", FORMATS / "1", "--rounds", 1)
-    assert status == 0 and "tokens/s" in out and "GFLOP/s" not in out
 
 
 @pytest.mark.parametrize("flag", ["--rounds", "--prefill", "--depth"])

@@ -57,7 +57,7 @@ def test_clearing_spares_an_export_at_work(capsys):
 
 
 def test_an_export_clears_leftovers_and_a_damaged_manifest_of_its_own(tiny, monkeypatch):
-    def export(checkpoint, source, options, digest, folder, stage):
+    def export(checkpoint, source, options, digest, folder, *others):
         with staging(folder) as new:
             copy_stored(new)
 

@@ -1,6 +1,7 @@
 """What all commands share: help, versions, and the form of a refusal."""
 
 import io
+import os
 import shlex
 import sys
 from importlib import metadata
@@ -9,7 +10,7 @@ import pytest
 
 import kvpass
 from kvpass.cli.main import COMMANDS, main, make_parser
-from support.commands import run_kvpass
+from support.commands import run_kvpass, run_tool
 from support.stored import FORMATS, NEWEST, needs_x86
 
 
@@ -44,23 +45,45 @@ def test_a_wrong_command_line_is_one_line(capsys, arguments):
 
 
 @pytest.mark.parametrize(
-    ("error", "message"),
+    ("error", "status", "message"),
     [
-        (kvpass.KVPassError("one\ntwo\nthree"), "one\ntwo three"),
-        (PermissionError(13, "Permission denied", "a"), "a: Permission denied"),
-        (MemoryError(), "there is too little memory"),
-        (KeyError("key"), "unexpected KeyError: 'key'\n--debug shows where it came from"),
+        (kvpass.KVPassError("one\ntwo\nthree"), 2, "one\ntwo three"),
+        (PermissionError(13, "Permission denied", "a"), 2, "a: Permission denied"),
+        (MemoryError(), 2, "there is too little memory"),
+        (
+            KeyError("key"),
+            70,
+            "unexpected KeyError: 'key'\nThis is a fault in kvpass; --debug shows where it came from",
+        ),
     ],
 )
-def test_only_debug_gives_a_traceback(capsys, monkeypatch, error, message):
+def test_only_debug_gives_a_traceback(capsys, monkeypatch, error, status, message):
     def fail(arguments):
         raise error
 
     monkeypatch.setattr("kvpass.cli.plan.run", fail)
-    assert run_kvpass(capsys, "plan", "a") == (2, "", f"kvpass: error: {message}\n")
+    assert run_kvpass(capsys, "plan", "a") == (status, "", f"kvpass: error: {message}\n")
     for arguments in (["plan", "a", "--debug"], ["--debug", "plan", "a"]):
-        with pytest.raises(type(error)):
-            main(arguments)
+        found, _, err = run_kvpass(capsys, *arguments)
+        assert found == status and "Traceback" in err and "in fail" in err
+
+
+@needs_x86
+@pytest.mark.parametrize(
+    ("closed", "arguments", "status", "message"),
+    [
+        (0, ["chat"], 2, "standard input is closed"),
+        (0, ["generate", "--prompts", "-"], 2, "standard input is closed"),
+        (0, ["generate", "--prompt", "w1", "--max-tokens", 2], 0, "2 tokens"),
+        (1, ["generate", "--prompt", "w1"], 2, "standard output is closed"),
+        (2, ["generate", "--prompt", "w1", "--max-tokens", 2], 0, ""),
+        (2, ["generate", "--prompt", ""], 2, ""),
+    ],
+)
+def test_a_closed_standard_stream(closed, arguments, status, message):
+    done = run_tool("kvpass", *arguments, FORMATS / NEWEST, preexec_fn=lambda: os.close(closed))
+    assert done.returncode == status and message in done.stderr and done.stderr.count("\n") <= 1
+    assert len(done.stdout.split()) == (0 if status else 2)
 
 
 @pytest.mark.parametrize(

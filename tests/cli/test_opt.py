@@ -44,19 +44,19 @@ def test_the_pipeline_twice_changes_nothing_more(tiny, tmp_path, opt):
     assert opt(*PIPELINE, tmp_path / "once.mlir")[:2] == (0, once)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_as_an_editor_saves_it(opt, encoding):
+def test_a_file_as_an_editor_saves_it(opt):
     text = f"{LAYER.read_text()}// -----\n{LAYER.read_text()}"
     clean = opt("--split-input-file", stdin=text.encode())
     assert clean[1].count("func.func") == 2
-    assert opt("--split-input-file", stdin=text.replace("\n", "\r\n").encode(encoding)) == clean
+    assert opt("--split-input-file", stdin=text.replace("\n", "\r\n").encode("utf-8-sig")) == clean
 
 
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
         ([], b"\nfunc.func @f(", "<stdin>:2: error: expected"),
-        ([], b"\xff\x00\x80", "neither MLIR text nor bytecode"),
+        ([], b"\xff\x00\x80", "neither MLIR bytecode nor text"),
+        ([], "module {}".encode("utf-16"), "save it as UTF-8"),
         (["missing.mlir"], b"", "cannot read missing.mlir"),
         (["--raise-attention"], b"", "found no attention"),
         (["--shard=pieces=2"], b"", "--shard has no option 'pieces'; it has devices, split"),

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import kvpass
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import load_model
 from kvpass.frontend.stored_weights import StoredWeights
 from support.families import FAMILIES

@@ -1,6 +1,8 @@
 """What an export writes, reuses and refuses."""
 
+import hashlib
 import json
+import os
 import shutil
 import signal
 import subprocess
@@ -15,7 +17,7 @@ import kvpass
 from kvpass.artifact.folder import staging
 from kvpass.exporter import pipeline
 from kvpass.exporter.options import ExportOptions, export_hash
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.planning.placement import Placement
 from kvpass.targets.cpu.architectures import find_architecture
 from kvpass.weights.fold import FoldWeights
@@ -278,3 +280,41 @@ def test_weights_that_f16_cannot_hold(own_checkpoint):
 def test_models_that_would_be_wrong(tiny, model_type, config, options, message):
     with pytest.raises(kvpass.KVPassError, match=message):
         kvpass.export_model(tiny(model_type, **config), **options)
+
+
+def test_finding_an_export_again_reads_no_weights(own_checkpoint, tmp_path, monkeypatch):
+    read, file_digest = [], hashlib.file_digest
+    monkeypatch.setattr(
+        "hashlib.file_digest", lambda file, name: read.append(Path(file.name).name) or file_digest(file, name)
+    )
+
+    def reads_weights():
+        read.clear()
+        found.add(kvpass.export_model(own_checkpoint, kv_dtype="f32"))
+        return "model.safetensors" in read
+
+    found = set()
+    assert [reads_weights(), reads_weights()] == [True, False]
+    (own_checkpoint / "model.safetensors").touch()
+    assert [reads_weights(), reads_weights()] == [True, False] and len(found) == 1
+    before = (path := own_checkpoint / "model.safetensors").stat()
+    path.write_bytes(path.read_bytes()[:-4] + bytes(4))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    monkeypatch.setattr(pipeline, "run_pipeline", lambda *_: None)
+    assert reads_weights() and len(found) == 2
+
+
+def test_a_failed_trace_is_short_and_no_export_touches_the_root_logger(tiny, tmp_path):
+    program = """
+import logging, sys, kvpass
+from transformers.models.llama.modeling_llama import LlamaMLP
+kvpass.export_model(*sys.argv[1:], compile_to="torch")
+LlamaMLP.forward = lambda self, x: x if x.sum() > 0 else -x
+try:
+    kvpass.export_model(*sys.argv[1:], compile_to="torch")
+except kvpass.KVPassError as error:
+    print(error, logging.getLogger().handlers, logging.getLogger().level)
+"""
+    done = run_tool("python", "-c", program, tiny(), tmp_path)
+    assert done.stdout.startswith("cannot trace the model") and done.stdout.endswith(" [] 30\n")
+    assert (done.stdout.count("\n"), done.stderr) == (1, "")

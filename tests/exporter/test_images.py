@@ -1,5 +1,8 @@
 """Vision-language models against transformers."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import tokenizers
@@ -10,6 +13,7 @@ from PIL import Image, ImageDraw
 import kvpass
 from support.commands import run_kvpass
 from support.matching import TINY_BOUND
+from support.texts import byte_tokenizer
 from support.tiny_models import DEFAULTS, VOCABULARY, randomise
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -124,6 +128,49 @@ def test_bad_prompts(llava, compiled, tmp_path, monkeypatch, capsys, flags, mess
     (tmp_path / "text.png").write_text("not an image")
     status, _, error = run_kvpass(capsys, "generate", compiled(llava, devices=2), *flags)
     assert status == 2 and message in error
+
+
+def test_a_model_that_has_lost_its_folder_takes_an_image(llava, compiled, tmp_path):
+    images = [picture(tmp_path / "a.png", (50, 30))]
+    with kvpass.load(shutil.copytree(compiled(llava, devices=2), tmp_path / "artifact")) as model:
+        shutil.rmtree(tmp_path / "artifact")
+        found = [token.id for token in model.generate("w5", image=images, max_tokens=6)]
+    assert found == transformers_answer(llava, "w5", images, 6)[0]
+
+
+def test_a_tiny_smolvlm_whose_prompt_has_control_marks(tmp_path):
+    marks = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
+    tokenizer, folder = byte_tokenizer(*marks), tmp_path / "checkpoint"
+    tower = {"hidden_size": 20, "intermediate_size": 30, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"model_type": "llama", **DEFAULTS, "vocab_size": 260, "num_hidden_layers": 1}
+    config = transformers.SmolVLMConfig(
+        vision_config={"image_size": 32, "patch_size": 8, **tower},
+        text_config=text,
+        image_token_id=256,
+        pad_token_id=None,
+    )
+    randomise(reference := transformers.SmolVLMForConditionalGeneration(config).eval(), 0)
+    sizes = {
+        "size": {"longest_edge": 32},
+        "max_image_size": {"longest_edge": 32},
+        "do_image_splitting": False,
+    }
+    for each in (reference, tokenizer, images := transformers.SmolVLMImageProcessorPil(**sizes)):
+        each.save_pretrained(folder)
+    (folder / "processor_config.json").write_text(
+        '{"processor_class": "SmolVLMProcessor", "image_seq_len": 4}'
+    )
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE + "<end_of_utterance>"}))
+    image = Image.open(picture(tmp_path / "a.png", (32, 32)))
+    with kvpass.load(kvpass.export_model(folder, kv_dtype="f32")) as model, model.new_sequence() as sequence:
+        ids = model._image_prompt_ids("a<image><end_of_utterance>", [image], raw=False)
+        logits = sequence.extend(ids)
+    typed = tokenizer("<end_of_utterance> w9", split_special_tokens=True)["input_ids"]
+    assert ids == [*tokenizer("a")["input_ids"], 257, 258, *[256] * 4, 257, *typed, 259]
+    pixels = images([[image]], return_tensors="pt")["pixel_values"]
+    with torch.no_grad():
+        expected = reference(input_ids=torch.tensor([ids]), pixel_values=pixels).logits[0, -1]
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND)
 
 
 def test_a_text_model_takes_no_image(tiny, compiled):

@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 
 import kvpass
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from support.commands import run_kvpass, run_tool
 from support.matching import TINY_BOUND
 from support.own_code import modeling_fused

@@ -1,13 +1,18 @@
 import re
-import shutil
+from dataclasses import replace
 
 import pytest
-import safetensors.torch
 import torch
 
-from kvpass.exporter import pipeline
+from kvpass.artifact.manifest import read_manifest
+from kvpass.exporter import pipeline, verify
+from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
 from kvpass.frontend.stored_weights import StoredWeights
+from kvpass.runtime.engine import Engine
 from support.commands import run_kvpass
+from support.overflows import offset_values, overflowing_value
+from support.texts import with_text_of, with_words
+from support.tiny_models import VOCABULARY
 
 
 def largest_errors(report):
@@ -21,7 +26,8 @@ def test_a_right_artifact(tiny, compiled, capsys):
     assert status == 0
     assert list(largest_errors(out)) == ["prefill", "chunked prefill", "decode"]
     assert max(largest_errors(out).values()) < 1e-4
-    assert "96/96" in out and "32/32" in out
+    assert "96/96" in out and "48/48" in out
+    assert "greedy tokens: 64/64" in out and "greedy answer: as transformers', for 16 tokens" in out
 
 
 @pytest.mark.parametrize("kv_dtype", ["f32", "f16"])
@@ -42,20 +48,55 @@ def test_swapped_kv_heads_fail_on_the_logits(tiny, tmp_path, capsys, monkeypatch
     assert ("does not explain the mismatch" in out) == (kv_dtype == "f16")
 
 
-def test_a_model_that_does_not_bear_a_16_bit_cache(tiny, tmp_path, capsys):
-    folder = shutil.copytree(tiny("qwen2"), tmp_path / "checkpoint")
-    tensors = {
-        key: each.clone() for key, each in safetensors.torch.load_file(folder / "model.safetensors").items()
-    }
-    # Values far from 0, which the next projection brings back: only their rounding is left.
-    tensors["model.layers.0.self_attn.v_proj.bias"] += 3000
-    output = tensors["model.layers.0.self_attn.o_proj.weight"]
-    output -= output.mean(1, keepdim=True)
-    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    run_kvpass(capsys, "export", folder, "-o", tmp_path / "out")
-    status, out, _ = run_kvpass(capsys, "verify", tmp_path / "out")
-    assert status == 1
-    assert "export it with --kv-dtype f32" in out
+def test_a_model_that_does_not_bear_a_16_bit_cache(tiny, changed, compiled, capsys):
+    checkpoint = changed(tiny("qwen2", num_hidden_layers=3), offset_values)
+    status, out, _ = run_kvpass(capsys, "verify", compiled(checkpoint, kv_dtype="f16"))
+    assert status == 1 and "export it with --kv-dtype f32" in out
+    assert run_kvpass(capsys, "verify", compiled(checkpoint, kv_dtype="auto"))[0] == 0
+
+
+def test_an_overflow_is_a_mismatch(tiny, changed, compiled, capsys):
+    artifact = compiled(changed(tiny(), overflowing_value), kv_dtype="f16", max_sequences=2)
+    status, out, _ = run_kvpass(capsys, "verify", artifact)
+    assert status == 1 and "MISMATCH in the logits" in out and "--kv-dtype f32" in out
+
+
+def test_a_wrong_greedy_token_fails(tiny, compiled, capsys, monkeypatch):
+    choose = Engine.choose
+    monkeypatch.setattr(Engine, "choose", lambda *given: choose(*given) // 2)
+    status, out, _ = run_kvpass(capsys, "verify", compiled(tiny()))
+    assert status == 1 and "MISMATCH in the greedy tokens and the greedy answer" in out
+
+
+def test_a_template_that_gives_other_ids_fails(tiny, compiled, tmp_path, capsys):
+    checkpoint = with_words(tiny(), tmp_path / "checkpoint", [f"w{n}" for n in range(VOCABULARY)])
+    artifact = with_text_of(checkpoint, compiled(tiny()), tmp_path / "artifact")
+    assert run_kvpass(capsys, "verify", artifact)[0] == 0
+    (artifact / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    status, out, _ = run_kvpass(capsys, "verify", artifact)
+    assert status == 1 and "MISMATCH in the prompt ids" in out and "a chat of 1 message" in out
+
+
+@pytest.mark.parametrize(
+    ("context", "window", "count"),
+    [(96, 0, 96), (4096, 0, 577), (4096, 1024, 1345), (4096, 4096, 577), (2**15, 2**13, 577)],
+)
+def test_decoding_comes_after_a_chunk_and_a_window(tiny, compiled, context, window, count):
+    manifest = read_manifest(compiled(tiny()))
+    interface, work = replace(manifest.interface, context=context), replace(manifest.work, windows=[window])
+    assert verify._token_count(replace(manifest, interface=interface, work=work), None) == count
+
+
+def test_the_text_does_not_repeat():
+    numbers = {}
+    ids = sample_ids(
+        VERIFICATION,
+        lambda text: [numbers.setdefault(each, len(numbers)) for each in text.split()],
+        9999,
+        4500,
+    )
+    runs = [tuple(ids[at : at + 5]) for at in range(len(ids) - 4)]
+    assert len(ids) == 4500 and len(set(runs)) == len(runs)
 
 
 def test_narrowed_weights_are_held_against_the_same_rounding(tiny, compiled, capsys):

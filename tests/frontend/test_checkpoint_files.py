@@ -1,6 +1,7 @@
 """The files that are hashed are the ones that transformers reads, and all lie in the model's folder."""
 
 import gc
+import hashlib
 import json
 import shutil
 import tempfile
@@ -12,11 +13,13 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 import kvpass
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.digests import Digests
 from kvpass.frontend.encodings import in_plain_utf8
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import load_model
-from kvpass.frontend.text import save_text_files
-from support.tiny_models import edit_config, load_reference
+from kvpass.frontend.text import load_text_format
+from kvpass.frontend.text_files import save_text_files
+from support.tiny_models import changed_copy, edit_config, load_reference
 
 
 @pytest.fixture
@@ -36,12 +39,11 @@ def test_weights_that_the_config_names(tiny, folder):
 
 
 def test_a_change_after_hashing_is_noticed(folder):
-    checkpoint = find_checkpoint(folder)
-    checkpoint.identity()
-    checkpoint.check_unchanged()
+    find_checkpoint(folder).identity(digests := Digests())
+    digests.check_unchanged()
     edit_config(folder, rms_norm_eps=0.5)
     with pytest.raises(kvpass.KVPassError, match=r"config\.json changed during the export"):
-        checkpoint.check_unchanged()
+        digests.check_unchanged()
 
 
 @pytest.mark.parametrize("name", ["../model.safetensors", "/model.safetensors", "..", "", "a\0b", 7, None])
@@ -49,6 +51,7 @@ def test_no_list_of_files_reaches_outside(folder, name):
     (folder / "tokenizer_config.json").write_text(json.dumps({"fast_tokenizer_files": [name]}))
     with pytest.raises(kvpass.KVPassError, match=r"tokenizer_config\.json names .* not a file beside it"):
         find_checkpoint(folder)
+    (folder / "tokenizer_config.json").unlink()
     (folder / "model.safetensors").unlink()
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": name}}))
     with pytest.raises(kvpass.KVPassError, match=r"index\.json names .* not a file beside it"):
@@ -88,14 +91,14 @@ def test_text_files_as_an_editor_saves_them(tiny, tmp_path, encoding):
         model = load_model(checkpoint)
         assert torch.equal(model.lm_head.weight, reference.lm_head.weight)
         output.mkdir()
-        settings = save_text_files(checkpoint, model, output)
+        settings = save_text_files(checkpoint, load_text_format(checkpoint, model.config), model, output)
         return checkpoint.plain_folder, settings, {each.name: each.read_bytes() for each in output.iterdir()}
 
     _, *clean = read(tmp_path / "clean")
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text(encoding="utf-8"), encoding=encoding, newline="\r\n")
     view, *edited = read(tmp_path / "edited")
-    assert edited == clean and edited[0].end_tokens == [7, 9]
+    assert edited == clean and edited[0].end_tokens == [7, 9, 2]
     gc.collect()
     assert not view.exists()
 
@@ -122,3 +125,47 @@ def test_a_shard_that_is_cut_short_or_missing(tiny, tmp_path):
     shard.unlink()
     with pytest.raises(kvpass.KVPassError, match=f"{shard.name} are missing"):
         kvpass.export_model(tmp_path)
+
+
+def test_the_identity_is_the_one_that_saved_caches_carry(tmp_path):
+    files = {"config.json": b"{}", "model.safetensors": b"weights", "notes.txt": b"x", "other.py": b""}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    listed = [(name, hashlib.sha256(files[name]).hexdigest()) for name in list(files)[:3]]
+    assert find_checkpoint(tmp_path).identity() == hashlib.sha256(repr(listed).encode()).hexdigest()
+
+
+@pytest.mark.parametrize("call", [kvpass.plan, kvpass.export_model])
+def test_gguf_is_refused_as_such(tmp_path, call):
+    for name in ("model-Q4_0.gguf", "sha256-1234"):
+        (tmp_path / name).write_bytes(b"GGUF\3\0\0\0")
+    for model in (tmp_path, *tmp_path.iterdir()):
+        with pytest.raises(kvpass.KVPassError, match=r"is in GGUF.*give the model that it was made from"):
+            call(model)
+
+
+def draft_layer(tensors):
+    tensors |= {key.replace(".1.", ".2."): each.clone() for key, each in tensors.items() if ".1." in key}
+
+
+def other_tower(tensors):
+    tensors["audio_tower.layers.0.per_dim_scale"] = torch.ones(4)
+
+
+def biases(tensors):
+    tensors["model.layers.0.self_attn.q_proj.bias"] = torch.ones(48)
+
+
+@pytest.mark.parametrize(
+    ("change", "declaration"),
+    [(draft_layer, {"num_nextn_predict_layers": 1}), (biases, {"attention_bias": True}), (other_tower, {})],
+)
+def test_tensors_that_the_config_declares_and_the_model_does_not_use(tiny, tmp_path, change, declaration):
+    changed_copy(tiny("mistral"), tmp_path, change)
+    if declaration:
+        with pytest.raises(kvpass.KVPassError, match="the config has no use for"):
+            load_model(find_checkpoint(tmp_path))
+    edit_config(tmp_path, **declaration)
+    torch.testing.assert_close(
+        load_model(find_checkpoint(tmp_path)).state_dict(), load_reference(tiny("mistral")).state_dict()
+    )

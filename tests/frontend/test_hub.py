@@ -2,15 +2,18 @@
 
 import json
 import os
+import shutil
 import threading
+from contextlib import nullcontext
 
 import pytest
 from huggingface_hub import constants
 
 import kvpass
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from support.commands import run_kvpass
 from support.mock_hub import TOKEN, MockHub, commit_of
+from support.tiny_models import edit_config
 
 
 def model_files(kv_heads, **others):
@@ -123,3 +126,84 @@ def test_weights_that_were_edited_in_the_hubs_cache_are_another_checkpoint(hub):
     link.write_bytes(b"wen")
     os.utime(link, ns=(0, link.lstat().st_mtime_ns + 1))  # the clock may not have moved
     assert find_checkpoint("someone/open").identity() != before
+
+
+def test_weights_behind_the_caches_second_link_are_not_read(hub, tmp_path, monkeypatch):
+    checkpoint = find_checkpoint("someone/open")
+    before, blob = checkpoint.identity(), checkpoint.weight_files[0].resolve()
+    (store := tmp_path / "hub" / "blobs" / "ab").mkdir(parents=True)
+    blob.symlink_to(blob.rename(store / ("ab" * 32)))
+    monkeypatch.setattr("hashlib.file_digest", lambda file, _: pytest.fail(f"{file.name} is read"))
+    assert find_checkpoint("someone/open").identity() == before
+
+
+@pytest.mark.parametrize(
+    ("name", "is_needed"), [("trainer_state.json", False), ("generation_config.json", True)]
+)
+def test_offline_a_cache_may_lack_only_what_no_model_reads(hub, monkeypatch, name, is_needed):
+    hub.revisions["main"][name] = b"{}"
+    (find_checkpoint("someone/open").folder / name).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with (
+        pytest.raises(kvpass.KVPassError, match=f"partly downloaded.*{name}") if is_needed else nullcontext()
+    ):
+        assert find_checkpoint("someone/open").weight_files[0].read_bytes() == b"new"
+
+
+@pytest.mark.parametrize(
+    ("config", "message", "is_planned"),
+    [
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation", True),
+        (
+            {"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+            "recurrent layers",
+            True,
+        ),
+        ({"model_type": "homemade"}, "no model of type 'homemade'", True),
+        ({"model_type": "llama4_text", "attention_chunk_size": 64}, "in chunks of 64", True),
+        ({"model_type": "falcon", "alibi": True}, "not in proportion to the distance", False),
+    ],
+    ids=lambda each: each if isinstance(each, str) else "",
+)
+def test_what_a_config_rules_out_is_refused_before_the_weights(hub, capsys, config, message, is_planned):
+    files = hub.revisions["main"]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | config).encode()
+    status, _, err = run_kvpass(capsys, "export", "someone/open")
+    assert status == 2 and message in err
+    assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
+    status, out, _ = run_kvpass(capsys, "plan", "someone/open")
+    assert status == 0 and (message in out.partition("An export is refused: ")[2]) == is_planned
+
+
+@pytest.mark.parametrize("others", [{}, model_files(2)], ids=["alone", "with a config"])
+def test_a_repository_of_gguf_files(hub, others):
+    hub.revisions["main"] = others | {"model-Q8_0.gguf": b"GGUF", "README.md": b""}
+    for call in [kvpass.export_model, *[kvpass.plan] * (not others)]:
+        with pytest.raises(kvpass.KVPassError, match="is in GGUF"):
+            call("someone/open")
+    assert not [path for path in hub.requests if path.endswith(".gguf")]
+
+
+def test_an_adapter_on_the_hub_brings_its_base_model(hub):
+    config = {"peft_type": "LORA", "base_model_name_or_path": "someone/open", "revision": "v1"}
+    hub.revisions["main"] = {
+        "adapter_config.json": json.dumps(config).encode(),
+        "adapter_model.safetensors": b"tuned",
+    }
+    checkpoint = find_checkpoint("someone/open")
+    assert [each.weight_files[0].read_bytes() for each in (checkpoint, checkpoint.adapter)] == [
+        b"old",
+        b"tuned",
+    ]
+    assert kvpass.plan("someone/open").as_dict()["kv_heads"] == 3
+
+
+def test_the_hash_covers_code_in_another_repository(hub, tiny, tmp_path, exported):
+    folder = shutil.copytree(tiny(), tmp_path / "checkpoint")
+    edit_config(folder, auto_map={"AutoModelForCausalLM": "someone/open--code.Model"})
+    for code in (b"one", b"one", b"two"):
+        hub.revisions = {code.decode(): {"code.py": code}}
+        hub.main = code.decode()
+        kvpass.export_model(folder, trust_remote_code=True)
+    first, again, second = (folder for _, folder in exported)
+    assert first == again != second

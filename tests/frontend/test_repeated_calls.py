@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from kvpass.frontend import repeated_calls, trace
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.programs import export_program
 from kvpass.frontend.repeated_calls import RepeatedCalls

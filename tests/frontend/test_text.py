@@ -3,7 +3,7 @@ import json
 import pytest
 from tokenizers import Tokenizer, models
 
-from kvpass.frontend.text import quick_to_load
+from kvpass.frontend.text_files import quick_to_load
 
 
 @pytest.mark.parametrize(

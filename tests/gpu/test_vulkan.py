@@ -16,6 +16,8 @@ from kvpass.runtime.engine import Engine
 from support.commands import run_kvpass, run_tool
 from support.families import FAMILIES
 from support.matching import TINY_BOUND, assert_matches
+from support.not_finite import assert_refused_without_a_trace, refused
+from support.overflows import offset_values, one_logit_is_nan, overflowing_key
 from support.tiny_models import load_reference, random_ids, reference_logits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -196,3 +198,20 @@ def test_smollm2_gives_transformers_greedy_tokens(on_vulkan):
     expected = load_reference(SMALL).generate(torch.tensor([ids]), max_new_tokens=12, do_sample=False)
     with kvpass.load(on_vulkan(SMALL, kv_dtype="f16", context=256)) as model:
         assert ids + [token.id for token in model.generate(ids, max_tokens=12)] == expected[0].tolist()
+
+
+def test_an_overflow_is_refused_without_a_trace(tiny, changed, on_vulkan):
+    checkpoint = changed(family(tiny, "gemma2"), overflowing_key)
+    assert_refused_without_a_trace(on_vulkan(checkpoint, kv_dtype="f16"), [1, 24])
+
+
+def test_no_greedy_token_comes_of_a_nan_in_any_logit(tiny, changed, on_vulkan):
+    with kvpass.load(on_vulkan(changed(tiny(num_hidden_layers=1), one_logit_is_nan))) as model:
+        for prompt in ([1], [1, 2]):
+            with refused():
+                next(model.generate(prompt))
+
+
+def test_a_layer_that_does_not_bear_f16_is_widened(tiny, changed, on_vulkan, capsys):
+    artifact = on_vulkan(changed(tiny("qwen2"), offset_values), kv_dtype="auto")
+    assert run_kvpass(capsys, "verify", artifact)[0] == 0

@@ -280,16 +280,32 @@ def test_a_long_call_may_start_and_end_outside_the_cache(run_kernel):
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
-def test_values_round_to_nearest_even(run_kernel, dtype):
+def test_values_round_to_nearest_even_and_an_overflow_to_nan(run_kernel, dtype):
     exact = torch.arange(2**15 - 1, dtype=torch.int16).view(DTYPES[dtype]).float()
     ties = exact[:-1] / 2 + exact[1:] / 2
     values = torch.cat(
         [exact, -ties, ties.nextafter(torch.tensor(0.0)), ties.nextafter(torch.tensor(torch.inf))]
     )
-    values = torch.cat([values, torch.tensor([65519.9, 65520.0, 1e5, 3e38, 1e-30])])
+    values = torch.cat([values, torch.tensor([65519.9, 65520.0, 1e5, 3e38, 3.4e38, 1e-30])])
     values = functional.pad(values, (0, -len(values) % 32)).reshape(-1, 32)
     tokens = len(values)
     layer = Layer(run_kernel, dtype, [0], key_width=2, value_width=32, capacity=tokens, window=1)
     layer.call(functional.pad(values, (4, 0)), None, None, [0] * tokens, list(range(tokens)), 1)
     stored = as_tensor(layer.cache, -1, dtype=DTYPES[dtype])[2 * tokens :]
-    torch.testing.assert_close(stored, values.to(DTYPES[dtype]).flatten(), rtol=0, atol=0, equal_nan=True)
+    expected = values.to(DTYPES[dtype]).flatten().nan_to_num(torch.nan, torch.nan, torch.nan)
+    torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("soft_cap", [0.0, 3.0])
+@pytest.mark.parametrize(
+    ("dtype", "key"), [("f16", -1e5), ("bf16", -3.4e38), ("f32", -torch.inf), ("int8", -torch.inf)]
+)
+def test_a_key_that_overflows_spoils_whatever_sees_it(run_kernel, dtype, key, soft_cap):
+    """As an infinity, its score would be -inf, or the cap."""
+    layer, qkv = (
+        Layer(run_kernel, dtype, [0], key_width=8, value_width=8, soft_cap=soft_cap),
+        torch.rand(3, 24),
+    )
+    qkv[1, 8] = key
+    out, _ = layer.call(qkv, None, None, [0] * 3, [0, 1, 2], 1)
+    assert out[1:].isnan().all()

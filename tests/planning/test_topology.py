@@ -56,7 +56,7 @@ def test_spellings_of_the_kv_head_count(tmp_path, values, kv_heads):
 def test_layers_that_own_no_cache(tmp_path, keys, cached, uncached):
     plan = plan_of(tmp_path, UNKNOWN | keys)
     assert [layer.index for layer in plan.cached_layers] == cached
-    assert plan.uncached_layer_kinds == uncached
+    assert set(plan.as_dict(weights=False)["uncached_layers"]) == uncached
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import pytest
 from transformers.utils.chat_template_utils import render_jinja_template
 
 import kvpass
-from kvpass.runtime.chat_template import render_chat
+from kvpass.artifact.chat_template import render_chat
 
 MESSAGES = [{"role": "system", "content": "Be <brief>."}, {"role": "user", "content": "{{ 日本 }} 'a'\n"}]
 
@@ -42,6 +42,6 @@ def test_a_template_renders_as_in_transformers(template):
     ],
 )
 def test_a_template_that_misbehaves(monkeypatch, template, message):
-    monkeypatch.setattr("kvpass.runtime.chat_template.MOST_SECONDS", 0.2)
+    monkeypatch.setattr("kvpass.artifact.chat_template.MOST_SECONDS", 0.2)
     with pytest.raises(kvpass.KVPassError, match=f"^the chat template failed .*{message}.*--raw skips it$"):
         render_chat(template, MESSAGES, {})

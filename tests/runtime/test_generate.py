@@ -9,8 +9,9 @@ import transformers
 
 import kvpass
 from kvpass.artifact.manifest import read_manifest
+from kvpass.artifact.small_files import SmallFiles
 from kvpass.runtime.sampling import Sampler
-from kvpass.runtime.tokenizer import Tokenizer
+from kvpass.runtime.text.tokenizer import Tokenizer
 from support.commands import run_kvpass
 from support.texts import greedy
 from support.tiny_models import VOCABULARY
@@ -107,5 +108,7 @@ def test_text_streams_whole_from_byte_tokens(talker, tmp_path):
         [tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()]
     )
     backend.save(str(folder / "tokenizer.json"))
-    decode = Tokenizer(folder, read_manifest(folder)).stream(backend.encode("a日本語").ids)
+    decode = Tokenizer(SmallFiles(folder, manifest := read_manifest(folder)), manifest.text).stream(
+        backend.encode("a日本語").ids
+    )
     assert "".join(map(decode, [*"語".encode(), 256, *"日".encode(), 0xE6, 256])) == "語a日\ufffda"

@@ -1,6 +1,7 @@
 """Closing, threads, forks and exit; and memory over a long run."""
 
 import itertools
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvpass
-from support.stored import FORMATS, NEWEST, needs_x86
+from support.stored import FORMATS, NEWEST, copy_stored, needs_x86
 
 pytestmark = needs_x86
 
@@ -155,3 +156,41 @@ def test_memory_stays_flat():
 @pytest.mark.parametrize("devices", [1, 2])
 def test_memory_stays_flat_for_long(tiny, compiled, devices):
     assert_flat(compiled(tiny(num_hidden_layers=1), devices=devices), 200, 100_000)
+
+
+def test_an_interrupt_anywhere_in_a_call_leaves_a_process_that_ends_cleanly():
+    """A profile function stands for the signal, and raises at each call and return in turn."""
+    program = """
+import itertools
+kept = []
+for last in itertools.count():
+    events = itertools.count()
+
+    def interrupt(frame, event, argument):
+        is_ours = frame.f_code.co_filename.endswith(("engine.py", "workers.py"))
+        if is_ours and event in ("call", "c_return") and next(events) == last:
+            raise KeyboardInterrupt
+
+    try:
+        with kvpass.load(sys.argv[1], threads=2) as model:
+            sys.setprofile(interrupt)
+            list(model.generate([1, 2], max_tokens=2))
+            sys.setprofile(None)
+        break
+    except KeyboardInterrupt as error:
+        kept[:] = [error]  # which frees the last one's frames, long after its model was closed
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+print(last)
+"""
+    assert int(run_python(program, ARTIFACT)) > 50
+
+
+def test_a_loaded_model_is_whole(tmp_path, monkeypatch):
+    with kvpass.load(ARTIFACT) as model:
+        expected = list(model.generate("w1 w2", max_tokens=6))
+    monkeypatch.chdir(copy_stored(tmp_path / "artifact").parent)
+    with kvpass.load("artifact") as model:
+        monkeypatch.chdir("/")
+        (tmp_path / "artifact" / "chat_template.jinja").write_text("w9")
+        shutil.rmtree(tmp_path / "artifact")
+        assert list(model.generate("w1 w2", max_tokens=6)) == expected

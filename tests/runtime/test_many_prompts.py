@@ -82,3 +82,15 @@ def test_a_bad_line_is_refused_before_anything_runs(answer, line, message):
 def test_other_refusals(answer):
     assert "has no prompts" in answer(b"\n")[2]
     assert "--prompt-lookup is for one prompt" in answer(["w1"], "--prompt-lookup")[2]
+
+
+def test_a_table_with_empty_cells(answer):
+    lines = [
+        {"prompt": "w3", "prompt_ids": None, "max_tokens": 3.0, "seed": 1.0, "temperature": 1},
+        {"prompt": None, "prompt_ids": [4.0], "max_tokens": None, "seed": None, "temperature": None},
+    ]
+    clean = [{"prompt": "w3", "max_tokens": 3, "seed": 1, "temperature": 1}, [4]]
+    found, expected = (
+        [each["token_ids"] for each in answer(given, "--max-tokens", 5)[1]] for given in (lines, clean)
+    )
+    assert found == expected and list(map(len, found)) == [3, 5]

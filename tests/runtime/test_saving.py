@@ -154,7 +154,6 @@ def test_a_file_that_does_not_fit_the_artifact_is_refused(mixed, talker, compile
         (with_manifest(talker, tmp_path / "a", "options", weights="bf16"), "other --weights"),
         (with_manifest(talker, tmp_path / "b", "options", kv_dtype="f16"), "another --kv-dtype"),
         (with_manifest(talker, tmp_path / "c", "interface", context=69), "holds 70 tokens"),
-        (Path(__file__).parents[1] / "artifact" / "formats" / "1", "export the model again"),
     ]:
         with kvpass.load(artifact) as model, pytest.raises(kvpass.KVPassError, match=message):
             model.restore(path)

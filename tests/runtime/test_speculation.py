@@ -11,7 +11,6 @@ import torch
 import kvpass
 from kvpass.runtime import drafters
 from kvpass.runtime.drafters import DraftModel, Guess, PromptLookup
-from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.speculation import Speculation
 from support.commands import run_kvpass
 from support.texts import greedy
@@ -248,7 +247,7 @@ def test_a_poor_draft_is_given_up(step_cost, rate):
 @pytest.mark.parametrize(("step_cost", "read"), [(0.05, 90), (0.1, 72), (0.4, 64)])
 def test_a_costly_draft_reads_only_the_end_of_a_long_prompt(draft, step_cost, read):
     with draft.new_sequence() as sequence:
-        next(DraftModel(sequence, Sampler(0, None, 1, None), 101, step_cost).drafts([5] * 90))
+        next(DraftModel(sequence, None, 101, step_cost).drafts([5] * 90))
         assert len(sequence) == read
 
 

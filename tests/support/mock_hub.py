@@ -18,7 +18,7 @@ class MockHub(ThreadingHTTPServer):
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.revisions, self.requests = {}, []
+        self.revisions, self.requests, self.main = {}, [], "main"  # the revision that main stands for
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -43,7 +43,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send(401, X_Error_Code="RepoNotFound")
         if model == "gated" and kind == "resolve" and not has_token:
             return self._send(401, X_Error_Code="GatedRepo")
-        known = [each for each in self.server.revisions if (revision or "main") in (each, commit_of(each))]
+        revision = self.server.main if revision in (None, "main") else revision
+        known = [each for each in self.server.revisions if revision in (each, commit_of(each))]
         if not known:
             return self._send(404, X_Error_Code="RevisionNotFound")
         files, commit = self.server.revisions[known[0]], commit_of(known[0])

@@ -11,7 +11,7 @@ import kvpass
 from kvpass.artifact.host import host_machine
 
 FORMATS = Path(__file__).parents[1] / "artifact" / "formats"
-NEWEST = "1-rebuildable"
+NEWEST = "1"
 
 needs_x86 = pytest.mark.skipif(host_machine() != "x86_64", reason="the stored modules are x86-64 code")
 

@@ -1,11 +1,17 @@
 """Text, tokenizers for tiny models, and what transformers generates."""
 
 import shutil
+from dataclasses import replace
 
 import tokenizers
 import torch
 import transformers
 
+from kvpass.artifact.manifest import read_manifest
+from kvpass.frontend.find_checkpoint import find_checkpoint
+from kvpass.frontend.hf_model import load_model
+from kvpass.frontend.text import load_text_format
+from kvpass.frontend.text_files import save_text_files
 from support.tiny_models import load_reference
 
 # A user's turn ends with w7, and an answer with w8.
@@ -50,3 +56,38 @@ def with_words(checkpoint, folder, words, template=TEMPLATE):
 def greedy(folder, ids, count):
     output = load_reference(folder).generate(torch.tensor([ids]), max_new_tokens=count, do_sample=False)
     return output[0, len(ids) :].tolist()
+
+
+def byte_tokenizer(*specials, ordinary=(), **settings):
+    """A token for each byte, and then the added ones."""
+    letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({each: at for at, each in enumerate(letters)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(list(specials))
+    backend.add_tokens(list(ordinary))
+    return transformers.TokenizersBackend(tokenizer_object=backend, **settings)
+
+
+def with_tokenizer(checkpoint, folder, tokenizer):
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def with_text_of(checkpoint, artifact, folder, **trust):
+    """A copy of an artifact, with the text files and settings that an export of `checkpoint` would have."""
+    found = find_checkpoint(checkpoint, **trust)
+    model, manifest = load_model(found), read_manifest(artifact)
+    compiled = [name for name in manifest.files if name.startswith(("model.", "vision."))]
+    folder.mkdir()
+    for name in compiled:
+        shutil.copy(artifact / name, folder)
+    text = load_text_format(found, model.config)
+    settings = save_text_files(found, text, model, folder)
+    sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+    source = replace(manifest.source, model=str(checkpoint), identity=found.identity())
+    replace(manifest, source=source, text=settings, files=sizes, checksums={}, warnings=text.warnings).write(
+        folder
+    )
+    return folder

@@ -1,8 +1,10 @@
 """Tiny random checkpoints in which every parameter matters."""
 
 import json
+import shutil
 
 import numpy as np
+import safetensors.torch
 import torch
 import transformers
 
@@ -79,3 +81,12 @@ def logits_in_phases(model, ids, prefill=19, chunk=17):
     with model.new_sequence() as sequence:
         runs = [ids[:prefill], ids[prefill : prefill + chunk], *([token] for token in ids[prefill + chunk :])]
         return np.concatenate([sequence.extend(run, all_logits=True) for run in runs])
+
+
+def changed_copy(checkpoint, folder, change):
+    """A copy whose tensors, by key, `change` has edited in place."""
+    shutil.copytree(checkpoint, folder, dirs_exist_ok=True)
+    saved = safetensors.torch.load_file(checkpoint / "model.safetensors")
+    change(tensors := {key: each.clone() for key, each in saved.items()})
+    safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

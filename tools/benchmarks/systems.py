@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import kvpass
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.frontend.find_checkpoint import find_checkpoint
 
 HERE = Path(__file__).parent
 WORK = HERE.parents[1] / "build" / "benchmark"

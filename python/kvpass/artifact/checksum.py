@@ -1,16 +1,19 @@
-"""CRC-32 finds damage at gigabytes a second. It is no defence against someone who means it."""
+"""Checksums find damage at gigabytes a second. They are no defence against someone who means it."""
 
 import time
 from functools import lru_cache
 from pathlib import Path
+from zlib import crc32
+
+import numpy as np
 
 from kvpass.artifact.huge_pages import mapped_blocks
 
-try:
-    from zlib_ng.zlib_ng import crc32  # four times as fast, and every load waits for it
-except ModuleNotFoundError:  # a host that only runs artifacts may do without
-    from zlib import crc32
+# Marks a CRC-32 of each page's sum, and not of its bytes. Every load waits for the weights' checksum, and
+# sums go as fast as memory does, which is four times zlib's speed.
+BY_PAGES = "pages-"
 
+_PAGE_WORDS = 512
 _CLOCK_STEP_NS = 2 * 10**9  # the coarsest that a file system keeps its times
 
 
@@ -18,23 +21,25 @@ def checksum_of(data: bytes) -> str:
     return f"{crc32(data):08x}"
 
 
-def _read_through(path: Path) -> str:
+def _read_through(path: Path, by_pages: bool) -> str:
     """In long blocks, during which other threads have the interpreter."""
     total = 0
     with path.open("rb", buffering=0) as file:
         for block in mapped_blocks(file, path.stat().st_size):
-            total = crc32(block, total)
-    return f"{total:08x}"
+            pages = len(block) // (8 * _PAGE_WORDS) if by_pages else 0
+            sums = np.frombuffer(block, "<u8", pages * _PAGE_WORDS).reshape(pages, _PAGE_WORDS).sum(1)
+            total = crc32(memoryview(block)[8 * _PAGE_WORDS * pages :], crc32(sums.data, total))
+    return f"{BY_PAGES * by_pages}{total:08x}"
 
 
 @lru_cache(maxsize=64)
-def _remembered(path: Path, *state: int) -> str:
-    return _read_through(path)
+def _remembered(path: Path, by_pages: bool, *state: int) -> str:
+    return _read_through(path, by_pages)
 
 
-def file_checksum(path: Path) -> str:
+def file_checksum(path: Path, by_pages: bool) -> str:
     """Finding an export and then loading it reads its weights once, not twice."""
     status = path.stat()
     if time.time_ns() - status.st_ctime_ns < _CLOCK_STEP_NS:  # another change might get the same time
-        return _read_through(path)
-    return _remembered(path, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        return _read_through(path, by_pages)
+    return _remembered(path, by_pages, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)

@@ -7,21 +7,27 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kvpass.artifact.integrity import is_intact
-from kvpass.artifact.manifest import IR_FILES, MANIFEST_FILE, is_artifact, listed_files, reading
+from kvpass.artifact.manifest import (
+    IR_FILES,
+    MANIFEST_FILE,
+    Manifest,
+    is_artifact,
+    listed_files,
+    read_manifest,
+    reading,
+)
 from kvpass.artifact.replacement import changing, is_unfinished, replace_files, replacing, scratch_in
 from kvpass.errors import KVPassError
 
 _NO_ROOM = 2**20  # bytes
 
 
-def holds_export(folder: Path, digest: str) -> bool:
-    try:
-        with reading(folder) as manifest:
-            return manifest.hash == digest and all(
-                is_intact(folder, manifest, name) for name in manifest.files
-            )
-    except KVPassError:
-        return False
+def intact_export(folder: Path, digest: str) -> Manifest | None:
+    """The folder's manifest, if that is of this export and its files are whole."""
+    with suppress(KVPassError), reading(folder) as manifest:
+        if manifest.hash == digest and all(is_intact(folder, manifest, name) for name in manifest.files):
+            return manifest
+    return None
 
 
 @contextmanager
@@ -95,6 +101,17 @@ def staging(folder: Path) -> Iterator[Path]:
         yield new
         with changing(folder):
             _install(new, folder)
+
+
+def replace_manifest(folder: Path, old: Manifest, new: Manifest) -> None:
+    """Unless another export has taken the folder meanwhile."""
+    with writing_to(folder), scratch_in(folder) as scratch:
+        before = (folder / MANIFEST_FILE).read_bytes()
+        if read_manifest(folder) == old:
+            new.write(scratch)
+            with changing(folder):
+                if (folder / MANIFEST_FILE).read_bytes() == before:
+                    replace_files(scratch, set(), MANIFEST_FILE)
 
 
 def write_whole(path: Path, text: str) -> None:

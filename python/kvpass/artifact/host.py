@@ -1,9 +1,12 @@
 """What this machine's CPU offers, to choose a target for it or to refuse an artifact made for another."""
 
+import math
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 
 def host_machine() -> str:
@@ -32,3 +35,27 @@ def host_cores() -> list[set[int]]:
     except (OSError, AttributeError):
         return [{cpu} for cpu in range(os.cpu_count() or 1)]
     return list(cores.values())
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """The CPUs that this process's cgroup allows, and each one above it, in either version of cgroups."""
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        mount = root / "sys/fs/cgroup" / ("cpu" if controllers else "")
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        own = PurePosixPath(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            with suppress(OSError, ValueError):  # not mounted here, or "max"
+                quota, period = " ".join((mount / folder / name).read_text() for name in names).split()
+                if int(quota) > 0:
+                    yield int(quota) / int(period)
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each core, within a container's quota: more would be throttled, and stall the others."""
+    quotas: list[float] = []
+    with suppress(OSError):
+        quotas = list(_quotas(root))
+    return math.ceil(min([len(host_cores()), *quotas]))

@@ -4,7 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
-from kvpass.artifact.checksum import file_checksum
+from kvpass.artifact.checksum import BY_PAGES, file_checksum
 from kvpass.artifact.manifest import MODULE_FILE, Manifest, source_of
 from kvpass.errors import KVPassError
 
@@ -35,7 +35,7 @@ def _fault(folder: Path, manifest: Manifest, name: str) -> str | None:
     try:
         if not path.is_file() or path.stat().st_size != manifest.files.get(name):
             return "is missing or has the wrong size"
-        if name in manifest.checksums and file_checksum(path) != manifest.checksums[name]:
+        if file_checksum(path, manifest.checksums[name].startswith(BY_PAGES)) != manifest.checksums[name]:
             return "is damaged: its checksum is wrong"
     except OSError as error:
         return f"cannot be read: {error.strerror}"

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from kvpass.artifact.checksum import checksum_of, file_checksum
 from kvpass.artifact.replacement import unchanging
+from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
 
 FORMAT = "kvpass-artifact"
@@ -23,7 +24,7 @@ IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
 
 _MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
 _MOST_DEVICES = 512
-_KV_DTYPE_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
+_NEVER_ZERO = ("vocab_size", "logit_count", "embedding_width", "context", "max_sequences", "devices")
 
 PARAMETER_SCOPE = "model"
 ENTRY_POINTS = {
@@ -61,11 +62,11 @@ class Interface:
     context: int
     max_sequences: int
     devices: int
-    ring: int = 0  # the tokens in the shortest ring cache; 0 if every layer holds the whole context
-    ring_slack: int = 0  # with rings, a call takes at most this many tokens and one
-    rope_switch: int = 0  # the length beyond which the model changes its RoPE table; `context` stops there
-    largest_shift: int = 0  # how much may be added to all of a sequence's positions, changing no logit
-    step_weight_bytes: int = 0  # what the kernels read of the weights for one token; 0 without kernels
+    ring: int  # the tokens in the shortest ring cache; 0 if every layer holds the whole context
+    ring_slack: int  # with rings, a call takes at most this many tokens and one
+    rope_switch: int  # the length beyond which the model changes its RoPE table; `context` stops there
+    largest_shift: int  # how much may be added to all of a sequence's positions, changing no logit
+    step_weight_bytes: int  # what the kernels read of the weights for one token; 0 without kernels
 
 
 @dataclass(frozen=True)
@@ -81,19 +82,24 @@ class CacheTensor:
     token_part: int  # it holds the tokens whose index % token_parts is this
     token_parts: int
     ring_window: int  # the layer's window if the tokens go round the rows, or else 0
+    dtype: str = ""
 
     @property
     def elements(self) -> int:
         return len(self.kv_heads) * self.capacity * sum(self.widths.values())
+
+    @property
+    def byte_size(self) -> int:
+        return self.elements * STORAGE[self.dtype].itemsize
 
 
 @dataclass(frozen=True)
 class Work:
     """Multiply-adds in a prefill."""
 
-    for_each_token: int = 0
-    windows: list[int] = field(default_factory=list)  # of the layers; 0 is none
-    for_each_key: list[int] = field(default_factory=list)  # that a token sees, in the layers of each window
+    for_each_token: int
+    windows: list[int]  # of the layers; 0 is none
+    for_each_key: list[int]  # that a token sees, in the layers of each window
 
 
 @dataclass(frozen=True)
@@ -101,6 +107,7 @@ class Source:
     model: str  # a hub id or a folder
     revision: str  # the hub's commit; empty for a folder
     identity: str
+    digests: dict[str, str] = field(default_factory=dict)  # of its weights, by their inodes, sizes and times
 
 
 @dataclass(frozen=True)
@@ -115,7 +122,15 @@ class Target:
 class TextSettings:
     end_tokens: list[int]
     special_tokens: dict[str, str]  # what a chat template may name
-    content_in_parts: bool = False  # the template takes a message's content as a list of text and images
+    content_in_parts: bool  # the template takes a message's content as a list of text and images
+    template_is_processors: bool = False  # and may leave the start token to the tokenizer
+    split_special_tokens: bool = False  # as in transformers: special tokens in a text are always plain text
+    chat_control_tokens: list[str] = field(default_factory=list)  # if the tokenizer lists them
+    needs_transformers: bool = False  # tokenizer.json alone does not do what the tokenizer does
+    has_own_code: bool = False
+    refusal: str = ""  # why the checkpoint's tokenizer is not here
+    response_template: dict[str, Any] = field(default_factory=dict)  # transformers' form; for reasoning
+    generation: dict[str, Any] = field(default_factory=dict)  # settings that change the greedy text
 
 
 @dataclass(frozen=True)
@@ -132,18 +147,21 @@ class Manifest:
     text: TextSettings
     tool_versions: dict[str, str]
     files: dict[str, int]  # name: size
-    caches: list[CacheTensor] = field(default_factory=list)
-    work: Work = field(default_factory=Work)
-    checksums: dict[str, str] = field(default_factory=dict)  # of the files; `write` adds those that it lacks
+    caches: list[CacheTensor]
+    work: Work
+    checksums: dict[str, str]  # of the files; `write` adds those that it lacks
+    warnings: list[str] = field(default_factory=list)  # of the export, which are repeated when it is reused
 
     @property
-    def cache_element_bytes(self) -> int:
-        return _KV_DTYPE_BYTES[self.options["kv_dtype"]]
+    def kv_dtype(self) -> str:
+        """The type of the cache, but for any layers that were kept wider."""
+        return narrowest_type(self.options["kv_dtype"])
 
     def write(self, folder: Path) -> None:
         values = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
         values["checksums"] = {
-            name: self.checksums.get(name) or file_checksum(folder / name) for name in self.files
+            name: self.checksums.get(name) or file_checksum(folder / name, by_pages=name.endswith(".irpa"))
+            for name in self.files
         }
         values["layout_checksum"] = _layout_checksum(values)
         (folder / MANIFEST_FILE).write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")
@@ -151,7 +169,7 @@ class Manifest:
 
 def _layout_checksum(values: dict[str, Any]) -> str:
     """Of the numbers that the runtime takes on trust. The module holds callers to its context itself."""
-    trusted = [values["interface"] | {"context": 0}, values.get("caches")]
+    trusted = [values["interface"] | {"context": 0}, values["caches"]]
     return checksum_of(json.dumps(trusted, sort_keys=True).encode())
 
 
@@ -197,29 +215,36 @@ def listed_files(folder: Path) -> set[str]:
 
 def _check_caches(caches: list[CacheTensor], devices: int) -> None:
     layers = [each.layer for each in caches]
-    if layers != sorted(layers) or set(layers) != set(range(len(set(layers)))):
+    if not layers or layers != sorted(layers) or set(layers) != set(range(len(set(layers)))):
         raise ValueError("the caches' layers are not in order")
     for each in caches:
         sizes = [each.capacity, len(each.kv_heads), len(each.widths), *each.widths.values()]
         is_placed = 0 <= each.device < devices and 0 <= each.token_part < each.token_parts
-        if min(sizes) < 1 or min(each.ring_window, *each.kv_heads) < 0 or not is_placed:
+        if (
+            min(sizes) < 1
+            or min(each.ring_window, *each.kv_heads) < 0
+            or not is_placed
+            or each.dtype not in STORAGE
+        ):
             raise ValueError(f"a cache of layer {each.layer} is impossible")
 
 
 def _check_values(manifest: Manifest) -> None:
     for each in fields(Interface):
         value = getattr(manifest.interface, each.name)
-        most = _MOST_DEVICES if each.name == "devices" else 2**62
-        if each.type is int and not int(_is_required(each)) <= value <= most:
+        least, most = int(each.name in _NEVER_ZERO), _MOST_DEVICES if each.name == "devices" else 2**62
+        if not least <= value <= most:
             raise ValueError(f"{each.name} is out of range")
-    _check_caches(manifest.caches, manifest.interface.devices)
     # A saved cache repeats these two.
     if not (typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity).isascii():
         raise ValueError("weights or identity is not ASCII")
-    if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in _KV_DTYPE_BYTES:
+    if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in (AUTO, *STORAGE):
         raise ValueError("kv_dtype is unknown")
+    _check_caches(manifest.caches, manifest.interface.devices)
     if outside := [name for name in manifest.files if not is_plain_name(name)]:
         raise ValueError(f"{outside[0]!r:.60} is not a file beside it")
+    if set(manifest.checksums) != set(manifest.files):
+        raise ValueError("its files and its checksums are not the same")
 
 
 def _parse(folder: Path) -> Manifest:
@@ -229,8 +254,14 @@ def _parse(folder: Path) -> Manifest:
     if (version := typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
         raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
     manifest: Manifest = typed(Manifest, values, "the manifest")
-    _check_values(manifest)
-    if "layout_checksum" in values and values["layout_checksum"] != _layout_checksum(values):
+    # The first release of this format had one field for each of these pairs.
+    caches = [
+        replace(each, dtype=each.dtype or str(manifest.options.get("kv_dtype"))) for each in manifest.caches
+    ]
+    is_processors = values["text"].get("template_is_processors", manifest.text.content_in_parts)
+    text = replace(manifest.text, template_is_processors=is_processors)
+    _check_values(manifest := replace(manifest, caches=caches, text=text))
+    if values.get("layout_checksum") != _layout_checksum(values):
         raise ValueError("its interface or caches are not as they were exported")
     return manifest
 

@@ -1,5 +1,6 @@
 """The user's cache of artifacts, where an export goes when no folder is given."""
 
+import glob
 import os
 import re
 import shutil
@@ -19,6 +20,13 @@ def cache_folder() -> Path:
 
 def default_folder(model_name: str, digest: str) -> Path:
     return cache_folder() / f"{Path(model_name).name[:48]}-{digest[:_DIGITS]}"
+
+
+def folders_of(model_name: str) -> list[Path]:
+    """Those of any model of this name."""
+    return sorted(
+        cache_folder().glob(glob.escape(default_folder(model_name, "").name) + "[0-9a-f]" * _DIGITS)
+    )
 
 
 def _holds_kvpass_files(folder: Path) -> bool:

@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kvpass.artifact.integrity import check_files
-from kvpass.artifact.manifest import Manifest, typed
+from kvpass.artifact.manifest import typed
+from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError
 
 VISION_FILE = "vision.json"
@@ -24,14 +24,10 @@ class VisionSettings:
         (folder / VISION_FILE).write_text(json.dumps(asdict(self), indent=2) + "\n", encoding="utf-8")
 
 
-def read_vision_settings(folder: Path, manifest: Manifest) -> VisionSettings:
-    if VISION_FILE not in manifest.files:
+def read_vision_settings(files: SmallFiles) -> VisionSettings:
+    if VISION_FILE not in files:
         raise KVPassError("the model has no vision tower that kvpass compiles, so it takes no image")
-    check_files(folder, manifest, [VISION_FILE, VISION_MODULE_FILE, VISION_WEIGHTS_FILE])
-    try:
-        settings: VisionSettings = typed(
-            VisionSettings, json.loads((folder / VISION_FILE).read_bytes()), "it"
-        )
-    except (OSError, ValueError, RecursionError) as error:
-        raise KVPassError(f"{folder / VISION_FILE} is damaged ({error}); export the model again") from error
+    settings: VisionSettings = typed(
+        VisionSettings, json.loads(files.read(VISION_FILE, may_be_edited=False)), "it"
+    )
     return settings

@@ -3,17 +3,18 @@
 import argparse
 import logging
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 import kvpass
-from kvpass.artifact.host import host_cores
+from kvpass.artifact.host import default_threads
 from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.reference import read_reference
 from kvpass.cli.running import add_hardware_arguments, hardware_keywords
 from kvpass.cli.verify import print_verdict
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.batch import chunk_tokens
-from kvpass.runtime.comparison import compare_phases, judge
+from kvpass.runtime.comparison import check_greedy_tokens, compare_phases, judge
 from kvpass.runtime.machine import Machine, has_probes
 from kvpass.runtime.profile import shares_by_kernel
 from kvpass.runtime.timing import Timing, time_decoding, time_prefills
@@ -36,9 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _print_timing(name: str, timing: Timing, unit: str, limit: float) -> None:
     rate = statistics.median(timing.rates)
     line = f"{name}: {rate:.1f} tokens/s ({min(timing.rates):.1f} to {max(timing.rates):.1f})"
-    if timing.work:
-        line += f", {rate * timing.work / 1e9:.3g} {unit}"
-    if timing.work and limit:
+    line += f", {rate * timing.work / 1e9:.3g} {unit}"
+    if limit:
         line += f", {rate * timing.work / limit:.0%} of this host's {limit / 1e9:.3g}"
     print(line, flush=True)
 
@@ -60,9 +60,10 @@ def run(arguments: argparse.Namespace) -> int:
     with kvpass.load(arguments.artifact, **hardware_keywords(arguments)) as model:
         if reference := read_reference(model._folder, model._manifest):
             phases = compare_phases(model, reference.ids, reference.logits)
-            verdict = judge(phases, model._manifest, reference.logit_bound)
+            checks = {"greedy tokens": check_greedy_tokens(model, reference.ids)}
+            verdict = replace(judge(phases, model._manifest, reference.logit_bound), checks=checks)
             print_verdict(verdict)
-            if not verdict.matches:
+            if verdict.faults:
                 return 1
         else:
             log.warning(
@@ -79,5 +80,5 @@ def run(arguments: argparse.Namespace) -> int:
             )
         folder, manifest = model._folder, model._manifest
     if is_cpu:
-        _print_breakdown(folder, manifest, lengths[0], timing.tokens, arguments.threads or len(host_cores()))
+        _print_breakdown(folder, manifest, lengths[0], timing.tokens, arguments.threads or default_threads())
     return 0

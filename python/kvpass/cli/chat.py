@@ -4,20 +4,22 @@ import argparse
 import logging
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 import kvpass
 from kvpass.cli.export import add_export_options
+from kvpass.cli.reporting import standard_input
 from kvpass.cli.running import (
+    add_decoding_arguments,
     add_hardware_arguments,
     add_model_argument,
-    add_sampling_arguments,
+    decoding_keywords,
     load_model,
     print_tokens,
-    sampling_keywords,
 )
+from kvpass.runtime.answer import Decoding
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.chat import Chat
-from kvpass.runtime.sampling import Sampler
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="when the context is full, keep the first N and the latest",
     )
-    add_sampling_arguments(parser)
+    add_decoding_arguments(parser)
     add_hardware_arguments(parser)
     add_export_options(parser)
 
 
-def _turns() -> Iterator[str]:
+def _turns(lines: TextIO) -> Iterator[str]:
     while True:
-        if sys.stdin.isatty():
+        if lines.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
         try:
-            line = sys.stdin.readline()
+            line = lines.readline()
         except UnicodeDecodeError as error:
             raise kvpass.KVPassError(f"the input is not {error.encoding} text") from error
         if not line:
@@ -51,11 +53,11 @@ def _turns() -> Iterator[str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    sampler = Sampler(**sampling_keywords(arguments))
-    max_tokens = whole_number(arguments.max_tokens, "--max-tokens", 1)
+    whole_number(arguments.max_tokens, "--max-tokens", 1)
+    decoding, lines = Decoding(**decoding_keywords(arguments)), standard_input()
     with load_model(arguments) as model:
-        chat = Chat(model.new_sequence(sink_tokens=arguments.sink_tokens), sampler, arguments.system)
-        for text in _turns():
-            statistics = print_tokens(chat.answer(text, max_tokens))
+        chat = Chat(model.new_sequence(sink_tokens=arguments.sink_tokens), decoding, arguments.system)
+        for text in _turns(lines):
+            statistics = print_tokens(chat.answer(text))
             log.info("read %d new tokens; wrote %s", chat.new_tokens, statistics)
     return 0

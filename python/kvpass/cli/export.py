@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 
 import kvpass
+from kvpass.cli.model_source import add_adapter_argument, add_revision_argument
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
-from kvpass.cli.revision import add_revision_argument
 from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
 from kvpass.targets.choice import TARGETS
 
@@ -21,6 +21,7 @@ def add_trust_argument(parser: argparse.ArgumentParser) -> None:
 
 def add_export_options(parser: argparse.ArgumentParser) -> None:
     add_placement_arguments(parser)
+    add_adapter_argument(parser)
     add_trust_argument(parser)
     group = parser.add_argument_group("compilation")
     group.add_argument("--target", metavar="|".join(TARGETS), help="the kind of device (default: cpu)")
@@ -44,7 +45,7 @@ def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The export options that the user gave."""
     given = {
         name: getattr(arguments, name)
-        for name in ("target", "arch", "weights", "activations", "no_kernels", "trust_remote_code")
+        for name in ("target", "arch", "weights", "activations", "no_kernels", "trust_remote_code", "adapter")
     }
     return placement_keywords(arguments) | {name: value for name, value in given.items() if value is not None}
 

@@ -8,15 +8,16 @@ from kvpass.artifact.manifest import is_artifact
 from kvpass.cli.export import add_export_options
 from kvpass.cli.prompts_file import answer_requests, read_requests
 from kvpass.cli.running import (
+    add_decoding_arguments,
     add_hardware_arguments,
     add_model_argument,
-    add_sampling_arguments,
+    decoding_keywords,
     load_model,
     print_tokens,
-    sampling_keywords,
 )
 from kvpass.errors import KVPassError
 from kvpass.exporter.find_artifact import find_artifact
+from kvpass.runtime.answer import Decoding
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--image", action="append", metavar="FILE", help="goes before the prompt; may be repeated"
     )
-    parser.add_argument("--raw", action="store_true", help="skip the chat template")
-    add_sampling_arguments(parser)
+    parser.add_argument(
+        "--raw", action="store_true", help="skip the chat template, and take control marks as tokens"
+    )
+    add_decoding_arguments(parser)
     drafting = parser.add_mutually_exclusive_group()
     drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
     drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
@@ -51,13 +54,12 @@ def _answer_one(arguments: argparse.Namespace) -> None:
     with load_model(arguments, expects_text=not arguments.prompt_ids) as model:
         tokens = model.generate(
             arguments.prompt_ids or arguments.prompt,
-            max_tokens=arguments.max_tokens,
             raw=arguments.raw,
             draft=None if arguments.draft is None else _draft_of(arguments),
             prompt_lookup=arguments.prompt_lookup,
             prompt_cache=arguments.prompt_cache,
             image=arguments.image,
-            **sampling_keywords(arguments),
+            **decoding_keywords(arguments),
         )
         log.info("%s", print_tokens(tokens, as_ids=bool(arguments.prompt_ids)))
     if arguments.draft is not None or arguments.prompt_lookup:
@@ -71,11 +73,11 @@ def _answer_many(arguments: argparse.Namespace) -> None:
     if given := [name for name in _FOR_ONE_PROMPT if getattr(arguments, name)]:
         raise KVPassError(f"--{given[0].replace('_', '-')} is for one prompt, not for --prompts")
     requests = read_requests(arguments.prompts)
-    defaults = {"max_tokens": arguments.max_tokens, **sampling_keywords(arguments)}
     with load_model(arguments) as model:
-        answer_requests(model, requests, defaults, arguments.raw)
+        answer_requests(model, requests, decoding_keywords(arguments), arguments.raw)
 
 
 def run(arguments: argparse.Namespace) -> int:
+    Decoding(**decoding_keywords(arguments))  # refuses a bad flag before any export
     (_answer_one if arguments.prompts is None else _answer_many)(arguments)
     return 0

@@ -12,7 +12,7 @@ from iree.compiler import ir
 
 from kvpass.artifact.folder import write_whole
 from kvpass.cli.expected_errors import Diagnostic, unmet_expectations
-from kvpass.cli.reporting import Parser, run_command
+from kvpass.cli.reporting import Parser, run_command, standard_input
 from kvpass.errors import KVPassError
 from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
@@ -87,16 +87,14 @@ def _make_pass(flag: str) -> Pass:
 
 def _read_parts(name: str, split: bool) -> list[str | bytes]:
     try:
-        data = sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()
+        data = standard_input().buffer.read() if name == "-" else Path(name).read_bytes()
         if data.startswith(_BYTECODE_MAGIC):
             return [data]
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").replace(
-            "\r\n", "\n"
-        )
+        text = data.decode("utf-8-sig").replace("\r\n", "\n")
     except OSError as error:
         raise KVPassError(f"cannot read {name}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise KVPassError(f"{name} is neither MLIR text nor bytecode") from error
+        raise KVPassError(f"{name} is neither MLIR bytecode nor text in UTF-8; save it as UTF-8") from error
     parts: list[str | bytes] = []
     lines_before = 0
     for part in re.split(f"(?m)^{_SPLIT_MARKER}$", text) if split else [text]:

@@ -32,5 +32,8 @@ def _wait_for(child: int) -> int:
 
 
 def main() -> int:
-    child = 0 if "--debug" in sys.argv else os.fork()
-    return run_command("kvpass-opt", (lambda: _wait_for(child)) if child else _run_opt, None)
+    def run() -> int:
+        child = 0 if "--debug" in sys.argv else os.fork()
+        return _wait_for(child) if child else _run_opt()
+
+    return run_command("kvpass-opt", run, None)

@@ -22,7 +22,11 @@ def add_placement_arguments(parser: argparse.ArgumentParser) -> None:
         "--context", type=int, metavar="N", help="tokens per sequence (default: the model's, up to 4096)"
     )
     group.add_argument("--max-sequences", type=int, metavar="S", help="sequences held at once (default: 1)")
-    group.add_argument("--kv-dtype", metavar="|".join(KV_DTYPES), help="the cache's type (default: f16)")
+    group.add_argument(
+        "--kv-dtype",
+        metavar="|".join(KV_DTYPES),
+        help="the cache's type (default: auto, which is f16 where the model bears it)",
+    )
 
 
 def add_weights_argument(parser: argparse._ActionsContainer) -> None:

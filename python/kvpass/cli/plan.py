@@ -3,8 +3,8 @@
 import argparse
 import json
 
+from kvpass.cli.model_source import add_adapter_argument, add_revision_argument
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
-from kvpass.cli.revision import add_revision_argument
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,6 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--memory", metavar="SIZE", help="check against each device's memory, such as 24GiB; exit 1 if over"
     )
     add_revision_argument(parser)
+    add_adapter_argument(parser)
     add_weights_argument(parser)
     add_placement_arguments(parser)
 
@@ -23,6 +24,12 @@ def run(arguments: argparse.Namespace) -> int:
     from kvpass.planning.report import format_report
 
     keywords = placement_keywords(arguments) | ({"weights": arguments.weights} if arguments.weights else {})
-    result = plan(arguments.model, memory=arguments.memory, revision=arguments.revision, **keywords)
+    result = plan(
+        arguments.model,
+        memory=arguments.memory,
+        revision=arguments.revision,
+        adapter=arguments.adapter,
+        **keywords,
+    )
     print(json.dumps(result.as_dict(), indent=2) if arguments.json else format_report(result.as_dict()))
     return 1 if result.fit is not None and result.fit.fits is False else 0

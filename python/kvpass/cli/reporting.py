@@ -5,12 +5,15 @@ import io
 import logging
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TextIO
 
 from kvpass.errors import KVPassError, one_line
 from kvpass.installation import describe_versions, lacking
+
+REFUSED, INTERNAL_ERROR = 2, os.EX_SOFTWARE
 
 
 class _PrintVersions(argparse.Action):
@@ -31,10 +34,17 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--version", action=_PrintVersions, nargs=0, help="name kvpass and its toolchain")
 
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}; see {self.prog} --help\n")
+        self.exit(REFUSED, f"{self.prog}: error: {message}; see {self.prog} --help\n")
 
 
-def _reason(error: Exception) -> str:
+def standard_input() -> TextIO:
+    if sys.stdin is None:
+        raise KVPassError("standard input is closed; give a file, or a pipe")
+    return sys.stdin
+
+
+def _refusal(error: Exception) -> str | None:
+    """None for a fault of kvpass's own."""
     if isinstance(error, KVPassError):
         return str(error)
     if isinstance(error, ModuleNotFoundError):
@@ -43,7 +53,7 @@ def _reason(error: Exception) -> str:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
     if isinstance(error, MemoryError):
         return "there is too little memory"
-    return f"unexpected {type(error).__name__}: {one_line(error)}\n--debug shows where it came from"
+    return None
 
 
 def _flush_or_drop_output() -> None:
@@ -55,6 +65,14 @@ def _flush_or_drop_output() -> None:
 
 
 def _prepare_streams() -> None:
+    # The next file to be opened would take a closed stream's number, and libraries would write into it.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stderr = sys.stderr or open(2, "w", errors="backslashreplace", closefd=False)  # noqa: SIM115
+    if sys.stdout is None:
+        sys.stdout = io.StringIO()
+        raise KVPassError("standard output is closed; to discard the result, send it to /dev/null")
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write in any script
     logger = logging.getLogger("kvpass")
@@ -65,8 +83,8 @@ def _prepare_streams() -> None:
 
 def run_command(program: str, action: Callable[[], int], argv: Sequence[str] | None) -> int:
     """Gives the exit status. `action` imports and parses too, as those may fail or be interrupted."""
-    _prepare_streams()
     try:
+        _prepare_streams()
         status = action()
         sys.stdout.flush()
         return status
@@ -75,10 +93,15 @@ def run_command(program: str, action: Callable[[], int], argv: Sequence[str] | N
     except KeyboardInterrupt:
         return 130
     except Exception as error:
+        refusal = _refusal(error)
         if "--debug" in (sys.argv[1:] if argv is None else argv):
-            raise
-        first, _, rest = _reason(error).partition("\n")
+            traceback.print_exc()
+        reason = refusal or (
+            f"unexpected {type(error).__name__}: {one_line(error)}\n"
+            "This is a fault in kvpass; --debug shows where it came from"
+        )
+        first, _, rest = reason.partition("\n")
         print(f"{program}: error: {first}\n{' '.join(rest.splitlines())}".strip(), file=sys.stderr)
-        return 2
+        return REFUSED if refusal else INTERNAL_ERROR
     finally:
         _flush_or_drop_output()

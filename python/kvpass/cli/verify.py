@@ -1,10 +1,11 @@
-"""Compare an artifact's logits with transformers', over prefill, chunked prefill and decode."""
+"""Compare an artifact with transformers: its logits, its greedy answer and its prompts' token ids."""
 
 import argparse
 from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
 from kvpass.cli.export import add_trust_argument
+from kvpass.cli.model_source import add_adapter_argument
 from kvpass.cli.running import add_hardware_arguments, hardware_keywords
 from kvpass.runtime.comparison import Verdict
 
@@ -13,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("artifact", metavar="DIR", type=Path)
     parser.add_argument("--model", help="the checkpoint, if it has moved since the export")
     parser.add_argument(
-        "--tokens", type=int, default=192, metavar="N", help="how many to compare (default: 192)"
+        "--tokens", type=int, metavar="N", help="how many to compare (default: past a chunk and a window)"
     )
     parser.add_argument(
         "--save-reference",
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only store transformers' logits in DIR, for kvpass bench",
     )
     add_hardware_arguments(parser)
+    add_adapter_argument(parser)
     add_trust_argument(parser)
 
 
@@ -29,7 +31,10 @@ def print_verdict(verdict: Verdict) -> None:
     for phase, result in verdict.phases.items():
         agreement = f"{result.agreeing_tokens}/{result.tokens}"
         print(f"{phase:16}{result.largest_error:21.2e}{result.mean_kl:10.1e}{agreement:>17}")
-    print(f"{'match' if verdict.matches else 'MISMATCH in the logits'} (bound: {verdict.bound})")
+    for name, check in verdict.checks.items():
+        print(f"{name}: {check.finding}")
+    outcome = f"MISMATCH in the {' and the '.join(verdict.faults)}" if verdict.faults else "match"
+    print(f"{outcome} (bound: {verdict.bound})")
     if loss := verdict.loss:
         print(
             f"loss against the original weights: mean KL {loss.mean_kl:.2e}, "
@@ -44,11 +49,15 @@ def run(arguments: argparse.Namespace) -> int:
     from kvpass.exporter.verify import Verifier
 
     verifier = Verifier(
-        arguments.artifact, arguments.model, arguments.tokens, bool(arguments.trust_remote_code)
+        arguments.artifact,
+        arguments.model,
+        arguments.adapter,
+        arguments.tokens,
+        bool(arguments.trust_remote_code),
     )
     if arguments.save_reference:
         print(verifier.save_reference())
         return 0
     verdict = verifier.verify(**hardware_keywords(arguments))
     print_verdict(verdict)
-    return 0 if verdict.matches else 1
+    return 1 if verdict.faults else 0

@@ -1,6 +1,5 @@
 """Holds the config's reading against the traced IR. Neither is trusted alone."""
 
-import logging
 from dataclasses import replace
 from typing import Any
 
@@ -17,8 +16,6 @@ from kvpass.ir.tensors import shape_of
 from kvpass.planning.cache import tokens_kept
 from kvpass.planning.plan import Plan
 
-log = logging.getLogger(__name__)
-
 _COMPARED = {
     "query_heads": "query heads",
     "kv_heads": "KV heads",
@@ -27,19 +24,15 @@ _COMPARED = {
 }
 
 
-def check_exportable(plan: Plan) -> None:
-    if kinds := sorted(plan.uncached_layer_kinds - {"attention-free"}):
-        name = plan.as_dict(weights=False)["model_type"] or "the model"
-        raise KVPassError(f"{name} has {' and '.join(kinds)} layers, whose state a KV cache does not hold")
-
-
-def warn_of_limits(checkpoint: Checkpoint, plan: Plan) -> None:
+def warnings_of(checkpoint: Checkpoint, plan: Plan) -> list[str]:
+    warnings = []
     if usable_context(plan) < plan.context:
-        log.warning(
-            "the model changes its RoPE table beyond %d tokens, so sequences stop there", plan.rope_switch
+        warnings.append(
+            f"the model changes its RoPE table beyond {plan.rope_switch} tokens, so sequences stop there"
         )
     if checkpoint.has_own_code and not checkpoint.is_trusted:
-        log.warning("the model comes with code of its own, which is not run without --trust-remote-code")
+        warnings.append("the model comes with code of its own, which is not run without --trust-remote-code")
+    return warnings
 
 
 def check_against_plan(module: ir.Operation, plan: Plan) -> None:
@@ -101,7 +94,7 @@ def usable_context(plan: Plan) -> int:
     return min(plan.context, plan.rope_switch or plan.context)
 
 
-def interface_of(module: ir.Operation, model: Any, plan: Plan) -> Interface:
+def interface_of(module: ir.Operation, model: Any, plan: Plan, largest_shift: int) -> Interface:
     vocab_size, width = model.get_input_embeddings().weight.shape
     logit_count = shape_of(terminator(decoder_function(module)).operands[0])[-1]
     ring, ring_slack = shortest_ring(plan) or (0, 0)
@@ -115,4 +108,6 @@ def interface_of(module: ir.Operation, model: Any, plan: Plan) -> Interface:
         ring=ring,
         ring_slack=ring_slack,
         rope_switch=plan.rope_switch or 0,
+        largest_shift=largest_shift,
+        step_weight_bytes=0,  # known once the module is lowered
     )

@@ -2,16 +2,29 @@
 
 import logging
 import os
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
-from kvpass.artifact.folder import check_replaceable, holds_export, writing_to
-from kvpass.artifact.manifest import MANIFEST_FILE, Source, is_artifact
-from kvpass.artifact.user_cache import cached_folders, default_folder, remove_cached, remove_leftovers
+from kvpass.artifact.folder import check_replaceable, intact_export, replace_manifest, writing_to
+from kvpass.artifact.manifest import MANIFEST_FILE, Source, is_artifact, read_manifest
+from kvpass.artifact.user_cache import (
+    cached_folders,
+    default_folder,
+    folders_of,
+    remove_cached,
+    remove_leftovers,
+)
+from kvpass.errors import KVPassError
 from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
-from kvpass.frontend.checkpoint import find_checkpoint
+from kvpass.exporter.progress import warn
+from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.digests import Digests
+from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.installation import check_can_export
 from kvpass.paths import file_path
+from kvpass.planning.adapter_config import NO_ADAPTER
 from kvpass.planning.placement import Placement
 from kvpass.planning.quantisation import AT_EXPORT
 from kvpass.targets.choice import Hardware, find_hardware
@@ -39,6 +52,21 @@ def _folder_in_cache(model_name: str, digest: str) -> Path:
     return folder
 
 
+def _known_digests(model_name: str, output: Path | None) -> dict[str, str]:
+    """Of the weights of earlier exports, which need not be read again."""
+    known: dict[str, str] = {}
+    for folder in filter(None, [*folders_of(model_name), output]):
+        with suppress(KVPassError):
+            known |= read_manifest(folder).source.digests
+    return known
+
+
+def _rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
+    from kvpass.exporter.pipeline import rehearse
+
+    rehearse(checkpoint, placement)
+
+
 def export_model(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
@@ -48,7 +76,7 @@ def export_model(
     kv_repeat: int = 1,
     context: int | None = None,
     max_sequences: int = 1,
-    kv_dtype: str = "f16",
+    kv_dtype: str = "auto",
     target: str = "cpu",
     arch: str | None = None,
     weights: str = "checkpoint",
@@ -57,6 +85,7 @@ def export_model(
     compile_to: str = "vmfb",
     trust_remote_code: bool = False,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Compiles `model`, a hub id or a folder, and returns the artifact's folder.
 
@@ -71,20 +100,36 @@ def export_model(
         placement, hardware, weights, _uses_kernels(hardware, no_kernels), activations=activations
     )
 
-    checkpoint = find_checkpoint(model, revision, trust_remote_code)
+    checkpoint = find_checkpoint(
+        model, revision, trust_remote_code, adapter, before_download=partial(_rehearse, placement=placement)
+    )
     if weights in AT_EXPORT or checkpoint.is_quantised:
         options = replace(options, hardware=find_hardware(target, arch, has_integers=True))
-    options = replace(options, trust_remote_code=checkpoint.runs_own_code)
-    source = Source(checkpoint.name, checkpoint.revision or "", checkpoint.identity())
-    digest = export_hash(source.identity, options)
-    folder = chosen or _folder_in_cache(checkpoint.name, digest)
+    options = replace(
+        options,
+        trust_remote_code=checkpoint.runs_own_code or checkpoint.runs_tokenizer_code,
+        adapter=None if adapter is None else checkpoint.adapter.name if checkpoint.adapter else NO_ADAPTER,
+    )
+    given = checkpoint.as_given
+    digests = Digests(_known_digests(given.name, chosen))
+    source = Source(given.name, given.revision or "", checkpoint.identity(digests), digests.of_weights)
+    digest = export_hash(source.identity + checkpoint.other_code(digests), options)
+    folder = chosen or _folder_in_cache(given.name, digest)
     check_replaceable(folder)
-    if compile_to == "vmfb" and holds_export(folder, digest):
+    if compile_to == "vmfb" and (manifest := intact_export(folder, digest)):
         log.info("reusing %s", folder)
+        warn(manifest.warnings)
+        if manifest.source != source:  # the same files, moved or touched
+            with suppress(KVPassError):  # the folder may be read-only
+                replace_manifest(
+                    folder,
+                    manifest,
+                    replace(manifest, source=source, options=manifest.options | {"adapter": options.adapter}),
+                )
         return folder
 
     # Importing torch and the compiler takes seconds, which a reused export does not pay.
     from kvpass.exporter.pipeline import run_pipeline
 
-    run_pipeline(checkpoint, source, options, digest, folder, compile_to)
+    run_pipeline(checkpoint, source, options, digest, folder, compile_to, digests.check_unchanged)
     return folder

@@ -29,6 +29,7 @@ class ExportOptions:
     kernels: bool
     trust_remote_code: bool = False  # and the model has some
     activations: str = "int16"  # where they meet integer weights in a CPU kernel
+    adapter: str | None = None  # as --adapter finds it again
 
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
@@ -48,6 +49,7 @@ class ExportOptions:
             "activations": self.activations,
             "no_kernels": not self.kernels,
             "trust_remote_code": self.trust_remote_code,
+            "adapter": self.adapter,
         }
 
 
@@ -66,7 +68,7 @@ def _own_code(kernel_object: Path | None) -> str:
 def export_hash(checkpoint_identity: str, options: ExportOptions) -> str:
     covered = [
         checkpoint_identity,
-        options.as_dict(),
+        options.as_dict() | {"adapter": None},  # the identity covers its files, wherever they are
         tool_versions(),
         _own_code(getattr(options.hardware, "kernel_object", None)),
     ]

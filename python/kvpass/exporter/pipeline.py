@@ -1,13 +1,18 @@
 """The way from a checkpoint to an artifact."""
 
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from iree.compiler import ir
 
 from kvpass.artifact.flag_files import write_flag_files
 from kvpass.artifact.folder import staging, write_whole
+from kvpass.artifact.generation_config import refusal_of
 from kvpass.artifact.manifest import (
     ENTRY_POINTS,
     IR_FILES,
@@ -18,39 +23,45 @@ from kvpass.artifact.manifest import (
     Target,
     Work,
 )
+from kvpass.exporter.cache_precision import CachePrecision, choose_cache_types, probe_length
 from kvpass.exporter.checks import (
     check_against_plan,
     check_cache_bytes,
-    check_exportable,
     check_windows,
     interface_of,
     shortest_ring,
     usable_context,
-    warn_of_limits,
+    warnings_of,
 )
 from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.position_shift import largest_shift
-from kvpass.exporter.progress import stage
+from kvpass.exporter.progress import stage, warn
+from kvpass.exporter.sample_texts import PROBE, sample_ids
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.exporter.work import count_work
+from kvpass.frontend.adapter import merge_adapter
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.hf_model import file_dtypes, load_model
 from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.importer import import_text_model
+from kvpass.frontend.scaled_activations import scale_activations_like
 from kvpass.frontend.stored_weights import StoredWeights
-from kvpass.frontend.text import save_text_files
+from kvpass.frontend.text import TextFormat, load_text_format
+from kvpass.frontend.text_files import save_text_files
 from kvpass.frontend.trace import check_default_positions, trace
+from kvpass.ir.attention import decoder_function
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.inject_causal_mask import InjectCausalMask
-from kvpass.passes.inject_kv_cache import InjectKVCache
+from kvpass.passes.inject_kv_cache import InjectKVCache, check_cacheable
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
+from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
 from kvpass.targets.cache_access import add_cache_access
 from kvpass.targets.choice import Hardware
@@ -59,14 +70,25 @@ from kvpass.targets.entry_points import add_entry_points
 from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.offload import step_weight_bytes
 
+log = logging.getLogger(__name__)
 
-def _rewrite(module: ir.Operation, plan: Plan) -> Work:
-    placement = plan.placement
+
+def _make_plan(checkpoint: Checkpoint, placement: Placement) -> Plan:
+    plan = make_plan(checkpoint.folder, placement)
+    plan.check_exportable(is_trusted=checkpoint.is_trusted, has_adapter=checkpoint.adapter is not None)
+    return plan
+
+
+def _raise_attention(module: ir.Operation, plan: Plan) -> None:
     run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
     check_against_plan(module, plan)
     run_passes(module, [InjectPositions(), InjectCausalMask(plan.context)])
     check_windows(module, plan)
-    rings, work = shortest_ring(plan) is not None, count_work(module)
+    check_cacheable(decoder_function(module), plan.context)  # before the cache's probe runs it
+
+
+def _add_caches(module: ir.Operation, plan: Plan) -> None:
+    placement, rings = plan.placement, shortest_ring(plan) is not None
     run_passes(
         module,
         [
@@ -74,11 +96,10 @@ def _rewrite(module: ir.Operation, plan: Plan) -> Work:
             InjectRows(),
             ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
             Shard(placement.devices, placement.split),
-            InjectKVCache(plan.context, placement.max_sequences, placement.kv_dtype, rings),
+            InjectKVCache(plan.context, placement.max_sequences, placement.assumed_dtype, rings),
         ],
     )
     check_cache_bytes(module, plan)
-    return work
 
 
 def _target_of(hardware: Hardware) -> Target:
@@ -92,32 +113,70 @@ def _activations(options: ExportOptions, weights: StoredWeights) -> str:
     return options.activations if options.products and weights.has_integers else "f32"
 
 
+def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
+    """Refuses what an export would, as far as that takes no weights. It is quicker than downloading them."""
+    plan, passes_log = _make_plan(checkpoint, placement), logging.getLogger("kvpass.passes")
+    with mlir_context(), stage("checking the model before downloading its weights"), ExitStack() as stack:
+        stack.callback(passes_log.setLevel, passes_log.level)
+        passes_log.setLevel(logging.WARNING)  # the export itself reports
+        hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
+        owner = import_text_model(trace(hollow, usable_context(plan)), StoredWeights(hollow, "checkpoint"))
+        _raise_attention(owner.operation, plan)
+        _add_caches(owner.operation, plan)
+
+
+def _probe_cache(
+    module: ir.Operation, plan: Plan, model: Any, text: TextFormat, work: Work
+) -> CachePrecision:
+    vocab_size, width = model.get_input_embeddings().weight.shape
+    length = min(probe_length(work.for_each_token + vocab_size * width), usable_context(plan))
+    ids = sample_ids(PROBE, text.encode if text.tokenizer else None, vocab_size, length)
+    # As the checkpoint has them: rounding them first would take as long again as the rest of the export.
+    return choose_cache_types(module, plan.placement.kv_dtype, ids, StoredWeights(model, "checkpoint").read)
+
+
 def run_pipeline(
-    checkpoint: Checkpoint, source: Source, options: ExportOptions, digest: str, folder: Path, last_stage: str
+    checkpoint: Checkpoint,
+    source: Source,
+    options: ExportOptions,
+    digest: str,
+    folder: Path,
+    last_stage: str,
+    check_unchanged: Callable[[], None],
 ) -> None:
-    plan = make_plan(checkpoint.folder, options.placement)
-    check_exportable(plan)
-    warn_of_limits(checkpoint, plan)
+    plan = _make_plan(checkpoint, options.placement)
     model = load_model(checkpoint)
+    text = load_text_format(checkpoint, model.config)
+    if text.tokenizer is None and not text.refusal:
+        log.info("tokenizer: none found; the artifact runs on token ids")
+    warn(warnings := [*warnings_of(checkpoint, plan), *text.warnings])
+    if checkpoint.adapter:
+        with stage("merging the adapter"):
+            model = merge_adapter(model, checkpoint.adapter)
     weights = StoredWeights(model, options.weights, file_dtypes(checkpoint))
     with mlir_context():
         with stage("tracing"):
             check_default_positions(model)
             hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
+            scale_activations_like(hollow, model)
             owner = import_text_model(trace(hollow, usable_context(plan)), weights)
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):
-                work = _rewrite(module, plan)
+                _raise_attention(module, plan)
+                work = count_work(module)
+                precision = _probe_cache(module, plan, model, text, work)
+                warn(precision.warnings)
+                plan = replace(plan, layer_dtypes=precision.layer_dtypes)
+                _add_caches(module, plan)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
 
-        interface = replace(
-            interface_of(module, model, plan), largest_shift=largest_shift(module, weights.read)
-        )
+        interface = interface_of(module, model, plan, largest_shift(module, weights.read))
         with staging(folder) as new:
-            text = save_text_files(checkpoint, model, new)
+            text_settings = save_text_files(checkpoint, text, model, new)
+            warn(limits := list(filter(None, [refusal_of(text_settings.generation)])))
             with stage("lowering"):
                 write_weights = partial(lower(module, weights, options).write_archive, new / WEIGHTS_FILE)
                 interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
@@ -127,7 +186,7 @@ def run_pipeline(
                 compile_module(module, options.hardware, new / MODULE_FILE, meanwhile=write_weights)
             export_vision_tower(hollow, weights, options, new)
             write_flag_files(new, interface, options.hardware.target)
-            checkpoint.check_unchanged()
+            check_unchanged()
             planned = plan.as_dict(weights=False)
             Manifest(
                 hash=digest,
@@ -141,7 +200,9 @@ def run_pipeline(
                 caches=caches,
                 work=work,
                 target=_target_of(options.hardware),
-                text=text,
+                text=text_settings,
                 tool_versions=tool_versions(),
                 files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},
+                checksums={},
+                warnings=[*warnings, *precision.warnings, *limits],
             ).write(new)

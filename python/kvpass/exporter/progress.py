@@ -1,9 +1,9 @@
-"""Shows that a long step is still running."""
+"""Shows that a long step is still running, and what it found."""
 
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 log = logging.getLogger(__name__)
@@ -26,3 +26,8 @@ def stage(name: str) -> Iterator[None]:
     finally:
         finished.set()
     log.info("%s: done in %.1f s", name, time.monotonic() - start)
+
+
+def warn(warnings: Iterable[str]) -> None:
+    for each in warnings:
+        log.warning("warning: %s", each)

@@ -24,8 +24,6 @@ def rebuild(folder: Path) -> None:
         way_out = f"export the model again: {export_command(folder, manifest)}"
         modules = [name for name in manifest.files if name.endswith(".vmfb")]
         sources = [source_of(Path(name)).name for name in modules]
-        if MODULE_FILE not in modules or not set(sources) <= set(manifest.files):
-            raise KVPassError(f"{folder} keeps no IR to compile; {way_out}")
         if target.machine not in ("", host_machine()) and target.arch != "neon":
             raise KVPassError(f"the artifact is for {target.machine}; rebuild it on such a host")
         kernels = [name for name in manifest.files if name.endswith(".o")]

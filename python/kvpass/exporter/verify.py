@@ -1,6 +1,7 @@
 """Holds an artifact's logits against eager transformers in float32, run without a cache."""
 
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,67 +10,81 @@ import numpy as np
 import torch
 import transformers
 
-from kvpass.artifact.manifest import TOKENIZER_FILE, Manifest, read_manifest
+from kvpass.artifact.manifest import Manifest, read_manifest
 from kvpass.artifact.reference import Reference
 from kvpass.artifact.vision import VISION_FILE
+from kvpass.cache_types import decode, encode
 from kvpass.errors import KVPassError
-from kvpass.frontend.checkpoint import find_checkpoint
-from kvpass.frontend.hf_model import FLOAT_TYPES, load_model, refusing
+from kvpass.exporter.progress import warn
+from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
+from kvpass.exporter.verify_text import check_greedy_answer, check_prompt_ids
+from kvpass.frontend.adapter import merge_adapter
+from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.digests import Digests
+from kvpass.frontend.find_checkpoint import find_checkpoint
+from kvpass.frontend.hf_model import load_model, refusing
 from kvpass.frontend.stored_weights import StoredWeights
+from kvpass.frontend.text import load_text_format
+from kvpass.frontend.text_files import generation_config_of
 from kvpass.frontend.vision import as_pixel_values
 from kvpass.ir.quantised import QuantisedTensor, plain
-from kvpass.planning.cache import SCALED_COLUMNS
+from kvpass.planning.cache import tokens_kept
 from kvpass.planning.quantisation import AT_EXPORT
 from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.batch import NotFiniteError, chunk_tokens
 from kvpass.runtime.comparison import (
     DECODED_TOKENS,
     LOGIT_BOUND,
+    Check,
     Comparison,
     Verdict,
+    check_greedy_tokens,
     compare,
     compare_phases,
     judge,
     rounds_activations,
 )
 from kvpass.runtime.model import Model, load
-from kvpass.runtime.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _ALLOWANCE = 4  # times an error that the reference shows itself
-_TEXT = (
-    "The ferry left at 6:40, before the bakery had opened, and Marta counted the buoys as they passed: "
-    "red, green, red. Why do harbours use those two colours? Her father, who had sailed for thirty years, "
-    "said that it depends on which side of the world you are on.\n\n"
-    "def mean(values):\n    return sum(values) / len(values)\n\n"
-    "Water boils at a lower temperature on a mountain because the air presses on it less. "
-    "At 3,000 metres an egg therefore needs longer, and tea never tastes quite right. "
-)
+_FEWEST_TOKENS = 192
+_LONGEST_WINDOW = 4096  # that is crossed unasked; the reference's time and memory grow with its square
 
 
-def _sample_ids(folder: Path, manifest: Manifest, count: int) -> list[int]:
-    if TOKENIZER_FILE not in manifest.files:
-        return list(np.random.default_rng(0).integers(manifest.interface.vocab_size, size=count).tolist())
-    return Tokenizer(folder, manifest).encode(_TEXT * (count // 50 + 1), raw=True)[:count]
+def _token_count(manifest: Manifest, asked: int | None) -> int:
+    """By default, the decoded tokens follow a whole chunk of the prefill, and each ring's first lap."""
+    context = manifest.interface.context
+    windows = [each for each in manifest.work.windows if 0 < each < context]
+    if asked is None:
+        laps = [tokens_kept(context, each) for each in windows if each <= _LONGEST_WINDOW]
+        asked = max(
+            _FEWEST_TOKENS, *(each + 1 + DECODED_TOKENS for each in [chunk_tokens(manifest.interface), *laps])
+        )
+    count = min(whole_number(asked, "--tokens", 1), context)
+    if uncrossed := [each for each in windows if each >= count]:
+        log.info(
+            "note: %d tokens do not cross the window of %d; a larger --tokens would", count, max(uncrossed)
+        )
+    return count
 
 
 def _as_cached(heads: torch.Tensor, kv_dtype: str) -> torch.Tensor:
-    if kv_dtype != "int8":
-        return heads.to(FLOAT_TYPES[kv_dtype]).to(heads.dtype)
-    groups = [
-        (each, each.abs().amax(-1, True).clamp(min=1e-30) / 127) for each in heads.split(SCALED_COLUMNS, -1)
-    ]
-    return torch.cat([(each / scale).round() * scale for each, scale in groups], -1)
+    return torch.from_numpy(decode(encode(heads.contiguous().numpy(), kv_dtype)))
 
 
-def _reference_logits(reference: Any, ids: list[int], kv_dtype: str | None = None) -> np.ndarray:
+def _reference_logits(
+    reference: Any, ids: list[int], layer_dtypes: dict[int, str] | None = None
+) -> np.ndarray:
     class RoundingCache(transformers.DynamicCache):
-        def update(self, keys: Any, values: Any, *rest: Any, **more: Any) -> Any:
-            return super().update(
-                *(_as_cached(each, kv_dtype or "f32") for each in (keys, values)), *rest, **more
-            )
+        def update(self, keys: Any, values: Any, layer: int, *rest: Any, **more: Any) -> Any:
+            rounded = (_as_cached(each, (layer_dtypes or {}).get(layer, "f32")) for each in (keys, values))
+            return super().update(*rounded, layer, *rest, **more)
 
-    cache = {"use_cache": False} if kv_dtype is None else {"cache": RoundingCache(config=reference.config)}
+    cache = (
+        {"use_cache": False} if layer_dtypes is None else {"cache": RoundingCache(config=reference.config)}
+    )
     with torch.no_grad(), refusing("transformers cannot run the model"):
         return np.asarray(reference(torch.tensor([ids]), **cache).logits[0].numpy())
 
@@ -91,18 +106,20 @@ def _image_phase(model: Model, reference: Any, ids: list[int]) -> dict[str, Comp
     return {"after an image": compare(logits[-len(text) :], expected[-len(text) :].numpy())}
 
 
-def _load_reference(manifest: Manifest, model: str | None, trust_remote_code: bool) -> Any:
+def _find_checkpoint(
+    manifest: Manifest, model: str | None, adapter: str | None, is_trusted: bool
+) -> Checkpoint:
     source, ran_own_code = manifest.source, manifest.options.get("trust_remote_code") is True
-    if ran_own_code and not trust_remote_code:  # a manifest cannot give that consent
+    if ran_own_code and not is_trusted:  # a manifest cannot give that consent
         raise KVPassError("the reference is the model's own code, which only --trust-remote-code runs")
     try:
         where = (model, None) if model else (source.model, source.revision or None)
-        checkpoint = find_checkpoint(*where, trust_remote_code=ran_own_code)
+        checkpoint = find_checkpoint(*where, ran_own_code, adapter or manifest.options.get("adapter"))
     except KVPassError as error:
         raise KVPassError(f"{error}; --model says where the artifact's checkpoint is") from error
-    if checkpoint.identity() != source.identity:
+    if checkpoint.identity(Digests(source.digests)) != source.identity:
         log.info("note: the files of %s are not those that were exported", checkpoint.name)
-    return load_model(checkpoint, torch.float32)
+    return checkpoint
 
 
 def _round_weights(reference: Any, weights: str) -> None:
@@ -120,13 +137,25 @@ def _round_weights(reference: Any, weights: str) -> None:
 class Verifier:
     """Runs transformers on the artifact's checkpoint."""
 
-    def __init__(self, folder: Path, model: str | None, tokens: int, trust_remote_code: bool) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        model: str | None,
+        adapter: str | None,
+        tokens: int | None,
+        trust_remote_code: bool,
+    ) -> None:
         self._folder, self._manifest = folder, (manifest := read_manifest(folder))
-        self._kv_dtype = manifest.options["kv_dtype"]
-        self._ids = _sample_ids(
-            folder, manifest, min(whole_number(tokens, "--tokens", 1), manifest.interface.context)
-        )
-        self._reference = _load_reference(manifest, model, trust_remote_code)
+        self._kv_dtype, count = manifest.kv_dtype, _token_count(manifest, tokens)
+        checkpoint = _find_checkpoint(manifest, model, adapter, trust_remote_code)
+        self._reference = load_model(checkpoint, torch.float32)
+        if checkpoint.adapter:
+            self._reference = merge_adapter(self._reference, checkpoint.adapter)
+        self._generation = generation_config_of(checkpoint, self._reference)
+        self._text = text = load_text_format(checkpoint, self._reference.config)
+        warn(text.warnings)
+        encode_text = text.encode if text.tokenizer else None
+        self._ids = sample_ids(VERIFICATION, encode_text, manifest.interface.vocab_size, count)
         weights = manifest.options["weights"]
         self._original = _reference_logits(self._reference, self._ids) if weights in AT_EXPORT else None
         _round_weights(self._reference, weights)
@@ -143,33 +172,45 @@ class Verifier:
             phases = compare_phases(loaded, self._ids, self._expected)
             if VISION_FILE in self._manifest.files:
                 phases |= _image_phase(loaded, self._reference, self._ids)
-            loss = None
+            checks, loss = self._check_text(loaded, phases), None
             if self._original is not None:
-                with loaded.new_sequence() as sequence:
+                with loaded.new_sequence() as sequence, suppress(NotFiniteError):
                     loss = compare(sequence.extend(self._ids, all_logits=True), self._original)
         verdict = judge(phases, self._manifest)
-        if not verdict.matches and self._kv_dtype != "f32":
+        if not verdict.logits_match and self._kv_dtype != "f32":
             verdict = replace(verdict, advice=self._advice(phases))
-        elif not verdict.matches and rounds_activations(self._manifest):
+        elif not verdict.logits_match and rounds_activations(self._manifest):
             verdict = replace(
                 verdict, advice="the kernels round activations; --activations f32 rules that out"
             )
-        elif not verdict.matches:
+        elif not verdict.logits_match:
             verdict = judge(phases, self._manifest, self._logit_bound())
-        return replace(verdict, loss=loss)
+        return replace(verdict, checks=checks, loss=loss)
+
+    def _check_text(self, loaded: Model, phases: dict[str, Comparison]) -> dict[str, Check]:
+        checks = {"greedy tokens": check_greedy_tokens(loaded, self._ids)}
+        if self._reference.can_generate():
+            tolerance = _ALLOWANCE * max(each.largest_error for each in phases.values())
+            checks["greedy answer"] = check_greedy_answer(
+                loaded, self._reference, self._generation, self._ids, tolerance
+            )
+        if self._text.tokenizer is not None:
+            checks["prompt ids"] = check_prompt_ids(loaded._tokenizer, self._text)
+        return checks
 
     def _logit_bound(self) -> float:
         own_error = np.abs(_reference_logits(self._reference.double(), self._ids) - self._expected).max()
         return max(LOGIT_BOUND, _ALLOWANCE * float(own_error))
 
     def _advice(self, phases: dict[str, Comparison]) -> str:
-        kv_dtype, rounded = self._kv_dtype, _reference_logits(self._reference, self._ids, self._kv_dtype)
+        kv_dtype, layer_dtypes = self._kv_dtype, {each.layer: each.dtype for each in self._manifest.caches}
+        rounded = _reference_logits(self._reference, self._ids, layer_dtypes)
         own = max(
             compare(rounded[-each.tokens :], self._expected[-each.tokens :]).mean_kl
             for each in phases.values()
         )
         return f"rounding transformers' own keys and values to {kv_dtype} gives a mean KL of {own:.1e}, " + (
             f"so this model does not bear a cache in {kv_dtype}: export it with --kv-dtype f32"
-            if np.max([each.mean_kl for each in phases.values()]) <= _ALLOWANCE * own
+            if np.isnan(own) or np.max([each.mean_kl for each in phases.values()]) <= _ALLOWANCE * own
             else "so the cache's type does not explain the mismatch"
         )

@@ -1,101 +1,26 @@
-"""Finds a model's files, and tells one checkpoint from another. Needs no torch."""
+"""A model's files, and what tells one checkpoint from another. Needs no torch."""
 
-import glob
 import hashlib
-import importlib.util
 import json
-import os
-import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from kvpass.artifact.manifest import is_plain_name
 from kvpass.errors import KVPassError, one_line
+from kvpass.frontend.digests import Digests
 from kvpass.frontend.encodings import in_plain_utf8
-from kvpass.hub import check_revision, downloading, is_hub_id
-from kvpass.paths import file_path
-from kvpass.planning.config_file import read_config, read_json_object
+from kvpass.hub import download
+from kvpass.planning.adapter_config import ADAPTER_CONFIG
+from kvpass.planning.config_file import read_json_object
+from kvpass.planning.exportable import has_own_code
 
-_TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
-_CODE_FILES = "*.py"
-_WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
-_INDEX = ".index.json"
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    name: str  # what finds it again: a hub id or an absolute path
-    revision: str | None  # the hub's commit
-    folder: Path
-    weight_files: tuple[Path, ...]
-    is_trusted: bool = False
-    _hashed_states: dict[Path, tuple[int, ...]] = field(default_factory=dict, compare=False, repr=False)
-
-    @cached_property
-    def plain_folder(self) -> Path:
-        """What transformers is given."""
-        return in_plain_utf8(self.folder, self)
-
-    @cached_property
-    def has_own_code(self) -> bool:
-        classes = read_config(self.folder).get("auto_map")
-        return isinstance(classes, dict) and "AutoModelForCausalLM" in classes
-
-    @property
-    def is_quantised(self) -> bool:
-        return bool(read_json_object(self.folder / "config.json").get("quantization_config"))
-
-    @property
-    def runs_own_code(self) -> bool:
-        return self.is_trusted and self.has_own_code
-
-    def identity(self) -> str:
-        """A digest of the weights, the config, the tokenizer and any code that is run."""
-        patterns = (*_TEXT_FILES, _CODE_FILES) if self.runs_own_code else _TEXT_FILES
-        texts = [path for pattern in patterns for path in self.folder.glob(pattern) if path.is_file()]
-        paths = sorted([*self.weight_files, *texts])
-        self._hashed_states.update({path: _state(path) for path in paths})
-        return hashlib.sha256(repr([(path.name, _digest(path)) for path in paths]).encode()).hexdigest()
-
-    def check_unchanged(self) -> None:
-        """Since `identity`. Otherwise an export would be stored under the digest of other weights."""
-        if changed := [path for path, state in self._hashed_states.items() if _state(path) != state]:
-            raise KVPassError(f"{changed[0]} changed during the export; export the model again")
+TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
+CODE_FILES = "*.py"
+_VOCABULARY_FILES = ("tokenizer.json", "tekken.json", "vocab.json", "vocab.txt", "*.model", "*.tiktoken")
 
 
-def _state(path: Path) -> tuple[int, ...]:
-    try:
-        status = path.stat()
-    except OSError:
-        return ()
-    return status.st_ino, status.st_size, status.st_mtime_ns
-
-
-def _digest(path: Path) -> str:
-    try:
-        # The hub's cache names a large file by its SHA-256, and links to it once it is whole.
-        target = path.resolve()
-        is_blob = (
-            path.is_symlink() and target.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", target.name)
-        )
-        if is_blob and target.stat().st_mtime_ns <= path.lstat().st_mtime_ns:
-            return target.name
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise KVPassError(f"cannot read {path}: {error.strerror}") from error
-
-
-def _check_beside(index: Path, names: Any) -> None:
-    if not isinstance(names, list) or not names:
-        raise KVPassError(f"{index} is damaged: its list of files is missing")
-    if outside := [name for name in names if not is_plain_name(name)]:
-        raise KVPassError(f"{index} names {outside[0]!r:.80}, which is not a file beside it")
-
-
-def _read_object(path: Path) -> dict[str, Any]:
+def read_side_file(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
     try:
         values = json.loads(path.read_bytes()) if path.is_file() else {}
@@ -106,86 +31,101 @@ def _read_object(path: Path) -> dict[str, Any]:
     return values
 
 
-def _weight_files(folder: Path) -> tuple[Path, ...]:
-    """The files that transformers will load, and no others. They need not be there."""
-    config = folder / "config.json"
-    if config.is_file() and (name := read_json_object(config).get("transformers_weights")) is not None:
-        _check_beside(config, [name])
-    else:
-        names = (each + ending for each in _WEIGHT_NAMES for ending in ("", _INDEX))
-        name = next((each for each in names if (folder / each).is_file()), None)
-    if name is None or not name.endswith(_INDEX) or not (folder / name).is_file():
-        return () if name is None else (folder / name,)
-    places = _read_object(folder / name).get("weight_map")
-    shards = list(places.values()) if isinstance(places, dict) else []
-    _check_beside(folder / name, shards)
-    return tuple(folder / shard for shard in sorted(set(shards)))
+def _matching(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
-def _check_weights(weight_files: tuple[Path, ...]) -> None:
-    for path in weight_files:
-        if not path.is_file():
-            raise KVPassError(f"the weights in {path} are missing")
-        if path.stat().st_size < 1024 and path.read_bytes().startswith(b"version https://git-lfs"):
-            raise KVPassError(f"{path} is a Git LFS pointer; run `git lfs pull`")
+def _class_names(auto_map: Any) -> list[str]:
+    """Each is `module.Class`, or `repository--module.Class`."""
+    if isinstance(auto_map, dict | list):
+        entries = auto_map.values() if isinstance(auto_map, dict) else auto_map
+        return [name for entry in entries for name in _class_names(entry)]
+    return [auto_map] if isinstance(auto_map, str) else []
 
 
-def _check_side_files(folder: Path) -> None:
-    """What transformers would pass over in silence, or read from beyond the files that are hashed."""
-    ends = _read_object(path := folder / "generation_config.json").get("eos_token_id")
-    if ends is not None and not all(
-        type(each) is int for each in (ends if isinstance(ends, list) else [ends])
-    ):
-        raise KVPassError(f"eos_token_id in {path} must be a token id or a list of them, not {ends!r:.40}")
-    if names := _read_object(path := folder / "tokenizer_config.json").get("fast_tokenizer_files"):
-        _check_beside(path, names)
-    if (folder / "adapter_config.json").exists() and importlib.util.find_spec("peft"):
-        raise KVPassError(
-            f"{folder} holds an adapter beside the model; merge it into the weights, or move it"
-        )
+def _tokenizer_classes(folder: Path) -> list[str]:
+    classes = read_side_file(folder / "tokenizer_config.json").get("auto_map")
+    return _class_names(classes.get("AutoTokenizer") if isinstance(classes, dict) else classes)
 
 
-def _download(hub_id: str, revision: str | None, is_trusted: bool) -> Path:
-    from huggingface_hub import snapshot_download
+def _digest_of(listed: object) -> str:
+    return hashlib.sha256(repr(listed).encode()).hexdigest()
 
-    def fetch(patterns: list[str], revision: str | None) -> Path:
-        with downloading(hub_id, revision):
-            return Path(
-                snapshot_download(hub_id, revision=revision, allow_patterns=patterns, ignore_patterns="*/*")
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str  # what finds them again: a hub id or an absolute path
+    revision: str | None  # the hub's commit
+    folder: Path
+    weight_files: tuple[Path, ...]
+
+    @cached_property
+    def plain_folder(self) -> Path:
+        """What transformers is given. It would add an adapter that it finds there by itself."""
+        return in_plain_utf8(self.folder, self, without=[ADAPTER_CONFIG])
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return bool(_matching(self.folder, _VOCABULARY_FILES)) or self.has_tokenizer_code
+
+    @property
+    def has_tokenizer_code(self) -> bool:
+        return bool(_tokenizer_classes(self.folder))
+
+    def list_digests(self, digests: Digests, patterns: tuple[str, ...]) -> list[tuple[str, str]]:
+        paths = sorted([*self.weight_files, *_matching(self.folder, patterns)])
+        return [(path.name, digests.of(path, is_weights=path in self.weight_files)) for path in paths]
+
+
+@dataclass(frozen=True)
+class Checkpoint(ModelFiles):
+    is_trusted: bool = False
+    adapter: ModelFiles | None = None
+    is_given_as_adapter: bool = False  # the user named only the adapter, and that its base model
+
+    @property
+    def as_given(self) -> ModelFiles:
+        return self.adapter if self.adapter and self.is_given_as_adapter else self
+
+    @property
+    def text_files(self) -> ModelFiles:
+        """A tuned model's tokenizer is saved with its adapter."""
+        return self.adapter if self.adapter and self.adapter.has_tokenizer else self
+
+    @cached_property
+    def has_own_code(self) -> bool:
+        return has_own_code(read_json_object(self.folder / "config.json"))
+
+    @property
+    def is_quantised(self) -> bool:
+        return bool(read_json_object(self.folder / "config.json").get("quantization_config"))
+
+    @property
+    def runs_own_code(self) -> bool:
+        return self.is_trusted and self.has_own_code
+
+    @property
+    def runs_tokenizer_code(self) -> bool:
+        return self.is_trusted and self.text_files.has_tokenizer_code
+
+    def identity(self, digests: Digests | None = None) -> str:
+        """A digest of the weights, the config, the tokenizer and the model's code. Saved caches carry it."""
+        digests = digests or Digests()
+        own = self.list_digests(digests, (*TEXT_FILES, CODE_FILES) if self.runs_own_code else TEXT_FILES)
+        return _digest_of([own, self.adapter.list_digests(digests, TEXT_FILES)] if self.adapter else own)
+
+    def other_code(self, digests: Digests) -> str:
+        """A digest of the code that is run besides: the tokenizer's, and that in other repositories."""
+        names, folders = [], []
+        if self.runs_own_code:
+            names += _class_names(read_json_object(self.folder / "config.json")["auto_map"])
+        if self.runs_tokenizer_code:
+            names += _tokenizer_classes(self.text_files.folder)
+            folders.append(self.text_files.folder)
+        for repository in sorted({name.partition("--")[0] for name in names if "--" in name}):
+            is_local = Path(repository).is_dir()
+            folders.append(
+                Path(repository) if is_local else download(repository, None, [CODE_FILES], needed=[])
             )
-
-    for name in _WEIGHT_NAMES:
-        folder = fetch([*_TEXT_FILES, name.replace(".", "*."), *[_CODE_FILES] * is_trusted], revision)
-        revision = folder.name  # the commit, in case the branch moves
-        if weight_files := _weight_files(folder):
-            break
-    if unusual := [glob.escape(path.name) for path in weight_files if not path.exists()]:
-        fetch(unusual, revision)
-    return folder
-
-
-def find_checkpoint(
-    model: str | os.PathLike[str], revision: str | None = None, trust_remote_code: bool = False
-) -> Checkpoint:
-    if not isinstance(trust_remote_code, bool):  # the text "no" would count as true
-        raise KVPassError(f"trust_remote_code must be True or False, not {trust_remote_code!r}")
-    if not isinstance(model, str | os.PathLike) or model == "":
-        raise KVPassError(f"the model must be a hub id or a folder, not {model!r}")
-    path = file_path(model, "the model")
-    check_revision(model, revision, is_local=path.exists())
-    if path.is_dir():
-        name, folder = str(path.resolve()), path.resolve()
-    elif not path.exists() and is_hub_id(model):
-        folder = _download(str(model), revision, trust_remote_code)
-        name, revision = str(model), folder.name
-    else:
-        raise KVPassError(f"{model} is neither a folder nor a hub id")
-    if not (folder / "config.json").is_file():
-        raise KVPassError(f"{model} holds no config.json")
-    if not (weight_files := _weight_files(folder)):
-        raise KVPassError(
-            f"{model} holds no weights: no model.safetensors, pytorch_model.bin or index of shards"
-        )
-    _check_weights(weight_files)
-    _check_side_files(folder)
-    return Checkpoint(name, revision, folder, weight_files, trust_remote_code)
+        paths = [path for folder in folders for path in sorted(_matching(folder, (CODE_FILES,)))]
+        return _digest_of([(path.name, digests.of(path)) for path in paths])

@@ -3,6 +3,7 @@
 import json
 import tempfile
 import weakref
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,10 +17,10 @@ def _encoding(path: Path) -> str:
         return json.detect_encoding(file.read(4))
 
 
-def in_plain_utf8(folder: Path, owner: object) -> Path:
+def in_plain_utf8(folder: Path, owner: object, without: Collection[str] = ()) -> Path:
     """The folder itself, or links to its files beside plain copies, which last as long as `owner`."""
-    encodings = {path: _encoding(path) for path in folder.iterdir()}
-    if set(encodings.values()) == {"utf-8"}:
+    encodings = {path: _encoding(path) for path in folder.iterdir() if path.name not in without}
+    if set(encodings.values()) == {"utf-8"} and not any((folder / name).exists() for name in without):
         return folder
     stack = ExitStack()
     weakref.finalize(owner, stack.close)

@@ -1,8 +1,6 @@
 """Loads a checkpoint through transformers, which knows how its keys are renamed, fused and tied."""
 
 import copy
-import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
@@ -13,13 +11,14 @@ import transformers
 from safetensors import safe_open
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
 from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.frontend.loading_report import check_loaded
 from kvpass.frontend.quantised_files import read_state
+from kvpass.frontend.scaled_activations import scale_activations, take_activation_scales
 from kvpass.planning.config_file import read_config
+from kvpass.planning.exportable import check_has_code
 from kvpass.planning.quantisation import Quantisation, read_quantisation
-
-log = logging.getLogger(__name__)
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -38,42 +37,29 @@ def refusing(what: str) -> Iterator[None]:
     except KVPassError:
         raise
     except Exception as error:
-        reason = " ".join(str(error).split())[:300] or type(error).__name__
-        raise KVPassError(f"{what}: {reason}") from error
+        raise KVPassError(f"{what}: {one_line(error)}") from error
     finally:
         hf_logging.set_verbosity(verbosity)
         if had_bars:
             hf_logging.enable_progress_bar()
 
 
-def _own_code_refusal(checkpoint: Checkpoint, reason: str) -> KVPassError:
-    way_out = (
-        "; it has code of its own, which --trust-remote-code would run" if checkpoint.has_own_code else ""
-    )
-    return KVPassError(reason + way_out)
-
-
 def load_config(checkpoint: Checkpoint) -> Any:
     """Of the plain model: quantised weights are ours to read."""
     values = dict(read_config(checkpoint.folder))
-    model_type = values.get("model_type")
     values.pop("quantization_config", None)
+    check_has_code(values, checkpoint.is_trusted)
     if checkpoint.runs_own_code and (name := values["auto_map"].get("AutoConfig")):
         with refusing("the model's own code rejects the config"):
             return get_class_from_dynamic_module(name, checkpoint.plain_folder).from_dict(values)
-    if model_type not in transformers.CONFIG_MAPPING:
-        raise _own_code_refusal(checkpoint, f"transformers has no model of type {model_type!r}")
     with refusing("transformers rejects the config"):
-        return transformers.CONFIG_MAPPING[model_type].from_dict(values)
+        return transformers.CONFIG_MAPPING[values.get("model_type")].from_dict(values)
 
 
 def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
     if checkpoint.runs_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
-    if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        return transformers.AutoModelForImageTextToText
-    reason = f"transformers has no causal language model of type {config.model_type!r}"
-    raise _own_code_refusal(checkpoint, reason)
+    return transformers.AutoModelForImageTextToText
 
 
 def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
@@ -88,37 +74,36 @@ def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
     return [dtype for dtype in FLOAT_TYPES.values() if dtype in dtypes] or [torch.float32]
 
 
-def _kind_of(key: str) -> str:
-    """The same for a module's weight and bias, in every layer."""
-    return re.sub(r"\.\d+(?=\.)|\.(weight|bias)$", "", key)
-
-
 def _quantised_source(
     checkpoint: Checkpoint, config: Any, quantisation: Quantisation
-) -> tuple[Any, dict[str, Any]]:
-    """The model's class, and what it loads in place of the folder."""
+) -> tuple[Any, dict[str, Any], dict[str, torch.Tensor]]:
+    """The model's class, what it loads in place of the folder, and the scales of its activations."""
     with torch.device("meta"):
         skeleton = auto_class(checkpoint, config).from_config(
             copy.deepcopy(config), trust_remote_code=checkpoint.runs_own_code, **EAGER
         )
     has_own = (checkpoint.folder / "generation_config.json").is_file()
-    return type(skeleton), {
+    state = read_state(checkpoint.weight_files, quantisation, skeleton)
+    activation_scales = take_activation_scales(state, skeleton)
+    source = {
         "pretrained_model_name_or_path": None,
-        "state_dict": read_state(checkpoint.weight_files, quantisation, skeleton),
+        "state_dict": state,
         "generation_config": transformers.GenerationConfig.from_pretrained(checkpoint.plain_folder)
         if has_own
         else None,
     }
+    return type(skeleton), source, activation_scales
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
-    quantisation, config = read_quantisation(read_config(checkpoint.folder)), load_config(checkpoint)
+    values, config = read_config(checkpoint.folder), load_config(checkpoint)
+    quantisation, activation_scales = read_quantisation(values), dict[str, torch.Tensor]()
     with refusing(f"cannot load the weights of {checkpoint.name}"):
         loader = auto_class(checkpoint, config)
         source = {"pretrained_model_name_or_path": checkpoint.plain_folder}
         if quantisation:
-            loader, source = _quantised_source(checkpoint, config, quantisation)
+            loader, source, activation_scales = _quantised_source(checkpoint, config, quantisation)
         model, report = loader.from_pretrained(
             **source,
             config=config,
@@ -129,26 +114,6 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
             **EAGER,
         )
         model.get_input_embeddings()  # a model's own code may not say which they are
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        raise KVPassError(
-            f"the checkpoint lacks {missing[0]}" + (f" and {len(missing) - 1} more" if missing[1:] else "")
-        )
-    if mismatched := sorted(report["mismatched_keys"]):
-        key, saved, expected = mismatched[0]
-        raise KVPassError(
-            f"{key} is {list(saved)} in the checkpoint, but the config makes it {list(expected)}"
-        )
-    # With too few layers or no biases in the config, the rest would be left out, and the model would run.
-    used, unused = {_kind_of(key) for key in model.state_dict()}, sorted(report["unexpected_keys"])
-    if needed := [key for key in unused if _kind_of(key) in used]:
-        raise KVPassError(f"the config has no use for {needed[0]}, so it does not describe this checkpoint")
-    if scales := [key for key in unused if re.search(r"(scale|zero)[^.]*$", key)]:
-        raise KVPassError(
-            f"{scales[0]} belongs to a way of quantising that is not supported, or not in the config"
-        )
-    if unused:
-        log.warning(
-            "the model does not use %d of the checkpoint's tensors, such as %s", len(unused), unused[0]
-        )
+    check_loaded(model, report, values)
+    scale_activations(model, activation_scales)
     return model.eval()

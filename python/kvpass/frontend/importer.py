@@ -50,7 +50,8 @@ class _Hooks(FxImporterHooks):
 def _import(program: Any, weights: StoredWeights) -> bytes:
     context = torch_mlir.ir.Context()
     torch_dialect.register_dialect(context)
-    importer = FxImporter(context=context, hooks=_Hooks(weights))
+    # Its check of the context calls `logging.debug`, which gives the root logger a handler.
+    importer = FxImporter(context=context, hooks=_Hooks(weights), config_check=False)
     with refusing("torch-mlir cannot import the model"):
         importer.import_program(program)
         importer.module.operation.verify()

@@ -1,9 +1,12 @@
 """Runs `torch.export`, and leaves a program that torch-mlir can import."""
 
+import io
+import logging
 import re
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr
 from pathlib import PurePath
 from typing import Any
 
@@ -37,6 +40,23 @@ def _failure(error: Exception) -> KVPassError:
     return KVPassError(f"cannot trace the model: {reason}{where}")
 
 
+@contextmanager
+def _without_torchs_reports() -> Iterator[None]:
+    """When a trace fails, torch prints the graph so far, and logs its own stack."""
+    loggers = [
+        logging.getLogger(name) for name in logging.root.manager.loggerDict if name.startswith("torch.")
+    ]
+    enabled = [logger for logger in loggers if not logger.disabled]
+    try:
+        for logger in enabled:
+            logger.disabled = True
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        for logger in enabled:
+            logger.disabled = False
+
+
 def export_program(
     module: torch.nn.Module,
     example: tuple[Any, ...],
@@ -46,7 +66,8 @@ def export_program(
     """`check` sees the program while it has the guards of the model's own code."""
     with refusing("cannot trace the model"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         try:
-            with _use_lazy_graph_module(True):  # or the graph's Python source is written six times
+            # Lazy, or the graph's Python source is written six times.
+            with _use_lazy_graph_module(True), _without_torchs_reports():
                 program = torch.export.export(module, example, dynamic_shapes=dynamic_shapes)
         except Exception as error:
             raise _failure(error) from error

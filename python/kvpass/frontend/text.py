@@ -1,73 +1,140 @@
-"""Saves what the runtime needs to turn text into tokens without transformers."""
+"""Loads a checkpoint's tokenizer and chat template, as transformers would use them."""
 
-import json
+import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import transformers
 
-from kvpass.artifact.manifest import TOKENIZER_FILE, TextSettings
-from kvpass.frontend.checkpoint import Checkpoint
+from kvpass.artifact.chat_template import render_chat
+from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE
+from kvpass.errors import KVPassError
+from kvpass.frontend.checkpoint import Checkpoint, read_side_file
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.vision import takes_images
 
 log = logging.getLogger(__name__)
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
-def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
-    """What transformers' `generate` stops at, or failing that the tokenizer's end token."""
-    ids = getattr(getattr(model, "generation_config", None) or model.config, "eos_token_id", None)
-    if ids is None and tokenizer is not None:
-        ids = tokenizer.eos_token_id
-    return [] if ids is None else [ids] if isinstance(ids, int) else list(ids)
+@dataclass(frozen=True)
+class TextFormat:
+    """How transformers turns this checkpoint's text into ids."""
+
+    tokenizer: Any = None
+    processor: Any = None
+    template: str | None = None
+    is_processors: bool = False
+    in_parts: bool = False
+    sample_prompt: str = ""  # what the template makes of one message
+    refusal: str = ""
+    warnings: list[str] = field(default_factory=list)
+
+    def encode(self, text: str) -> list[int]:
+        with refusing("the tokenizer fails"):
+            return list(self.tokenizer(text)["input_ids"])
 
 
-def _save_processor(checkpoint: Checkpoint, folder: Path) -> bool:
-    """What turns an image into tiles and tokens. Its chat template, if it has one, is the model's."""
-    if not any((checkpoint.folder / name).is_file() for name in _PROCESSOR_FILES):
+@contextmanager
+def _warnings_of_transformers() -> Iterator[list[str]]:
+    found: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            found.append(" ".join(record.getMessage().split()))
+
+    logger = transformers.utils.logging.get_logger()
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [Collector()], False
+    logger.setLevel(logging.WARNING)  # `refusing` puts it back
+    logger.warning_once.cache_clear()
+    try:
+        yield found
+    finally:
+        logger.handlers, logger.propagate = before
+
+
+def _load_processor(folder: Path, config: Any, tokenizer: Any) -> Any:
+    """What turns an image into tiles and tokens."""
+    if not any((folder / name).is_file() for name in _PROCESSOR_FILES):
         log.warning("the checkpoint has no image processor, so the artifact takes text alone")
-        return False
-    processor = transformers.AutoProcessor.from_pretrained(checkpoint.plain_folder, trust_remote_code=False)
-    processor.save_pretrained(folder)
-    return processor.chat_template is not None
+        return None
+    if config.model_type != "smolvlm":
+        return transformers.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    # SmolVLM's own processor is Idefics3's with video added, for which it needs torchvision.
+    values, _ = transformers.Idefics3Processor.get_processor_dict(folder)
+    kept = {key: values[key] for key in ("image_seq_len", "chat_template") if key in values}
+    return transformers.Idefics3Processor(
+        transformers.SmolVLMImageProcessorPil.from_pretrained(folder), tokenizer, **kept
+    )
 
 
-def quick_to_load(backend: Any) -> str:
-    """Without indentation, and with each merge as one string, which tokenizers reads a quarter faster."""
-    text: str = backend.to_str()
-    described = json.loads(text)
-    merges = [" ".join(pair) for pair in described["model"].get("merges", [])]
-    # In that form, a merge is split at every space, and one that looks like a file's header is dropped.
-    if not merges or any(merge.count(" ") != 1 or merge.startswith("#version") for merge in merges):
-        return text
-    described["model"]["merges"] = merges
-    return json.dumps(described, ensure_ascii=False, separators=(",", ":"))
+def special_tokens_of(tokenizer: Any) -> dict[str, str]:
+    return {name: str(each) for name, each in tokenizer.special_tokens_map.items() if isinstance(each, str)}
 
 
-def save_text_files(checkpoint: Checkpoint, model: Any, folder: Path) -> TextSettings:
-    if not any((checkpoint.folder / name).is_file() for name in _VOCABULARY_FILES):
-        log.info("tokenizer: none found; the artifact runs on token ids")
-        return TextSettings(_end_tokens(model, None), {})
+def _default_of(templates: Any) -> str | None:
+    template = templates.get("default") if isinstance(templates, dict) else templates
+    if templates and not isinstance(template, str):
+        raise KVPassError("the tokenizer has no chat template that is named default")
+    return template or None
+
+
+def _with_template(text: TextFormat, checkpoint: Checkpoint) -> TextFormat:
+    own = _default_of(text.tokenizer.chat_template)
+    if text.processor is not None:
+        processors = _default_of(text.processor.chat_template)
+    else:
+        listed, _ = transformers.ProcessorMixin.get_processor_dict(checkpoint.text_files.plain_folder)
+        processors = None if own else _default_of(listed.get("chat_template"))
+    text = replace(
+        text, template=processors or own, is_processors=bool(processors), in_parts=bool(processors)
+    )
+    if checkpoint.adapter and (path := checkpoint.adapter.plain_folder / CHAT_TEMPLATE_FILE).is_file():
+        text = replace(text, template=path.read_text(encoding="utf-8"))
+    # Given the form of content that it does not expect, a template may leave the text out, or print a list.
+    words = "kvpass asks"
+    for in_parts in (text.in_parts, not text.in_parts) if text.template else ():
+        message = {"role": "user", "content": [{"type": "text", "text": words}] if in_parts else words}
+        with suppress(KVPassError):  # one that always fails is refused when it is used
+            prompt = render_chat(text.template or "", [message], special_tokens_of(text.tokenizer))
+            if words in prompt and repr(words) not in prompt:
+                return replace(text, in_parts=in_parts, sample_prompt=prompt)
+    return text
+
+
+def _has_class_in_transformers(folder: Path) -> bool:
+    name = str(read_side_file(folder / "tokenizer_config.json").get("tokenizer_class"))
+    return name in transformers.__all__ or name.removesuffix("Fast") in transformers.__all__
+
+
+def load_text_format(checkpoint: Checkpoint, config: Any) -> TextFormat:
+    files = checkpoint.text_files
+    if not files.has_tokenizer:
+        return TextFormat()
+    warnings = []
+    if files.has_tokenizer_code and not checkpoint.is_trusted:
+        reason = "the tokenizer has code of its own, which only an export with --trust-remote-code runs"
+        if not _has_class_in_transformers(files.folder):
+            return TextFormat(refusal=reason, warnings=[f"{reason}; this artifact runs on token ids"])
+        warnings.append(f"{reason}; transformers' class of its name is used")
+    config = copy.copy(config)
+    config.name_or_path = checkpoint.name  # transformers knows some hub ids to name a wrong class
     with refusing("cannot load the tokenizer"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.plain_folder, config=model.config, trust_remote_code=checkpoint.runs_own_code
-        )
-        if not hasattr(tokenizer, "backend_tokenizer"):
-            log.info(
-                "tokenizer: %s has no tokenizer.json form; the artifact runs on token ids",
-                type(tokenizer).__name__,
+        with _warnings_of_transformers() as found:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                files.plain_folder,
+                config=config,
+                trust_remote_code=checkpoint.runs_tokenizer_code,
+                mistral_format=False,
             )
-            return TextSettings(_end_tokens(model, tokenizer), {})
-        tokenizer.save_pretrained(folder)
-        (folder / TOKENIZER_FILE).write_text(quick_to_load(tokenizer.backend_tokenizer), encoding="utf-8")
-        in_parts = takes_images(model.config) and _save_processor(checkpoint, folder)
-    for path in folder.glob("*.py"):  # a tokenizer's own code, which the runtime does not need
-        path.unlink()
-    special_tokens = {
-        name: str(text) for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)
-    }
-    return TextSettings(_end_tokens(model, tokenizer), special_tokens, content_in_parts=in_parts)
+        warnings += [f"transformers warns: {each}" for each in found]
+        processor = (
+            _load_processor(checkpoint.plain_folder, config, tokenizer) if takes_images(config) else None
+        )
+        return _with_template(TextFormat(tokenizer, processor, warnings=warnings), checkpoint)

@@ -5,6 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
+from kvpass.cache_types import STORAGE
 from kvpass.ir.builder import Builder, from_attribute
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, ops_in, replace_op
@@ -26,6 +27,7 @@ _ATTRIBUTES = (
     "checked_length",
     "token_part",
     "token_parts",
+    "cache_dtype",
 )
 
 
@@ -61,6 +63,7 @@ class Attention:
     checked_length: int | None = None  # the mask that `causal` replaced was seen to be so up to this length
     token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
     token_parts: int = 1
+    cache_dtype: str | None = None  # what this layer's cache needs, whatever the other layers get
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
     sinks: ir.Value | None = None  # [query heads]: the score of one more key, whose value is zero
     indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
@@ -132,6 +135,8 @@ class Attention:
             return "sinks must be one f32 for each query head"
         if self.latent and (self.value != self.key or self.value_width > self.key_width):
             return "a latent value must be the first columns of the key"
+        if self.cache_dtype not in (None, *STORAGE):
+            return f"cache_dtype must be one of {', '.join(STORAGE)}"
         if self.cache and self.cache.ring and not self.window:
             return "a ring needs a window"
         if self.cache and (self.indices is None or self.slots is None or self.mask is not None):

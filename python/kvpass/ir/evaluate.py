@@ -42,15 +42,18 @@ def evaluate(
             raise RefusalError(op, f"it depends on the weight {key_of(op)}")
         if any(operand not in values for operand in op.operands):
             raise RefusalError(op, f"{name_of(op)} depends on the function's inputs")
-        arguments = [values[operand] for operand in op.operands]
-        # 16-bit weights stay 16-bit while they are only copied.
-        if name_of(op) not in COPYING_OPS and name_of(op) != "aten.to.dtype":
-            arguments = [_as_typed(*pair) for pair in zip(op.operands, arguments, strict=True)]
-        result = _run(op, arguments)
+        result = evaluate_op(op, [values[operand] for operand in op.operands])
         values.update(zip(op.results, result if len(op.results) > 1 else [result], strict=True))
     if value not in values:
         raise RefusalError(value.owner.owner.operation, "it is an input of the function")
     return values[value]
+
+
+def evaluate_op(op: ir.Operation, arguments: list[Any]) -> Any:
+    # 16-bit weights stay 16-bit while they are only copied.
+    if name_of(op) not in COPYING_OPS and name_of(op) != "aten.to.dtype":
+        arguments = [_as_typed(*pair) for pair in zip(op.operands, arguments, strict=True)]
+    return _run(op, arguments)
 
 
 def _as_typed(value: ir.Value, data: Any) -> Any:

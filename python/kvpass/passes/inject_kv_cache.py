@@ -5,6 +5,7 @@
 
 The op then stores each token's key and value at its index in its slot, and attends to that slot up to there.
 With `rings`, a sliding layer keeps only its window and a slack, and a call may bring only slack + 1 tokens.
+An op's own `cache_dtype` goes before `kv_dtype`.
 """
 
 import logging
@@ -14,6 +15,7 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
+from kvpass.cache_types import STORAGE
 from kvpass.ir.attention import ATTENTION, Attention, Cache, decoder_function
 from kvpass.ir.builder import device_of
 from kvpass.ir.diagnostics import RefusalError
@@ -24,7 +26,7 @@ from kvpass.ir.tensors import carries_tokens, shape_of
 from kvpass.passes.lengths import known_at
 from kvpass.passes.token_locality import check_token_locality
 from kvpass.planning.cache import cache_capacity, tokens_kept
-from kvpass.planning.placement import Placement
+from kvpass.planning.placement import Placement, check_choice
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +50,11 @@ def _check_position_tables(function: ir.Operation, context: int) -> None:
             )
 
 
+def check_cacheable(function: ir.Operation, context: int) -> None:
+    check_token_locality(function)
+    _check_position_tables(function, context)
+
+
 @dataclass(frozen=True)
 class InjectKVCache:
     name: ClassVar[str] = "inject-kv-cache"
@@ -57,7 +64,8 @@ class InjectKVCache:
     rings: bool = False
 
     def __post_init__(self) -> None:
-        Placement(context=self.context, max_sequences=self.max_sequences, kv_dtype=self.kv_dtype)
+        Placement(context=self.context, max_sequences=self.max_sequences)
+        check_choice("--kv-dtype", self.kv_dtype, tuple(STORAGE))
 
     def run(self, module: ir.Operation) -> None:
         function = decoder_function(module)
@@ -72,8 +80,7 @@ class InjectKVCache:
                     f"the mask was checked only up to {attention.checked_length} tokens; "
                     f"give inject-causal-mask context={self.context} too",
                 )
-        check_token_locality(function)
-        _check_position_tables(function, self.context)
+        check_cacheable(function, self.context)
         slots = ensure_argument(function, "slots")
         layers: Counter[int] = Counter()
         sizes: Counter[int] = Counter()
@@ -83,8 +90,9 @@ class InjectKVCache:
                 window = attention.window if self.rings else None
                 capacity = cache_capacity(self.context, window, attention.token_parts)
                 is_ring = tokens_kept(self.context, window) < self.context
-                cache = Cache(f"cache.{layers[device]}", self.max_sequences, capacity, self.kv_dtype, is_ring)
-                attention = replace(attention, cache=cache, slots=slots)
+                dtype = attention.cache_dtype or self.kv_dtype
+                cache = Cache(f"cache.{layers[device]}", self.max_sequences, capacity, dtype, is_ring)
+                attention = replace(attention, cache=cache, slots=slots, cache_dtype=None)
                 attention.replace(op)
             layers[device] += 1
             sizes[device] += attention.cache_bytes

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from iree.compiler import ir
 
 from kvpass.artifact.manifest import PARAMETER_SCOPE
+from kvpass.cache_types import OVERFLOWS, SCALED_COLUMNS
 from kvpass.ir.attention import Attention, attention_ops
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.devices import device_name
@@ -25,7 +26,7 @@ from kvpass.ir.symbols import append_symbols, declare_cache, declare_global, loa
 from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
 from kvpass.passes.lower_devices import lower_devices
 from kvpass.passes.lower_experts import lower_experts
-from kvpass.planning.cache import SCALED_COLUMNS, stored_width
+from kvpass.planning.cache import stored_width
 
 log = logging.getLogger(__name__)
 
@@ -57,6 +58,7 @@ def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str
         "ring": cache.ring,
         "dtype": str(types["key"].element_type),
         "scaled": SCALED_COLUMNS,
+        "overflow": ir.FloatAttr.get_f32(OVERFLOWS.get(cache.dtype, 0.0)),
         "kv_head_of_h": _kv_head_of_h(attention.head_map),
         "widths": widths,
         "stored_widths": {part: each.shape[-1] for part, each in types.items()},

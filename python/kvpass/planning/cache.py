@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from kvpass.cache_types import SCALED_COLUMNS, STORAGE
+
 if TYPE_CHECKING:  # every command imports this file
     from kvpass.planning.heads import HeadShard
     from kvpass.planning.layer_shape import CachedLayer
-
-KV_DTYPE_BYTES = {"f16": 2, "bf16": 2, "f32": 4, "int8": 1}
-SCALED_COLUMNS = 32
 
 
 def stored_width(width: int, kv_dtype: str) -> int:
@@ -20,7 +19,7 @@ def stored_width(width: int, kv_dtype: str) -> int:
 def head_bytes(layer: CachedLayer, kv_dtype: str) -> int:
     """Of one token."""
     widths = [layer.head_elements] if layer.latent else [layer.key_width, layer.value_width]
-    return sum(stored_width(width, kv_dtype) for width in widths) * KV_DTYPE_BYTES[kv_dtype]
+    return sum(stored_width(width, kv_dtype) for width in widths) * STORAGE[kv_dtype].itemsize
 
 
 def ring_slack(window: int) -> int:

@@ -64,6 +64,16 @@ def generates_text(known: Any) -> bool:
     return known.model_type in generating or (bool(is_text_part) and whole in generating)
 
 
+def has_language_model(model_type: object) -> bool:
+    """Whether transformers can build a model of this type that takes token ids and gives logits."""
+    from transformers.models.auto import modeling_auto as auto
+
+    known = config_class(model_type)
+    return known is not None and (
+        known in auto.MODEL_FOR_CAUSAL_LM_MAPPING or known in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    )
+
+
 def fills_masks(known: Any) -> bool:
     from transformers.models.auto import modeling_auto as auto
 

@@ -1,19 +1,27 @@
 """Finds a model's config (a file, a folder or a hub id) and reads it however it was saved."""
 
+import io
 import json
 import os
 import re
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from kvpass.errors import KVPassError
-from kvpass.hub import check_revision, downloading, is_hub_id
+from kvpass.hub import check_revision, downloading, files_on_hub, is_hub_id
+from kvpass.paths import file_path
+from kvpass.planning.adapter_config import ADAPTER_CONFIG, NO_ADAPTER
 from kvpass.planning.config_classes import config_class, declared_types
 from kvpass.planning.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
 
-_FILE_NAMES = ("config.json", "params.json")  # the second is Meta's and Mistral's native format
+_FILE_NAMES = (
+    "config.json",
+    "params.json",
+    ADAPTER_CONFIG,
+)  # the second is Meta's and Mistral's native format
 # For keys that no config class gives a type: these are real numbers even when they happen to be whole.
 _REAL_VALUED = re.compile(r"theta|(?<!share_)factor|scale|beta")
 
@@ -46,6 +54,35 @@ def locate_config(model: str | os.PathLike[str], revision: str | None = None) ->
         raise KVPassError(f"cannot read {model}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def locate_adapter_config(adapter: str | os.PathLike[str]) -> Path:
+    path = file_path(adapter, "--adapter")
+    found = (
+        path / ADAPTER_CONFIG
+        if path.exists() or not is_hub_id(adapter)
+        else _download(str(adapter), None, [ADAPTER_CONFIG])
+    )
+    if not found.is_file():
+        raise KVPassError(
+            f"--adapter must be an adapter or {NO_ADAPTER}, and {adapter} holds no {ADAPTER_CONFIG}"
+        )
+    return found
+
+
+def refuse_gguf(model: object, names: Iterable[str]) -> None:
+    """Call it with the files of a model that has no weights that we read."""
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise KVPassError(
+            f"{model} is in GGUF, llama.cpp's format, which kvpass does not read; "
+            "give the model that it was made from, with --weights int4 or int8 for a small artifact"
+        )
+
+
+def refuse_gguf_file(path: Path) -> None:
+    """Some programs store these under names with no ending."""
+    with suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
+        refuse_gguf(path, [".gguf" if file.read(4) == b"GGUF" else path.name])
+
+
 def _locate(model: str | os.PathLike[str], revision: str | None) -> Path:
     path = Path(os.path.expanduser(model))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     check_revision(model, revision, is_local=path.exists())
@@ -53,28 +90,29 @@ def _locate(model: str | os.PathLike[str], revision: str | None) -> Path:
         for name in _FILE_NAMES:
             if (path / name).is_file():
                 return path / name
-        if (path / "adapter_config.json").exists():
-            raise KVPassError(f"{model} holds an adapter, not a model; give its base model")
+        refuse_gguf(model, (each.name for each in path.iterdir()))
         raise KVPassError(f"{model} holds no config.json")
+    refuse_gguf_file(path)
     if path.exists():
         return path
     if is_hub_id(model) and path.suffix != ".json":
-        return _download(str(model), revision)
+        return _download(str(model), revision, _FILE_NAMES)
     raise KVPassError(f"{model} is not a file, a folder or a hub id")
 
 
-def _download(hub_id: str, revision: str | None) -> Path:
+def _download(hub_id: str, revision: str | None, names: Sequence[str]) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     download = hf_hub_download if revision is None else partial(hf_hub_download, revision=revision)
-    for name in _FILE_NAMES:
+    for name in names:
         with downloading(hub_id, revision), suppress(errors.RemoteEntryNotFoundError):
             return Path(download(hub_id, name))
-    raise KVPassError(f"found no config.json for {hub_id}, neither locally nor on the hub")
+    refuse_gguf(hub_id, files_on_hub(hub_id, revision))
+    raise KVPassError(f"found no {names[0]} for {hub_id}, neither locally nor on the hub")
 
 
 def _parse(data: bytes, path: Path) -> dict[str, Any]:
-    if path.suffix in (".gguf", ".safetensors", ".bin", ".pt", ".pth"):
+    if path.suffix in (".safetensors", ".bin", ".pt", ".pth"):
         raise KVPassError(f"{path} holds weights; give the model's folder or its config.json")
     if len(data) > MAX_CONFIG_BYTES:
         raise KVPassError(f"{path} is too large for a config (over {MAX_CONFIG_BYTES >> 20} MiB)")

@@ -56,7 +56,7 @@ def _least_possible(
     for layer, copies in shapes.items():
         kv_heads = layer.kv_heads * placement.kv_repeat
         tokens = copies * tokens_kept(context, layer.window) * placement.max_sequences
-        one_head = tokens * head_bytes(layer, placement.kv_dtype)
+        one_head = tokens * head_bytes(layer, placement.assumed_dtype)
         average += one_head * max(kv_heads / devices, 1 if by_heads else 0)
         peak = max(peak, one_head * ceil(kv_heads / devices) if by_heads else 0)
     return weights.whole + max(average + (weights.total - weights.whole) / devices, peak)

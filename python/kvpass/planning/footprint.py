@@ -15,13 +15,14 @@ def place_layer(layer: CachedLayer, placement: Placement) -> tuple[HeadShard, ..
     return place_heads(layer.query_heads, kv_heads, placement.devices, placement.split)
 
 
-def cache_per_device(layers: Sequence[CachedLayer], placement: Placement, context: int) -> tuple[int, ...]:
+def cache_per_device(
+    layers: Sequence[CachedLayer], placement: Placement, context: int, dtypes: Sequence[str] = ()
+) -> tuple[int, ...]:
     totals = [0] * placement.devices
-    for layer, copies in Counter(layers).items():
+    typed = zip(layers, dtypes or [placement.assumed_dtype] * len(layers), strict=True)
+    for (layer, dtype), copies in Counter(typed).items():
         for device, shard in enumerate(place_layer(layer, placement)):
-            totals[device] += copies * cache_bytes(
-                layer, shard, context, placement.max_sequences, placement.kv_dtype
-            )
+            totals[device] += copies * cache_bytes(layer, shard, context, placement.max_sequences, dtype)
     return tuple(totals)
 
 

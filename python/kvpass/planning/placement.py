@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
+from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
-from kvpass.planning.cache import KV_DTYPE_BYTES
 from kvpass.planning.heads import SPLITS
 from kvpass.planning.limits import MAX_CONTEXT, MAX_DEVICES, MAX_HEADS, MAX_SEQUENCES
 
 __all__ = ["KV_DTYPES", "SPLITS", "Placement"]
 
-KV_DTYPES = tuple(KV_DTYPE_BYTES)
+KV_DTYPES = (AUTO, *STORAGE)
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Placement:
     kv_repeat: int = 1
     context: int | None = None  # None leaves it to the model
     max_sequences: int = 1
-    kv_dtype: str = "f16"
+    kv_dtype: str = AUTO
 
     def __post_init__(self) -> None:
         _check_count("--devices", self.devices, MAX_DEVICES)
@@ -29,6 +29,11 @@ class Placement:
             _check_count("--context", self.context, MAX_CONTEXT)
         _check_count("--max-sequences", self.max_sequences, MAX_SEQUENCES)
         check_choice("--kv-dtype", self.kv_dtype, KV_DTYPES)
+
+    @property
+    def assumed_dtype(self) -> str:
+        """Of every layer's cache, until an export finds that some need a wider one."""
+        return narrowest_type(self.kv_dtype)
 
 
 def _check_count(flag: str, value: object, limit: int) -> None:

@@ -6,8 +6,18 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from kvpass.cache_types import WIDER_TYPES
+from kvpass.errors import KVPassError
+from kvpass.planning.adapter_config import (
+    ADAPTER_CONFIG,
+    NO_ADAPTER,
+    ambiguous_layout,
+    base_of,
+    check_mergeable,
+)
 from kvpass.planning.cache import cache_capacity, tokens_kept
-from kvpass.planning.config_file import locate_config, read_config
+from kvpass.planning.config_file import locate_adapter_config, locate_config, read_config, read_json_object
+from kvpass.planning.exportable import check_exportable
 from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
@@ -24,11 +34,17 @@ DEFAULT_CONTEXT = 4096
 class Plan:
     placement: Placement
     context: int
-    cache_bytes: tuple[int, ...]  # per device
+    layer_dtypes: tuple[str, ...]  # of each cached layer
     _topology: Topology = field(repr=False)
     _config: Mapping[str, Any] = field(repr=False, compare=False)
     _memory: int | None = field(default=None, repr=False)
     _weight_type: str = field(default="checkpoint", repr=False)
+    _export_refusal: str | None = field(default=None, repr=False)
+
+    @cached_property
+    def cache_bytes(self) -> tuple[int, ...]:
+        """Per device."""
+        return cache_per_device(self.cached_layers, self.placement, self.context, self.layer_dtypes)
 
     @property
     def kind(self) -> str:
@@ -40,11 +56,6 @@ class Plan:
         return self._topology.cached_layers
 
     @property
-    def uncached_layer_kinds(self) -> frozenset[str]:
-        """Among recurrent, cross-attention, cache-sharing, attention-free and sparse-index."""
-        return frozenset(self._topology.uncached)
-
-    @property
     def model_context(self) -> int | None:
         return self._topology.context
 
@@ -52,6 +63,11 @@ class Plan:
     def rope_switch(self) -> int | None:
         """The length beyond which the model changes its RoPE table. No sequence may cross it."""
         return self._topology.rope_switch
+
+    def check_exportable(self, *, is_trusted: bool, has_adapter: bool) -> None:
+        check_exportable(
+            self._config, self._topology, self.context, is_trusted=is_trusted, has_adapter=has_adapter
+        )
 
     @cached_property
     def fit(self) -> Fit | None:
@@ -68,7 +84,7 @@ class Plan:
         """What `kvpass plan --json` prints. `weights=False` leaves out what needs a model built."""
         topology, placement, first = self._topology, self.placement, self.cached_layers[0]
         (one_copy,) = cache_per_device(
-            self.cached_layers, replace(placement, devices=1, kv_repeat=1), self.context
+            self.cached_layers, replace(placement, devices=1, kv_repeat=1), self.context, self.layer_dtypes
         )
         result: dict[str, Any] = {
             "model_type": topology.model_type,
@@ -84,7 +100,8 @@ class Plan:
             "model_context": self.model_context,
             "context": self.context,
             "max_sequences": placement.max_sequences,
-            "kv_dtype": placement.kv_dtype,
+            "kv_dtype": placement.assumed_dtype,
+            "kv_dtype_is_assumed": placement.kv_dtype in WIDER_TYPES,
             "split": placement.split,
             "kv_repeat": placement.kv_repeat,
             "replication": round(sum(self.cache_bytes) / one_copy, 4),
@@ -92,6 +109,7 @@ class Plan:
             "sources": dict(topology.sources),
             "assumptions": list(topology.assumptions),
             "warnings": self._warnings(),
+            "export_refusal": self._export_refusal,
         }
         if weights:
             result["weights"] = self._weights.basis
@@ -156,8 +174,11 @@ def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
     context = placement.context or min(
         filter(None, [topology.context, topology.rope_switch, DEFAULT_CONTEXT])
     )
-    cache_bytes = cache_per_device(topology.cached_layers, placement, context)
-    return Plan(placement, context, cache_bytes, topology, config)
+    for layer in set(topology.cached_layers):
+        place_layer(layer, placement)  # refuses one that is impossible
+    return Plan(
+        placement, context, (placement.assumed_dtype,) * len(topology.cached_layers), topology, config
+    )
 
 
 def plan(
@@ -168,17 +189,34 @@ def plan(
     kv_repeat: int = 1,
     context: int | None = None,
     max_sequences: int = 1,
-    kv_dtype: str = "f16",
+    kv_dtype: str = "auto",
     weights: str = "checkpoint",
     memory: str | int | None = None,
     revision: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Plans `model` (a hub id, a folder or a config file) from its config alone.
 
-    `memory` is what each device has, as bytes or as text such as "24GiB". `weights` is as for an export.
+    `memory` is what each device has, as bytes or as text such as "24GiB". `weights` and `adapter` are as for
+    an export.
     """
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
     check_choice("--weights", weights, WEIGHT_TYPES)
     memory_bytes = None if memory is None else parse_size(memory)
-    config = locate_config(model, revision)
-    return replace(make_plan(config, placement), _memory=memory_bytes, _weight_type=weights)
+    config, adapter_config = locate_config(model, revision), None
+    if config.name == ADAPTER_CONFIG:
+        config, adapter_config = locate_config(*base_of(read_json_object(config), model)), config
+    if adapter is not None:
+        adapter_config = None if adapter == NO_ADAPTER else locate_adapter_config(adapter)
+    made = replace(make_plan(config, placement), _memory=memory_bytes, _weight_type=weights)
+    if adapter_config and weights == "checkpoint":  # a merged matrix is stored in f32, and any may be one
+        made = replace(made, _weight_type="f32")
+    try:
+        if adapter_config:
+            check_mergeable(read_json_object(adapter_config), adapter or model)
+        elif adapter is None and (config.parent / ADAPTER_CONFIG).exists():
+            raise ambiguous_layout(model)
+        made.check_exportable(is_trusted=False, has_adapter=adapter_config is not None)
+    except KVPassError as error:
+        return replace(made, _export_refusal=str(error))
+    return made

@@ -10,9 +10,11 @@ def format_report(plan: Mapping[str, Any]) -> str:
     sections = [_model(plan), _devices(plan), _sources(plan)]
     if "memory" in plan:
         sections.append(_memory(plan))
+    assumed = f"this assumes {plan['kv_dtype']}; an export widens the cache of a layer that does not bear it"
     sections.append(
-        [f"Note: {text}." for text in plan["assumptions"]]
+        [f"Note: {text}." for text in plan["assumptions"] + [assumed] * plan["kv_dtype_is_assumed"]]
         + [f"Warning: {text}." for text in plan["warnings"]]
+        + [f"An export is refused: {text}." for text in filter(None, [plan["export_refusal"]])]
     )
     return "\n\n".join("\n".join(lines) for lines in sections if lines)
 

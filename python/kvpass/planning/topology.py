@@ -30,6 +30,7 @@ class Topology:
     uncached: Mapping[str, int]  # how many layers do each thing that a KV cache does not cover
     context: int | None
     rope_switch: int | None
+    chunk: int | None  # the shortest, if any layer attends in chunks
     sources: Mapping[str, str]
     assumptions: tuple[str, ...]
     config: Any = field(compare=False, repr=False)  # transformers' config object, if it has one
@@ -94,6 +95,10 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
         cached_layers=tuple(cached),
         uncached=dict(Counter(kind.uncached for kind in kinds if kind.uncached)),
         context=context,
+        chunk=min(
+            (each.window for each in cached if each.window and kinds[each.index].span == "chunked"),
+            default=None,
+        ),
         rope_switch=read_rope_switch(settings),
         sources={fact: "; ".join(dict.fromkeys(found)) for fact, found in sources.items() if found},
         assumptions=(*model.assumptions, *_doubts(settings, layers, cached)),

@@ -2,12 +2,13 @@
 
 from pathlib import Path
 from typing import TYPE_CHECKING
+from zlib import crc32
 
 import numpy as np
 
-from kvpass.artifact.checksum import crc32
 from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.replacement import replacing
+from kvpass.cache_types import STORAGE, decode, encode
 from kvpass.errors import KVPassError
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ def _origin(manifest: Manifest) -> dict[str, str]:
     return {
         "model": manifest.source.identity,
         "weights": "checkpoint" if weights == "f32" else weights,  # widening changes no number
-        "kv_dtype": manifest.options["kv_dtype"],
+        "kv_dtype": manifest.kv_dtype,
     }
 
 
@@ -43,7 +44,7 @@ def _checksum(tensors: Tensors) -> str:
 
 
 def _is_cache_file(path: Path) -> bool:
-    import safetensors  # here, so that a host without it can still run a model
+    import safetensors  # here, as most runs save no cache
 
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -70,11 +71,10 @@ def _write_whole(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None
 
 def save_cache(sequence: "Sequence", path: Path) -> None:
     """The sequence must be whole in the cache."""
-    store, length, floor = sequence._model._store, len(sequence), sequence._floor
+    store, floor = sequence._model._store, sequence._floor
     tensors = {"tokens": np.array(sequence._tokens, np.int64), "floor": np.array([floor], np.int64)}
     for layer in store.layers:
-        first = max(floor + 1 - store.ring_window(layer), 0) if store.ring_window(layer) else 0
-        states = store.read(sequence._slot, layer, range(first, length))
+        states = store.read(sequence._slot, layer, sequence._held_in(layer))
         tensors |= {f"layers.{layer}.{part}": array for part, array in states.items()}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors)}
     _write_whole(path, tensors, metadata | _origin(sequence._model._manifest))
@@ -105,6 +105,14 @@ def _read(path: Path, manifest: Manifest) -> Tensors:
     return tensors
 
 
+def _converted(saved: np.ndarray, dtype: str, path: Path) -> np.ndarray:
+    """Another export of the model may have kept other layers wide."""
+    stored = saved if saved.dtype == STORAGE[dtype] else encode(decode(saved), dtype)
+    if not np.isfinite(decode(stored)).all():
+        raise KVPassError(f"{path} holds keys or values that overflow {dtype}; delete it")
+    return stored
+
+
 def restore_cache(sequence: "Sequence", path: Path) -> None:
     """The sequence must be empty, and stays so if the file is refused."""
     model = sequence._model
@@ -116,7 +124,9 @@ def restore_cache(sequence: "Sequence", path: Path) -> None:
         )
     for layer in store.layers:
         states = {
-            name.split(".")[2]: each for name, each in tensors.items() if name.startswith(f"layers.{layer}.")
+            name.split(".")[2]: _converted(each, store.dtype(layer), path)
+            for name, each in tensors.items()
+            if name.startswith(f"layers.{layer}.")
         }
         count = min(states["keys"].shape[1], len(tokens)) if "keys" in states else 0
         if {part: each.shape for part, each in states.items()} != store.shapes(layer, count):

@@ -5,15 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from kvpass.artifact.manifest import CacheTensor, Manifest
-from kvpass.errors import KVPassError
+from kvpass.cache_types import STORAGE
 from kvpass.runtime.engine import Engine
 
 # "keys" and, unless the layer is latent, "values": [the model's own KV heads, tokens, width]
 States = dict[str, np.ndarray]
 
-# numpy has no bf16, and nothing here does arithmetic, so that is held as its bits.
-# An int8 key or value has its scales among its columns.
-_DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "int8": np.int8}
 _PANEL = 32
 
 
@@ -48,9 +45,7 @@ def _runs(tensor: CacheTensor, indices: range) -> Iterator[tuple[slice, slice]]:
 
 class CacheStore:
     def __init__(self, engine: Engine, manifest: Manifest) -> None:
-        if not manifest.caches:
-            raise KVPassError("the artifact cannot copy its cache out or in; export the model again")
-        self._engine, self.dtype = engine, np.dtype(_DTYPES[manifest.options["kv_dtype"]])
+        self._engine, self._all = engine, manifest.caches
         self.layers = range(manifest.caches[-1].layer + 1)
         self._tensors: list[dict[int, CacheTensor]] = [{} for _ in self.layers]
         for number, tensor in enumerate(manifest.caches):
@@ -58,6 +53,9 @@ class CacheStore:
 
     def ring_window(self, layer: int) -> int:
         return next(iter(self._tensors[layer].values())).ring_window
+
+    def dtype(self, layer: int) -> str:
+        return next(iter(self._tensors[layer].values())).dtype
 
     def shapes(self, layer: int, tokens: int) -> dict[str, tuple[int, int, int]]:
         tensors = self._tensors[layer].values()
@@ -67,12 +65,9 @@ class CacheStore:
     def read(self, slot: int, layer: int, indices: range) -> States:
         """For an index that a ring has written over, this gives what took its row."""
         shapes = self.shapes(layer, len(indices))
-        states = {part: np.empty(shape, self.dtype) for part, shape in shapes.items()}
+        states = {part: np.empty(shape, STORAGE[self.dtype(layer)]) for part, shape in shapes.items()}
         for number, tensor in self._tensors[layer].items():
-            flat, plain = (
-                self._engine.read_cache(number, slot, tensor.device, tensor.elements, self.dtype),
-                self._plain(tensor),
-            )
+            flat, plain = self._read_whole(number, slot), self._plain(tensor)
             for packed, unpacked in _counterparts(tensor, flat, plain):
                 unpacked[...] = packed
             for rows, tokens in _runs(tensor, indices):
@@ -84,7 +79,7 @@ class CacheStore:
         """The layer then holds only `states`, from index `start` on; a ring, the last lap of them."""
         indices = range(start, start + states["keys"].shape[1])
         for number, tensor in self._tensors[layer].items():
-            flat, plain = np.empty(tensor.elements, self.dtype), self._plain(tensor)
+            flat, plain = np.empty(tensor.elements, STORAGE[tensor.dtype]), self._plain(tensor)
             for rows, tokens in _runs(tensor, indices):
                 for part, array in plain.items():
                     array[:, rows] = states[part][tensor.kv_heads, tokens]
@@ -92,6 +87,19 @@ class CacheStore:
                 packed[...] = unpacked
             self._engine.write_cache(number, slot, tensor.device, flat)
 
+    def snapshot(self, slot: int) -> list[np.ndarray]:
+        return [self._read_whole(number, slot) for number in range(len(self._all))]
+
+    def put_back(self, slot: int, snapshot: list[np.ndarray]) -> None:
+        for number, (tensor, flat) in enumerate(zip(self._all, snapshot, strict=True)):
+            self._engine.write_cache(number, slot, tensor.device, flat)
+
+    def _read_whole(self, number: int, slot: int) -> np.ndarray:
+        tensor = self._all[number]
+        return self._engine.read_cache(number, slot, tensor.device, tensor.elements, STORAGE[tensor.dtype])
+
     def _plain(self, tensor: CacheTensor) -> States:
         rows = (len(tensor.kv_heads), tensor.capacity)
-        return {part: np.zeros((*rows, width), self.dtype) for part, width in tensor.widths.items()}
+        return {
+            part: np.zeros((*rows, width), STORAGE[tensor.dtype]) for part, width in tensor.widths.items()
+        }

@@ -1,18 +1,22 @@
 """Holds a loaded model's logits against reference logits. Needs only NumPy."""
 
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import accumulate, cycle, pairwise, takewhile
 
 import numpy as np
 
 from kvpass.artifact.manifest import Manifest
+from kvpass.cache_types import KL_BOUNDS
+from kvpass.runtime.batch import NotFiniteError
 from kvpass.runtime.model import Model
 
 LOGIT_BOUND = 2e-3  # with an f32 cache
-KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4, "int8": 2e-3}
 ROUNDED_KL_BOUND = 1e-5  # with an f32 cache, where kernels round activations to 16-bit integers
-DECODED_TOKENS = 32
+DECODED_TOKENS = 64
 _CHUNK_LENGTHS = (5, 1, 18, 2, 37)
+_GREEDY_LENGTHS = (1, 1, 1, 4, 1)  # one token and several take different ways to the greedy token
+_ROWS_AT_ONCE = 16  # in float64, with a large vocabulary
 
 
 @dataclass(frozen=True)
@@ -25,12 +29,27 @@ class Comparison:
 
 
 @dataclass(frozen=True)
+class Check:
+    """Of something other than logits."""
+
+    finding: str
+    holds: bool
+
+
+@dataclass(frozen=True)
 class Verdict:
     phases: dict[str, Comparison]
     bound: str
-    matches: bool
+    logits_match: bool
+    checks: dict[str, Check] = field(default_factory=dict)
     advice: str | None = None
     loss: Comparison | None = None  # against the weights as they were before `--weights` quantised them
+
+    @property
+    def faults(self) -> list[str]:
+        return ["logits"] * (not self.logits_match) + [
+            name for name, each in self.checks.items() if not each.holds
+        ]
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
@@ -38,34 +57,63 @@ def _log_softmax(logits: np.ndarray) -> np.ndarray:
     return np.asarray(lowered - np.log(np.exp(lowered).sum(-1, keepdims=True)))
 
 
+@np.errstate(invalid="ignore")
 def compare(logits: np.ndarray, reference: np.ndarray) -> Comparison:
-    own, expected, chosen = _log_softmax(logits), _log_softmax(reference), logits.argmax(-1)
+    errors, divergences, chosen = [], [], logits.argmax(-1)
+    for start in range(0, len(logits), _ROWS_AT_ONCE):
+        own, expected = (each[start : start + _ROWS_AT_ONCE] for each in (logits, reference))
+        is_equal = own == expected  # a model may rule a token out with -inf
+        errors.append(np.where(is_equal, 0, np.abs(own - expected)).max())
+        own, expected = _log_softmax(own), _log_softmax(expected)
+        divergences.append(
+            np.where(is_equal & np.isneginf(own), 0, np.exp(expected) * (expected - own)).sum()
+        )
     return Comparison(
         tokens=len(logits),
-        largest_error=float(np.abs(logits - reference).max()),
-        mean_kl=float(np.maximum((np.exp(expected) * (expected - own)).sum(-1).mean(), 0)),
+        largest_error=float(np.max(errors)),
+        mean_kl=float(np.maximum(np.sum(divergences) / len(logits), 0)),
         agreeing_tokens=int((chosen == reference.argmax(-1)).sum()),
         largest_regret=float((reference.max(-1) - reference[np.arange(len(chosen)), chosen]).max()),
     )
 
 
+def _cuts(start: int, end: int, lengths: tuple[int, ...]) -> list[int]:
+    return [*takewhile(lambda cut: cut < end, accumulate(cycle(lengths), initial=start)), end]
+
+
+def _feed(model: Model, ids: list[int], cuts: list[int], greedy: bool = False) -> np.ndarray:
+    """The logits, or the greedy tokens, from the first cut on. After an overflow, they are NaN or -1."""
+    found = (
+        np.full((len(ids), 1), -1)
+        if greedy
+        else np.full((len(ids), model._interface.logit_count), np.nan, np.float32)
+    )
+    with model.new_sequence() as sequence, suppress(NotFiniteError):
+        if cuts[0]:
+            sequence.extend(ids[: cuts[0]])
+        for start, end in pairwise(cuts):
+            found[start:end] = sequence._run(ids[start:end], end - start, greedy).reshape(end - start, -1)
+    return found[cuts[0] :]
+
+
 def compare_phases(model: Model, ids: list[int], expected: np.ndarray) -> dict[str, Comparison]:
     """Each way of feeding the tokens. Decoding covers only the last few."""
-    count, decoded = len(ids), min(DECODED_TOKENS, (len(ids) + 1) // 2)
-    chunk_ends = takewhile(lambda end: end < count, accumulate(cycle(_CHUNK_LENGTHS)))
+    count = len(ids)
     cuts = {
         "prefill": [0, count],
-        "chunked prefill": [0, *chunk_ends, count],
-        "decode": range(count - decoded, count + 1),
+        "chunked prefill": _cuts(0, count, _CHUNK_LENGTHS),
+        "decode": _cuts(count - min(DECODED_TOKENS, (count + 1) // 2), count, (1,)),
     }
-    phases = {}
-    for phase, ends in cuts.items():
-        with model.new_sequence() as sequence:
-            if ends[0]:
-                sequence.extend(ids[: ends[0]])
-            runs = [sequence.extend(ids[start:end], all_logits=True) for start, end in pairwise(ends)]
-        phases[phase] = compare(np.concatenate(runs), expected[ends[0] :])
-    return phases
+    return {phase: compare(_feed(model, ids, each), expected[each[0] :]) for phase, each in cuts.items()}
+
+
+def check_greedy_tokens(model: Model, ids: list[int]) -> Check:
+    """Greedy decoding takes its tokens from the device, and never sees the logits that are compared."""
+    ids = ids[:DECODED_TOKENS]
+    cuts = _cuts(0, len(ids), _GREEDY_LENGTHS)
+    logits, tokens = _feed(model, ids, cuts), _feed(model, ids, cuts, greedy=True)
+    right = int((np.take_along_axis(logits, tokens, -1)[:, 0] == logits.max(-1)).sum())
+    return Check(f"{right}/{len(ids)} have the largest logit", right == len(ids))
 
 
 def rounds_activations(manifest: Manifest) -> bool:
@@ -73,7 +121,7 @@ def rounds_activations(manifest: Manifest) -> bool:
 
 
 def judge(phases: dict[str, Comparison], manifest: Manifest, logit_bound: float = LOGIT_BOUND) -> Verdict:
-    kv_dtype = manifest.options["kv_dtype"]
+    kv_dtype = manifest.kv_dtype
     if kv_dtype == "f32" and not rounds_activations(manifest):
         worst = np.max([(each.largest_error, each.largest_regret) for each in phases.values()])
         return Verdict(phases, f"every logit within {logit_bound:.2g}", bool(worst <= logit_bound))

@@ -8,9 +8,10 @@ import numpy as np
 
 from kvpass.artifact.manifest import WEIGHTS_FILE
 from kvpass.errors import KVPassError
+from kvpass.runtime.answer import Answer
 from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence, common_length
-from kvpass.runtime.tokenizer import Tokenizer
+from kvpass.runtime.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from kvpass.runtime.model import Model
@@ -59,9 +60,11 @@ class PromptLookup:
 class DraftModel:
     """A smaller model, which is given tokens of its own vocabulary."""
 
-    def __init__(self, sequence: Sequence, sampler: Sampler, logit_count: int, step_cost: float) -> None:
+    def __init__(self, sequence: Sequence, answer: Answer | None, logit_count: int, step_cost: float) -> None:
+        """It chooses as `answer` will, or without one greedily."""
         self.step_cost = step_cost
-        self._sequence, self._sampler, self._logit_count = sequence, sampler, logit_count
+        self._sequence, self._answer, self._logit_count = sequence, answer, logit_count
+        self._sampler = answer.sampler if answer else Sampler()
         self._interface = sequence._model._interface
         self._start = 0  # its context may be shorter than the text
 
@@ -81,6 +84,8 @@ class DraftModel:
                 return
             logits = np.full(self._logit_count, -np.inf, np.float32)
             logits[:shared] = self._sequence.extend(pending)[:shared]
+            if self._answer:
+                logits = self._answer.scores(logits, [guess.token for guess in draft])
             token, clarity = self._sampler.foresee(logits, ahead)
             draft, pending = [*draft, Guess(token, _LEAST_CHANCE + (1 - _LEAST_CHANCE) * clarity)], [token]
             yield draft
@@ -122,11 +127,11 @@ def needs_translation(draft: "Model", target: "Model") -> bool:
     return False
 
 
-def model_drafter(sequence: Sequence, target: "Model", sampler: Sampler) -> Drafter:
+def model_drafter(sequence: Sequence, target: "Model", answer: Answer) -> Drafter:
     """Drafts in `sequence`, which is the draft model's."""
     draft = sequence._model
     cost = relative_cost(draft, target)
     if not needs_translation(draft, target):
-        return DraftModel(sequence, sampler, target._interface.logit_count, cost)
-    greedy = DraftModel(sequence, Sampler(), draft._interface.logit_count, cost)
+        return DraftModel(sequence, answer, target._interface.logit_count, cost)
+    greedy = DraftModel(sequence, None, draft._interface.logit_count, cost)
     return TranslatedDraft(greedy, draft._tokenizer, target._tokenizer)

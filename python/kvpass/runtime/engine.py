@@ -3,9 +3,12 @@
 import ctypes
 import math
 import re
-from collections.abc import Sequence
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.integrity import check_files, export_command, way_to_a_module
 from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Manifest
-from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
+from kvpass.artifact.vision import ENCODER, VISION_FILE, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.gpus import open_gpus, try_allocating
@@ -21,6 +24,27 @@ from kvpass.runtime.workers import Workers, wake_politely
 
 _LISTS = 5  # that `forward` takes
 _F32, _I64 = np.dtype(np.float32), np.dtype(np.int64)
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def _contained(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Keeps IREE's objects out of tracebacks. A buffer that is freed after its device crashes the process."""
+
+    @wraps(method)
+    def contained(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        callers_own = sys.exception()
+        try:
+            return method(*arguments, **keywords)
+        except BaseException as error:
+            link: BaseException | None = error
+            while link is not None and link is not callers_own:
+                traceback.clear_frames(link.__traceback__)
+                link = link.__context__
+            raise
+
+    return contained
 
 
 def _check_host(folder: Path, manifest: Manifest, uris: Sequence[str]) -> None:
@@ -52,6 +76,12 @@ def _variants(values: Sequence[Any]) -> Any:
     return variants
 
 
+class _ModuleFiles(NamedTuple):
+    name: str
+    code: bytes
+    weights: Any  # IREE's index, which has mapped their file
+
+
 class _StepArguments:
     """Lists of one number each, written in place.
 
@@ -69,9 +99,21 @@ class _StepArguments:
 
 
 class Engine:
+    """It reads or maps its files at once, so nothing that happens to the folder later matters."""
+
+    @_contained
     def __init__(self, folder: Path, manifest: Manifest, threads: int | None, uris: Sequence[str]) -> None:
-        check_files(folder, manifest, [WEIGHTS_FILE, MODULE_FILE])
+        # In the order in which they must be freed, also if the engine is dropped half made.
+        self._step: _StepArguments | None = None
+        self._tower: Any = None
+        self._forward: Any = None
+        self._context: Any = None
+        self._module: Any = None
+        self._devices: list[Any] = []
+        tower_files = [VISION_MODULE_FILE, VISION_WEIGHTS_FILE] if VISION_FILE in manifest.files else []
+        check_files(folder, manifest, [WEIGHTS_FILE, MODULE_FILE, *tower_files])
         self._folder, self._manifest, self._is_gpu = folder, manifest, manifest.target.name != "cpu"
+        self._tower_files = self._open(*tower_files) if tower_files else None  # loaded with the first image
         if self._is_gpu:
             workers, self._devices = None, open_gpus(manifest.target.name, manifest.interface.devices, uris)
             try:
@@ -82,29 +124,31 @@ class Engine:
             _check_host(folder, manifest, uris)
             workers = Workers(manifest.interface.devices, threads)
             self._devices = workers.devices
-        self._module, self._context = self._load(MODULE_FILE, WEIGHTS_FILE, self._devices)
-        self._tower: tuple[Any, Any] | None = None  # loaded with the first image
+        self._module, self._context = self._load(self._open(MODULE_FILE, WEIGHTS_FILE), self._devices)
         if workers:
             workers.pin()
         self._forward = self._module.lookup_function("forward")
         self._logit_count, self._width = manifest.interface.logit_count, manifest.interface.embedding_width
         self._step = None if self._is_gpu else _StepArguments(self._upload_lists([[0]] * _LISTS))
 
+    @_contained
     def cache_bytes(self) -> list[int]:
         results = self._call(self._module.lookup_function("cache_bytes"))
         return [results.get_variant(device) for device in range(len(results))]
 
+    @_contained
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
         return self._download(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
 
+    @_contained
     def choose(self, *lists: Sequence[int]) -> np.ndarray:
-        """As `forward`, but gives each row's greedy token, or -1 if it is not numbers."""
+        """As `forward`, but gives each row's greedy token, or -1 if its logits are not numbers."""
         if not self._is_gpu:
             logits = self._map(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
             tokens = logits.argmax(-1)
             for row in range(len(tokens)):
-                if math.isnan(logits.item(row, 0)):
+                if not math.isfinite(logits.item(row, tokens.item(row))):  # argmax stops at a NaN
                     tokens[row] = -1
             return tokens
         if len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
@@ -115,15 +159,16 @@ class Engine:
             self._call(self._module.lookup_function("greedy_tokens"), view), [len(lists[-1])], _I64
         )
 
+    @_contained
     def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:
         """Runs the vision tower, on the first device."""
-        module, context = self._tower = self._tower or self._load(
-            VISION_MODULE_FILE, VISION_WEIGHTS_FILE, self._devices[:1]
-        )
+        assert self._tower_files
+        module, context = self._tower = self._tower or self._load(self._tower_files, self._devices[:1])
         view = self._upload(np.ascontiguousarray(pixels[None], np.float32), rt.HalElementType.FLOAT_32)
         results = self._call(module.lookup_function(ENCODER), view, context=context)
         return self._download(results, [tokens, self._width], _F32)
 
+    @_contained
     def read_cache(self, number: int, slot: int, device: int, elements: int, dtype: np.dtype) -> np.ndarray:
         return self._download(
             self._call(self._module.lookup_function("read_cache"), number, slot),
@@ -132,6 +177,7 @@ class Engine:
             device=device,
         )
 
+    @_contained
     def write_cache(self, number: int, slot: int, device: int, elements: np.ndarray) -> None:
         buffer = self._upload(elements.view(np.uint8), None, device)
         self._call(self._module.lookup_function("write_cache"), number, slot, buffer)
@@ -147,23 +193,28 @@ class Engine:
             )
         return self._call(function, *views)
 
-    def _load(self, module_file: str, weights_file: str, devices: list[Any]) -> tuple[Any, Any]:
-        """The module, and the context that runs it."""
-        instance, weights = rt.VmInstance(), rt.ParameterIndex()
+    def _open(self, module_file: str, weights_file: str) -> _ModuleFiles:
+        weights = rt.ParameterIndex()
         try:
             weights.load(str(self._folder / weights_file))
         except (RuntimeError, ValueError, IndexError, OSError) as error:
             way_out = f"; export the model again: {export_command(self._folder, self._manifest)}"
             raise self._failure(f"IREE cannot load {self._folder / weights_file}", error, way_out) from error
+        return _ModuleFiles(module_file, (self._folder / module_file).read_bytes(), weights)
+
+    def _load(self, files: _ModuleFiles, devices: list[Any]) -> tuple[Any, Any]:
+        """The module, and the context that runs it."""
+        instance = rt.VmInstance()
         try:
-            module = rt.VmModule.copy_buffer(instance, (self._folder / module_file).read_bytes())
-            parameters = rt.create_io_parameters_module(instance, weights.create_provider(PARAMETER_SCOPE))
+            module = rt.VmModule.copy_buffer(instance, files.code)
+            provider = files.weights.create_provider(PARAMETER_SCOPE)
+            parameters = rt.create_io_parameters_module(instance, provider)
             hal = rt.create_hal_module(instance, devices=devices)
             return module, rt.VmContext(instance, [parameters, hal, module])
         except (RuntimeError, ValueError, IndexError, OSError) as error:
             built_by = self._manifest.tool_versions.get("iree-base-compiler")
             raise self._failure(
-                f"IREE cannot load {self._folder / module_file}, which IREE {built_by} compiled",
+                f"IREE cannot load {self._folder / files.name}, which IREE {built_by} compiled",
                 error,
                 f"\nTo get one for this release, {way_to_a_module(self._folder, self._manifest)}",
             ) from error
@@ -240,6 +291,7 @@ class Engine:
     def close(self) -> None:
         """In this order: workers that outlive their buffers can crash the process."""
         del self._step, self._tower, self._forward, self._context, self._module, self._devices
+        del self._tower_files
 
     def abandon(self) -> None:
         """For a forked process, where freeing the devices would wait for workers that are not there."""

@@ -7,21 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from kvpass.runtime.batch import chunk_tokens
+from kvpass.errors import KVPassError
+from kvpass.runtime.answer import Answer, Token
+from kvpass.runtime.batch import NotFiniteError, chunk_tokens
 from kvpass.runtime.drafters import Drafter, PromptLookup, model_drafter
 from kvpass.runtime.prompt_cache import read_through_cache
-from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.speculation import Speculation
 
 if TYPE_CHECKING:
     from kvpass.runtime.model import Model
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    text: str  # empty while a character is incomplete, for special tokens, and without a tokenizer
 
 
 @dataclass
@@ -33,14 +28,13 @@ class Tally:
 def continue_sequence(
     sequence: Sequence,
     pending: list[int],
-    sampler: Sampler,
-    max_tokens: int,
+    answer: Answer,
     drafter: Drafter | None = None,
     tally: Tally | None = None,
 ) -> Iterator[Token]:
     """Appends `pending`, and yields what follows. The last token yielded may not have been appended.
 
-    Every token is the sampler's choice from the model's own logits. A draft only has those logits computed
+    Every token is the answer's choice from the model's own logits. A draft only has those logits computed
     early, for as long as it foresaw the choices.
     """
     model, tally = sequence._model, tally or Tally()
@@ -48,49 +42,52 @@ def continue_sequence(
     speculation = drafter and Speculation(
         drafter, lambda token: token < vocab_size and token not in end_tokens
     )
-    decode = model._tokenizer.stream(sequence._tokens + pending)
-    while max_tokens > 0:
-        draft = []
-        if speculation:
-            tokens = sequence._tokens + pending
-            most = min(max_tokens - 1, model.context - len(tokens), chunk_tokens(model._interface) - 1)
-            draft = speculation.propose(tokens, most)
-        chosen = []
-        rows = sequence._run(model._token_ids(pending + draft), len(draft) + 1, sampler.is_greedy)
+    while not answer.finish:
+        draft: list[int] = []
+        try:
+            if speculation:
+                tokens = sequence._tokens + pending
+                most = min(
+                    answer.tokens_left, model.context + 1 - len(tokens), chunk_tokens(model._interface)
+                )
+                draft = speculation.propose(tokens, most - 1)
+            rows = sequence._run(model._token_ids(pending + draft), len(draft) + 1, not answer.needs_logits)
+        except KVPassError as error:
+            if speculation and isinstance(error, NotFiniteError):
+                speculation = None  # the fault may be the draft model's, or a wrong guess's
+                continue
+            yield from answer.end("error")
+            raise
+        ready, accepted = [], 0
         for row, guess in zip(rows, [*draft, None], strict=True):
-            chosen.append(int(row) if sampler.is_greedy else sampler.choose(row))
-            if chosen[-1] != guess:
+            ready += answer.add(token := answer.choose(row))
+            if token != guess or answer.finish:
                 break
+            accepted += 1
         if speculation:
-            accepted = len(chosen) - 1
             sequence.drop(len(draft) - accepted)
             speculation.learn(accepted)
             tally.drafted += len(draft)
             tally.accepted += accepted
-        for token in chosen:
-            if token in end_tokens:
-                return
-            yield Token(token, decode(token))
-        pending, max_tokens = chosen[-1:], max_tokens - len(chosen)
+        yield from ready
+        pending = [token]
 
 
 def generate_tokens(
     model: "Model",
-    prompt: list[int],
-    sampler: Sampler,
-    max_tokens: int,
+    answer: Answer,
     draft: "Model | None",
     prompt_lookup: bool,
     prompt_cache: Path | None,
     tally: Tally,
 ) -> Generator[Token, None, None]:
     with ExitStack() as stack:
-        sequence = stack.enter_context(model.new_sequence())
+        sequence, prompt = stack.enter_context(model.new_sequence()), answer.prompt
         drafter: Drafter | None = PromptLookup() if prompt_lookup else None
         if draft is not None:
-            drafter = model_drafter(stack.enter_context(draft.new_sequence()), model, sampler)
+            drafter = model_drafter(stack.enter_context(draft.new_sequence()), model, answer)
         pending = prompt if prompt_cache is None else read_through_cache(sequence, prompt, prompt_cache)
-        yield from continue_sequence(sequence, pending, sampler, max_tokens, drafter, tally)
+        yield from continue_sequence(sequence, pending, answer, drafter, tally)
 
 
 class Generation:

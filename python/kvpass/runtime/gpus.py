@@ -69,8 +69,8 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
 
 def try_allocating(devices: Sequence[Any], manifest: Manifest) -> None:
     """If a load runs out of memory, IREE frees what its queued copies still use, and the driver crashes."""
-    element = manifest.cache_element_bytes * manifest.interface.max_sequences
-    needs = [(devices[each.device], each.elements * element) for each in manifest.caches]
+    slots = manifest.interface.max_sequences
+    needs = [(devices[each.device], each.byte_size * slots) for each in manifest.caches]
     if all(each is devices[0] for each in devices):  # otherwise their shares of the weights are not known
         needs.append((devices[0], manifest.files[WEIGHTS_FILE]))
     memory, usage = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)

@@ -13,7 +13,7 @@ from threading import Barrier
 
 import numpy as np
 
-from kvpass.artifact.host import host_cores
+from kvpass.artifact.host import default_threads, host_cores
 
 _BYTES = 2**30  # beyond any cache
 _OPERATIONS = 2**33
@@ -32,7 +32,7 @@ class Machine:
     def __init__(self, arch: str, threads: int | None) -> None:
         self._probes = ctypes.CDLL(str(_library(arch)))
         self._cores = host_cores()
-        self._threads = threads or len(self._cores)
+        self._threads = threads or default_threads()
 
     def bandwidth(self) -> float:
         """Bytes a second, read in the way that suits this CPU best."""

@@ -5,39 +5,47 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from kvpass.errors import KVPassError
+from kvpass.runtime.answer import Answer, Token
+from kvpass.runtime.batch import NotFiniteError
 from kvpass.runtime.model import Model
-from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
 
 
 @dataclass
 class Job:
-    prompt: list[int]
-    sampler: Sampler
-    max_tokens: int
-    tokens: list[int] = field(default_factory=list)
-    finish: str | None = None  # why it ended: "end", "length" or "context"
+    answer: Answer
+    tokens: list[Token] = field(default_factory=list)
+    error: str | None = None
 
-    def text(self, model: Model) -> str:
-        return "".join(map(model._tokenizer.stream(self.prompt), self.tokens))
+    def fail(self, error: KVPassError) -> None:
+        self.error = str(error)
+        self.tokens += self.answer.end("error")
 
 
-def _advance(job: Job, token: int, model: Model) -> None:
-    if token in model._manifest.text.end_tokens:
-        job.finish = "end"
+def _step(model: Model, running: dict[Sequence, Job]) -> None:
+    runs = [(sequence, job.answer.ids[-1:] or job.answer.prompt, 1) for sequence, job in running.items()]
+    try:
+        rows = model._append(runs, not any(job.answer.needs_logits for job in running.values()))
+    except NotFiniteError as error:  # the call changed nothing, so the others take the next step without them
+        for sequence, job in running.items():
+            if sequence._slot in error.slots:
+                job.fail(error)
         return
-    job.tokens += model._token_ids([token])
-    if len(job.tokens) == job.max_tokens:
-        job.finish = "length"
-    elif len(job.prompt) + len(job.tokens) > model.context:
-        job.finish = "context"
+    for job, row in zip(running.values(), rows, strict=True):
+        answer = job.answer
+        job.tokens += answer.add(token := answer.choose(row))
+        if answer.finish:
+            continue
+        if token >= model._interface.vocab_size:
+            job.fail(KVPassError(f"the model chose the token {token}, for which it has no embedding"))
+        elif len(answer.prompt) + len(answer.ids) > model.context:
+            job.tokens += answer.end("context")
 
 
 def run_jobs(model: Model, jobs: list[Job]) -> Iterator[Job]:
     """Yields the jobs in their order, each once it is finished. New prompts share a call with the others."""
-    for job in jobs:
-        job.finish = None if job.max_tokens else "length"
-    waiting, unreported = deque(job for job in jobs if not job.finish), deque(jobs)
+    waiting, unreported = deque(job for job in jobs if not job.answer.finish), deque(jobs)
     with ExitStack() as stack:
         free = [stack.enter_context(model.new_sequence()) for _ in range(model._interface.max_sequences)]
         running: dict[Sequence, Job] = {}
@@ -47,14 +55,9 @@ def run_jobs(model: Model, jobs: list[Job]) -> Iterator[Job]:
                 sequence.truncate(0)
                 running[sequence] = waiting.popleft()
             if running:
-                runs = [(sequence, job.tokens[-1:] or job.prompt, 1) for sequence, job in running.items()]
-                greedy = all(job.sampler.is_greedy for job in running.values())
-                for (sequence, job), row in zip(
-                    list(running.items()), model._append(runs, greedy), strict=True
-                ):
-                    _advance(job, int(row) if greedy else job.sampler.choose(row), model)
-                    if job.finish:
-                        del running[sequence]
-                        free.append(sequence)
-            while unreported and unreported[0].finish:
+                _step(model, running)
+            for sequence in [each for each, job in running.items() if job.answer.finish]:
+                del running[sequence]
+                free.append(sequence)
+            while unreported and unreported[0].answer.finish:
                 yield unreported.popleft()

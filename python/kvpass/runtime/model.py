@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
@@ -13,19 +13,20 @@ from typing import Any, Self
 import numpy as np
 
 from kvpass.artifact.manifest import read_manifest, reading
+from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
-from kvpass.runtime.arguments import token_ids, whole_number
-from kvpass.runtime.batch import Batch, chunk_tokens
+from kvpass.runtime.answer import DEFAULT_MAX_TOKENS, Answer, Decoding
+from kvpass.runtime.arguments import token_ids
+from kvpass.runtime.batch import Batch, NotFiniteError, chunk_tokens
 from kvpass.runtime.cache_file import restore_cache
 from kvpass.runtime.cache_store import CacheStore
 from kvpass.runtime.engine import Engine
 from kvpass.runtime.generation import Generation, Tally, generate_tokens
-from kvpass.runtime.images import ImagePrompts
-from kvpass.runtime.sampling import Sampler
 from kvpass.runtime.sequence import Sequence
 from kvpass.runtime.sink_sequence import SinkSequence
-from kvpass.runtime.tokenizer import Tokenizer
+from kvpass.runtime.text.images import ImagePrompts
+from kvpass.runtime.text.tokenizer import Tokenizer
 
 # Far above any real text, but tokenizing a gigabyte only to refuse it would take minutes.
 _MOST_CHARACTERS_PER_TOKEN = 256
@@ -48,10 +49,12 @@ class Model:
     ) -> None:
         self._folder, self._threads, self._uris = folder, threads, uris
         with reading(folder) as self._manifest, ThreadPoolExecutor(1) as beside:
+            self._files = SmallFiles(folder, self._manifest)
             if expects_text:  # while the weights are checked; a fault is met again at the first use
                 beside.submit(lambda: self._tokenizer.render_chat([{"role": "user", "content": ""}]))
             self._engine = Engine(folder, self._manifest, threads, uris)
         self._interface = self._manifest.interface
+        self._shortest_window = min(filter(None, self._manifest.work.windows), default=self.context)
         self._lock, self._process = threading.RLock(), os.getpid()
         self._close_engine = weakref.finalize(self, _close, self._engine, self._lock, self._process)
         # Weak, so that a sequence which nobody can use any more frees its slot.
@@ -96,17 +99,25 @@ class Model:
         listed, ids = list(sequences), self._token_ids(next_ids)
         if len(listed) != len(ids) or len(set(map(id, listed))) != len(listed):
             raise KVPassError("step needs one token for each sequence, and no sequence twice")
-        return self._append([(sequence, [token], 1) for sequence, token in zip(listed, ids, strict=True)])
+        try:
+            return self._append([(sequence, [token], 1) for sequence, token in zip(listed, ids, strict=True)])
+        except NotFiniteError as error:
+            places = [f"sequences[{at}]" for at, each in enumerate(listed) if each._slot in error.slots]
+            raise NotFiniteError(error.slots, f"of {' and '.join(places)}, the") from None
 
     def generate(
         self,
         prompt: str | Iterable[int],
         *,
-        max_tokens: int = 256,
-        temperature: float = 0.0,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        temperature: float | None = None,
         top_k: int | None = None,
-        top_p: float = 1.0,
+        top_p: float | None = None,
         seed: int | None = None,
+        repetition_penalty: float | None = None,
+        no_repeat_ngram_size: int | None = None,
+        min_new_tokens: int | None = None,
+        generation_config: Mapping[str, Any] | str | None = None,
         raw: bool = False,
         draft: "Model | str | os.PathLike[str] | None" = None,
         prompt_lookup: bool = False,
@@ -116,25 +127,36 @@ class Model:
         """Yields tokens until an end token, which is not yielded, or `max_tokens`.
 
         Text goes through the model's chat template, if it has one, unless `raw`. Token ids go in as they are.
+        Penalties that are not given are the checkpoint's; `generation_config` overrides any of its settings.
         A `draft`, which is a loaded model or an artifact's folder, and `prompt_lookup` change only the speed.
         So does `prompt_cache`, a file that keeps the prompt's cache for later prompts that start alike.
         An `image` is a path or a PIL image, or a list of those.
         """
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        max_tokens = whole_number(max_tokens, "--max-tokens", 0)
+        decoding = Decoding(
+            max_tokens,
+            temperature,
+            top_k,
+            top_p,
+            seed,
+            generation_config,
+            repetition_penalty=repetition_penalty,
+            no_repeat_ngram_size=no_repeat_ngram_size,
+            min_new_tokens=min_new_tokens,
+        )
         images = list(image) if isinstance(image, list | tuple) else [] if image is None else [image]
         if images and (draft is not None or prompt_lookup or prompt_cache is not None):
             raise KVPassError(
                 "--draft, --prompt-lookup and --prompt-cache go by token ids, so they take no --image"
             )
         ids = self._image_prompt_ids(prompt, images, raw) if images else self._prompt_ids(prompt, raw)
+        answer = self._new_answer(ids, decoding, is_chat=isinstance(prompt, str) and not raw)
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
         if draft is not None and not isinstance(draft, Model):
             draft = self._load_beside(file_path(draft, "--draft"))
-        file = None if prompt_cache is None else file_path(prompt_cache, "--prompt-cache")
+        file = None if prompt_cache is None else file_path(prompt_cache, "--prompt-cache").absolute()
         tally = Tally()
-        tokens = generate_tokens(self, ids, sampler, max_tokens, draft, prompt_lookup, file, tally)
+        tokens = generate_tokens(self, answer, draft, prompt_lookup, file, tally)
         return Generation(tokens, tally)
 
     def close(self) -> None:
@@ -148,11 +170,11 @@ class Model:
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._folder, self._manifest)
+        return Tokenizer(self._files, self._manifest.text)
 
     @cached_property
     def _images(self) -> ImagePrompts:
-        return ImagePrompts(self._folder, self._manifest, self._engine)
+        return ImagePrompts(self._files, self._tokenizer, self._engine)
 
     @property
     def _way_to_more_room(self) -> str:
@@ -195,6 +217,12 @@ class Model:
             if self._slots.get(sequence._slot) is sequence:
                 del self._slots[sequence._slot]
 
+    def _new_answer(self, prompt: list[int], decoding: Decoding, *, is_chat: bool) -> Answer:
+        return Answer(prompt, decoding, self._tokenizer, self._interface.logit_count, is_chat=is_chat)
+
+    def _new_batch(self) -> Batch:
+        return Batch(self._shortest_window)
+
     def _token_ids(self, ids: Iterable[int]) -> list[int]:
         return token_ids(ids, self._interface.vocab_size)
 
@@ -227,16 +255,25 @@ class Model:
     def _append(self, runs: list[tuple[Sequence, list[int], int]], greedy: bool = False) -> np.ndarray:
         """Runs (sequence, new tokens, how many of their last logits are wanted) as one flat batch.
 
-        Lengths change only if all of it succeeds.
+        Nothing changes unless all of it succeeds.
         """
         with self._own_lock():  # as `_using` does, whose generator would be felt in a small model's step
             self._check_open([sequence for sequence, _, _ in runs])
             for sequence, new, _ in runs:
                 sequence._check_room(len(new))
-            batch = Batch()
-            for sequence, new, wanted in runs:
-                sequence._join(batch, new, wanted)
-            logits = self._run(batch, greedy)
+            batch, rollbacks = self._new_batch(), [each._rollback_for(len(new)) for each, new, _ in runs]
+            try:
+                for sequence, new, wanted in runs:
+                    sequence._join(batch, new, wanted)
+                logits = self._run(batch, greedy)
+            except BaseException as error:
+                # After an overflow, any of them may have one that the failed chunk's checks did not see.
+                for (sequence, _, _), roll_back in zip(runs, rollbacks, strict=True):
+                    if roll_back:
+                        roll_back()
+                    elif isinstance(error, NotFiniteError):
+                        sequence._scrub()
+                raise
             for sequence, new, _ in runs:
                 sequence._commit(new)
             return logits

@@ -22,19 +22,28 @@ def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
 class Sampler:
     """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy.
 
+    Without a temperature, it is greedy unless top-k or top-p asks for a choice among several tokens.
+
     A sample is the winner of a race: each token's weight over its own exponential noise. A draft model can
     run the same race ahead of time, and mostly finds the same winner, without having any say in it.
     """
 
     def __init__(
-        self, temperature: float = 0.0, top_k: int | None = None, top_p: float = 1.0, seed: int | None = None
+        self,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
     ) -> None:
-        if not isinstance(temperature, _NUMBER) or not 0 <= temperature <= sys.float_info.max:
-            raise KVPassError(f"--temperature must be 0 or more, not {temperature!r:.40}")
+        top_p = 1.0 if top_p is None else top_p
         if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
             raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r:.40}")
-        self._temperature, self._top_p = float(temperature), float(top_p)
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
+        if temperature is None:
+            temperature = 1.0 if self._top_k or top_p < 1 else 0.0
+        if not isinstance(temperature, _NUMBER) or not 0 <= temperature <= sys.float_info.max:
+            raise KVPassError(f"--temperature must be 0 or more, not {temperature!r:.40}")
+        self._temperature, self._top_p = float(temperature), float(top_p)
         self._seed = None if seed is None else whole_number(seed, "--seed", 0)
         self._noises: deque[np.ndarray] = deque()  # for the next choices, in order
 

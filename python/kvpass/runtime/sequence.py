@@ -1,7 +1,7 @@
 """One sequence's place in the module's cache."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -97,6 +97,22 @@ class Sequence:
         interface = self._model._interface
         if 0 < interface.ring < end:
             self._floor = max(self._floor, end - interface.ring_slack - 1)
+
+    def _held_in(self, layer: int) -> range:
+        """The indices whose keys and values the layer still has."""
+        window = self._model._store.ring_window(layer)
+        return range(min(max(self._floor + 1 - window, 0), self._stored) if window else 0, self._stored)
+
+    def _rollback_for(self, count: int) -> Callable[[], None] | None:
+        """What undoes a failed call of `count` tokens, where leaving the length as it was is not enough."""
+        return None
+
+    def _scrub(self) -> None:
+        """After an overflow. Kernels read ring rows beside the window too, and a weight of 0 keeps a NaN."""
+        store = self._model._store
+        for layer in filter(store.ring_window, store.layers):
+            held = self._held_in(layer)
+            store.write(self._slot, layer, held.start, store.read(self._slot, layer, held))
 
     def _commit(self, new: list[int]) -> None:
         self._tokens += new

@@ -4,6 +4,7 @@ Attention sees only the distances between positions. So the latest tokens keep t
 down the cache bit for bit; the first few, which depend on nothing else, are run again just before them.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,6 +32,7 @@ class SinkSequence(Sequence):
                 "--sink-tokens needs positions that can be shifted, as RoPE's can, and this model's cannot"
             )
         self._block = max(int((model.context - self._sinks) * _EVICTED_SHARE), 1)
+        self._is_in_call = False  # which has its rollback already
 
     def truncate(self, keep: int) -> None:
         with self._model._using(self):
@@ -50,11 +52,36 @@ class SinkSequence(Sequence):
         """In pieces that end where the cache is full, so that evictions do not depend on the calls."""
         results = []
         with self._model._using(self):
-            while new:
-                room = self._model.context - len(self._tokens) or self._block
-                piece, new = new[:room], new[room:]
-                results.append(super()._run(piece, min(max(wanted - len(new), 0), len(piece)), greedy))
+            roll_back, self._is_in_call = self._rollback_for(len(new)), True
+            try:
+                while new:
+                    room = self._model.context - len(self._tokens) or self._block
+                    piece, new = new[:room], new[room:]
+                    results.append(super()._run(piece, min(max(wanted - len(new), 0), len(piece)), greedy))
+            except BaseException:
+                if roll_back:
+                    roll_back()
+                raise
+            finally:
+                self._is_in_call = False
         return np.concatenate(results)
+
+    def _rollback_for(self, count: int) -> Callable[[], None] | None:
+        """What has been evicted cannot be run again, so a call that overwrites rows first copies them."""
+        evicts = len(self._tokens) + count > self._model.context
+        turns_ring = self._evicted and self._model._interface.ring and count > 1
+        if self._is_in_call or not (evicts or turns_ring):
+            return None
+        state = list(self._tokens), self._floor, self._evicted, self._shift
+        stored, snapshot = self._stored, self._model._store.snapshot(self._slot)
+
+        def roll_back() -> None:
+            self._stored = 0  # so that the tokens held are run again if this ends early
+            self._tokens, self._floor, self._evicted, self._shift = state
+            self._model._store.put_back(self._slot, snapshot)
+            self._stored = stored
+
+        return roll_back
 
     def _check_room(self, count: int) -> None:
         """There always is room."""
@@ -83,7 +110,7 @@ class SinkSequence(Sequence):
             else:
                 store.write(slot, layer, sinks, store.read(slot, layer, latest))
         if sinks:
-            batch = Batch()
+            batch = model._new_batch()
             batch.add(self._tokens[:sinks], slot, 0, self._shift, 0)
             model._run(batch)
         for layer, states in rings.items():

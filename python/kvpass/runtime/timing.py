@@ -15,14 +15,13 @@ _DECODED_TOKENS = 32
 class Timing:
     tokens: int  # in the prompt, or held before the decoding
     rates: list[float]  # tokens a second, in each round
-    work: float  # for a token: operations in a prefill, and bytes read in decoding; 0 if not known
+    work: float  # for a token: operations in a prefill, and bytes read in decoding
 
 
 def step_bytes(manifest: Manifest, depth: int) -> int:
     """Of weights and cache that a decode step reads, on all devices together."""
-    element = manifest.cache_element_bytes
     rows = ((each, min(depth, each.ring_window or depth) / each.token_parts) for each in manifest.caches)
-    cache = sum(each.elements / each.capacity * held * element for each, held in rows)
+    cache = sum(each.byte_size / each.capacity * held for each, held in rows)
     return round(cache) + (manifest.interface.step_weight_bytes or manifest.files[WEIGHTS_FILE])
 
 

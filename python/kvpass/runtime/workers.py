@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from kvpass.artifact.host import host_cores
+from kvpass.artifact.host import default_threads, host_cores
 from kvpass.artifact.iree_runtime import rt
 from kvpass.runtime.arguments import whole_number
 
@@ -26,12 +26,10 @@ class Workers:
     """Each device has a driver of its own, because the devices of one driver share its workers."""
 
     def __init__(self, devices: int, threads: int | None) -> None:
-        self._cores, most = host_cores(), devices * MAX_THREADS_PER_DEVICE
-        total = (
-            min(len(self._cores), most) if threads is None else whole_number(threads, "--threads", 1, most)
-        )
+        self._cores, usable, most = host_cores(), default_threads(), devices * MAX_THREADS_PER_DEVICE
+        total = min(usable, most) if threads is None else whole_number(threads, "--threads", 1, most)
         # Devices wait for each other twice a layer, and waking takes longer than most of those waits.
-        spin = _SPIN_MICROSECONDS if 1 < devices <= total <= len(self._cores) else 0
+        spin = _SPIN_MICROSECONDS if 1 < devices <= total <= usable else 0
         self.devices: list[rt.HalDevice] = []
         with _FLAGS_LOCK:
             before = _thread_ids()
@@ -60,14 +58,16 @@ def wake_politely(call: Callable[..., object], *arguments: object) -> None:
 
     If it did, it would spin inside IREE until that worker finished waking it: a scheduler tick later.
     """
+    changed = False
     try:
-        changed = os.sched_getscheduler(0) == os.SCHED_OTHER
-        if changed:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    except (AttributeError, OSError):
-        changed = False
-    try:
+        try:
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                priority = os.sched_param(0)
+                changed = True  # first, as an interrupt may come right after any call
+                os.sched_setscheduler(0, os.SCHED_BATCH, priority)
+        except (AttributeError, OSError):
+            changed = False
         call(*arguments)
     finally:
         if changed:
-            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+            os.sched_setscheduler(0, os.SCHED_OTHER, priority)

@@ -25,7 +25,7 @@ def _describe(declaration: ir.Operation, plan: Plan) -> CacheTensor:
     shard = place_layer(layer, placement)[device]
     widths = {"keys": layer.key_width, "values": layer.value_width}
     widths = {"keys": layer.head_elements} if layer.latent else widths
-    widths = {part: stored_width(width, placement.kv_dtype) for part, width in widths.items()}
+    widths = {part: stored_width(width, plan.layer_dtypes[number]) for part, width in widths.items()}
     is_ring = tokens_kept(plan.context, layer.window) < plan.context
     tensor = CacheTensor(
         layer=number,
@@ -37,6 +37,7 @@ def _describe(declaration: ir.Operation, plan: Plan) -> CacheTensor:
         token_part=shard.token_part,
         token_parts=shard.token_parts,
         ring_window=(layer.window or 0) if is_ring else 0,
+        dtype=plan.layer_dtypes[number],
     )
     assert placement.max_sequences * tensor.elements == prod(declaration.attributes["type"].value.shape)
     return tensor

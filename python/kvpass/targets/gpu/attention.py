@@ -5,8 +5,10 @@ It reads the token's index itself and loops over the keys up to there, so the ho
 
 from collections.abc import Callable
 
+import numpy as np
 from iree.compiler.dialects import arith
 
+from kvpass.cache_types import OVERFLOWS
 from kvpass.planning.cache import stored_width
 from kvpass.targets.gpu.functions import narrow, signed_top, tanh, widen
 from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, scalar, total
@@ -67,6 +69,10 @@ class _Token:
         """What the cache holds in one column of a key or value."""
         element, value = self.given.cache_type, head(column.at_most(width - 1))
         if not self.is_int8:
+            # On the bits, as a GPU's compiler may take it that floats are finite.
+            limit = int(np.float32(OVERFLOWS[Element(element).name.lower()]).view(np.int32))
+            bits = value.bits_as("i32")
+            value = ((bits & 0x7FFFFFFF) < limit).select(bits, 0x7FC00000).bits_as("f32")
             return value if element == Element.F32 else narrow(value, element, self.group.converts_f16)
         byte = column.at_least(width) - width
         first = (column < width).select(column // PANEL, byte // 2) * PANEL

@@ -27,17 +27,19 @@ def screen(group: Workgroup) -> None:
 
 
 def greedy(group: Workgroup) -> None:
-    """The first of a row's largest logits; -1 if the row is not numbers."""
+    """The first of a row's largest logits; -1 if that is not finite, or any is a NaN."""
     count, logits = group.constants.count, group.buffer("logits")
     row = group.y * count
 
-    def keep_larger(at: Scalar, peak: Scalar, place: Scalar) -> list[Scalar]:
-        is_larger = logits[row + at] > peak
-        return [is_larger.select(logits[row + at], peak), is_larger.select(at.to_float(), place)]
+    def keep_larger(at: Scalar, peak: Scalar, place: Scalar, faults: Scalar) -> list[Scalar]:
+        logit = logits[row + at]
+        bits, is_larger = logit.bits_as("i32"), logit > peak
+        fault = ((bits & 0x7FFFFFFF) < 0x7F800000).select(0.0, bits.equals(0xFF800000).select(0.0, 1.0))
+        return [is_larger.select(logit, peak), is_larger.select(at.to_float(), place), faults + fault]
 
-    peak, place = fold(group.thread, count, THREADS, [LOWEST, 0.0], keep_larger)
-    is_best = peak.equals(group.reduce(peak, Scalar.at_least))
-    best = group.reduce(is_best.select(place, float(count - 1)), Scalar.at_most)
-    is_number = (logits[row].bits_as("i32") & 0x7FFFFFFF) < 0x7F800001
+    peak, place, faults = fold(group.thread, count, THREADS, [LOWEST, 0.0, 0.0], keep_larger)
+    highest = group.reduce(peak, Scalar.at_least)
+    best = group.reduce(peak.equals(highest).select(place, float(count - 1)), Scalar.at_most)
+    is_finite = (group.reduce(faults) < 0.5) & (highest > LOWEST)
     with only_if(group.thread.equals(0)):
-        group.put_listed("token", group.y, is_number.select(best.to_integer(), 2**32 - 1))
+        group.put_listed("token", group.y, is_finite.select(best.to_integer(), 2**32 - 1))

@@ -1,17 +1,18 @@
 """Prompts with images. The model's own processor cuts them into tiles, so only these need transformers."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from kvpass.artifact.manifest import Manifest
+from kvpass.artifact.small_files import SmallFiles
 from kvpass.artifact.vision import read_vision_settings
 from kvpass.errors import KVPassError, one_line
 from kvpass.paths import file_path
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.engine import Engine
+from kvpass.runtime.text.control_tokens import is_marked
+from kvpass.runtime.text.tokenizer import Tokenizer
 
 
 def _open_image(image: Any) -> Any:
@@ -30,46 +31,55 @@ def _open_image(image: Any) -> Any:
         ) from error
 
 
-def _load_processor(folder: Path) -> Any:
-    try:
-        import transformers
+def _load_processor(files: SmallFiles) -> Any:
+    import transformers
 
-        return transformers.AutoProcessor.from_pretrained(
-            folder, trust_remote_code=False, local_files_only=True
-        )
-    except Exception as error:  # an import error, or whatever the processor's class raises
-        raise KVPassError(f"cannot load the image processor in {folder}: {one_line(error)}") from error
+    with files.on_disk() as folder:
+        try:
+            return transformers.AutoProcessor.from_pretrained(
+                folder, trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:  # whatever the processor's class raises
+            raise KVPassError(
+                f"cannot load the image processor in {files.folder}: {one_line(error)}"
+            ) from error
 
 
 class ImagePrompts:
-    def __init__(self, folder: Path, manifest: Manifest, engine: Engine) -> None:
-        self.settings = read_vision_settings(folder, manifest)
-        self._folder, self._engine = folder, engine
+    def __init__(self, files: SmallFiles, tokenizer: Tokenizer, engine: Engine) -> None:
+        self.settings = read_vision_settings(files)
+        self._files, self._tokenizer, self._engine = files, tokenizer, engine
         self._processor: Any = None
 
     def process(self, prompt: str, images: list[Any], raw: bool) -> tuple[list[int], np.ndarray]:
         """The prompt's token ids, and its tiles. Images go first, unless the text marks their places."""
-        from kvpass.runtime.chat_template import template_time_limit
+        from kvpass.artifact.chat_template import template_time_limit
 
         opened = [_open_image(image) for image in images]
-        self._processor = processor = self._processor or _load_processor(self._folder)
+        self._processor = processor = self._processor or _load_processor(self._files)
         mark = str(processor.image_token)
         if (marks := prompt.count(mark)) not in (0, len(opened)):
             raise KVPassError(f"the prompt has {mark} {marks} times, for {len(opened)} images")
         unplaced = 0 if marks else len(opened)
+        if not raw:
+            prompt = self._tokenizer.message("user", prompt, ids=[self.settings.image_token])["content"]
+        is_sanitised = not raw and is_marked(prompt)
         try:
-            if raw or processor.chat_template is None:
-                inputs = processor(text=mark * unplaced + prompt, images=opened, return_tensors="np")
-            else:
+            text, needs_start = mark * unplaced + prompt, True
+            if not raw and processor.chat_template is not None:
                 content = [*[{"type": "image"}] * unplaced, {"type": "text", "text": prompt}]
                 with template_time_limit():
                     text = processor.apply_chat_template(
                         [{"role": "user", "content": content}], add_generation_prompt=True
                     )
-                has_start = text.startswith(processor.tokenizer.bos_token or "\0")
-                inputs = processor(
-                    text=text, images=opened, add_special_tokens=not has_start, return_tensors="np"
-                )
+                needs_start = not text.startswith(processor.tokenizer.bos_token or "\0")
+            inputs = processor(
+                text=text,
+                images=opened,
+                add_special_tokens=needs_start and not is_sanitised,  # transformers cannot do both
+                sanitize_control_tokens=is_sanitised,
+                return_tensors="np",
+            )
         except Exception as error:  # a processor, with its template, may fail in any way
             raise KVPassError(f"the model's processor cannot take this prompt: {one_line(error)}") from error
         ids, pixels, shape = inputs["input_ids"][0].tolist(), inputs["pixel_values"], self.settings.tile_shape
@@ -77,6 +87,8 @@ class ImagePrompts:
             raise KVPassError(
                 f"the processor gives tiles that do not fill the tower's {shape[1]} x {shape[2]} pixels"
             )
+        if needs_start and is_sanitised:
+            ids = self._tokenizer.control_tokens.with_special_tokens(ids)
         return ids, pixels.reshape(-1, *shape)
 
     def embed(self, ids: list[int], tiles: np.ndarray) -> list[int]:

@@ -11,6 +11,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
@@ -83,6 +84,16 @@ def _to_json(
     )
 
 
+class _Dict:
+    """The class itself leads to others."""
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> dict[Any, Any]:
+        return dict(*arguments, **keywords)
+
+    def fromkeys(self, *arguments: Any) -> dict[Any, Any]:
+        return dict.fromkeys(*arguments)
+
+
 @lru_cache(maxsize=8)
 def _compile(template: str) -> jinja2.Template:
     """With the settings and helpers that transformers gives chat templates."""
@@ -94,9 +105,27 @@ def _compile(template: str) -> jinja2.Template:
         "raise_exception": _raise_exception,
         "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         "namespace": _Namespace,
-        "dict": lambda *arguments, **keywords: dict(*arguments, **keywords),  # the class leads to others
+        "dict": _Dict(),
     }
     return environment.from_string(template, helpers)
+
+
+@contextmanager
+def _refusing_failures() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise KVPassError(f"the chat template failed ({one_line(error)}); --raw skips it") from error
+
+
+def literal_text(template: str) -> str:
+    """All that the template could write by itself."""
+    with _refusing_failures():
+        tree = _compile(template).environment.parse(template)
+    literals = [node.data for node in tree.find_all(nodes.TemplateData)]
+    return "\0".join(
+        literals + [node.value for node in tree.find_all(nodes.Const) if isinstance(node.value, str)]
+    )
 
 
 @contextmanager
@@ -120,12 +149,10 @@ def template_time_limit() -> Iterator[None]:
 
 def render_chat(template: str, messages: list[dict[str, Any]], special_tokens: dict[str, str]) -> str:
     values = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
-    try:
+    with _refusing_failures():
         compiled = _compile(template)
         with template_time_limit():
             text = compiled.render(special_tokens | values)
         if len(text) > _MOST_ADDED_CHARACTERS + 4 * len(str(messages)):
             raise SecurityError(f"it writes {len(text):,} characters")
-    except Exception as error:  # a template is a program, and may fail in any way
-        raise KVPassError(f"the chat template failed ({one_line(error)}); --raw skips it") from error
     return text

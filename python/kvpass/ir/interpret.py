@@ -1,0 +1,123 @@
+"""Runs a module in PyTorch, an op at a time, with only one block of weights in f32 at once.
+
+Several variants go through together, and differ in what each attention op makes of its inputs. A value that
+is the same in all of them is computed once.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from iree.compiler import ir
+
+from kvpass.ir.attention import ATTENTION, Attention, decoder_function
+from kvpass.ir.evaluate import evaluate_op
+from kvpass.ir.experts import EXPERT_LINEAR
+from kvpass.ir.graph import ancestors, block_of, functions, name_of, ops_in, terminator
+from kvpass.ir.parameters import PARAMETER, key_of
+from kvpass.ir.quantised import plain
+from kvpass.ir.signature import EMBEDDER, roles
+from kvpass.ir.symbols import symbol_name
+
+# (layer, op, query, key, value, sinks) gives the op's result.
+Attend = Callable[[int, Attention, Any, Any, Any, Any], torch.Tensor]
+
+_BLOCK_ELEMENTS = 2**20  # of a weight; in f32, they stay in a CPU's cache
+
+
+def attend(attention: Attention, query: Any, key: Any, value: Any, sinks: Any) -> torch.Tensor:
+    """Causal attention within one sequence."""
+    heads, places = list(attention.head_map), torch.arange(query.shape[2])
+    scores, distance = query @ key[:, heads].mT * attention.scale, places[:, None] - places
+    if attention.soft_cap:
+        scores = (scores / attention.soft_cap).tanh() * attention.soft_cap
+    if attention.slopes:
+        scores = scores - torch.tensor(attention.slopes)[:, None, None] * distance
+    scores = scores.masked_fill((distance < 0) | (distance >= (attention.window or len(places))), -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
+    return scores.softmax(-1)[..., : len(places)] @ value[:, heads, :, : attention.value_width]
+
+
+def _project(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    # With the weight on the left, BLAS packs the few rows and not the weight.
+    columns, result = (
+        rows.reshape(-1, rows.shape[-1]).T.contiguous(),
+        torch.empty(len(weight), rows[..., 0].numel()),
+    )
+    step = max(_BLOCK_ELEMENTS // weight.shape[1], 1)
+    for block, part in zip(weight.split(step), result.split(step), strict=True):
+        torch.mm(block.float(), columns, out=part)
+    if bias is not None:
+        result += bias.float()[:, None]
+    return result.T.reshape(*rows.shape[:-1], -1)
+
+
+def _project_by_expert(rows: Any, weight: torch.Tensor, bias: Any, experts: torch.Tensor) -> torch.Tensor:
+    rows, result = rows.expand(*experts.shape, -1), torch.zeros(*experts.shape, weight.shape[1])
+    for expert in experts.unique().clamp(0, len(weight) - 1).tolist():  # a NaN chooses anything
+        if (chosen := experts == expert).any():
+            result[chosen] = _project(rows[chosen], weight[expert], None if bias is None else bias[expert])
+    return result
+
+
+def _run(op: ir.Operation, operands: list[list[Any]]) -> list[Any]:
+    """Each operand, and the result, has one value for each variant or one for all."""
+    name, count = name_of(op), max(map(len, operands), default=1)
+    if name in ("aten.linear", EXPERT_LINEAR) and len(operands[1]) == len(operands[2]) == 1:
+        rows, (weight,), (bias,), *experts = operands
+        stacked = [torch.cat(each * (count // len(each))) for each in (rows, *experts)]
+        project: Any = _project_by_expert if experts else _project
+        return list(project(stacked[0].float(), plain(weight), bias, *stacked[1:]).chunk(count))
+    if name == "aten.embedding" and count == 1:
+        (table,), (ids,) = operands[:2]
+        return [plain(table.index_select(0, ids.flatten())).float().unflatten(0, ids.shape)]
+    return [evaluate_op(op, [each[variant % len(each)] for each in operands]) for variant in range(count)]
+
+
+def _run_function(
+    function: ir.Operation,
+    arguments: dict[str | None, torch.Tensor],
+    read_parameter: Callable[[str], torch.Tensor],
+    variants: Sequence[Attend],
+) -> list[torch.Tensor]:
+    (result,), layer = terminator(function).operands, 0
+    needed = set(ancestors([result]))
+    ops = [op for op in ops_in(function) if op in needed]
+    last_users = {operand: op for op in ops for operand in op.operands}
+    given = zip(block_of(function).arguments, roles(function), strict=True)
+    values = {argument: [arguments[role]] for argument, role in given}
+    for op in ops:
+        if name_of(op) == PARAMETER:
+            found = [read_parameter(key_of(op))]
+        elif name_of(op) == ATTENTION:
+            attention = Attention.read(op)
+            inputs = [values.get(each, [None]) for each in (*list(op.operands)[:3], attention.sinks)]
+            found = [
+                variant(layer, attention, *(each[number % len(each)] for each in inputs))
+                for number, variant in enumerate(variants)
+            ]
+            layer += 1
+        else:
+            found = _run(op, [values[operand] for operand in op.operands])
+        by_result = map(list, zip(*found, strict=True)) if len(op.results) > 1 else [found]
+        values.update(zip(op.results, by_result, strict=True))
+        for operand in op.operands:
+            if last_users[operand] == op:
+                values.pop(operand, None)
+    return values[result]
+
+
+@torch.no_grad()
+def logits_of(
+    module: ir.Operation,
+    ids: list[int],
+    read_parameter: Callable[[str], torch.Tensor],
+    variants: Sequence[Attend],
+) -> list[torch.Tensor]:
+    """`[tokens, vocabulary]` for each variant, of a module on one device whose masks have been replaced."""
+    embedder = next(each for each in functions(module) if symbol_name(each) == EMBEDDER)
+    (embeddings,) = _run_function(embedder, {"tokens": torch.tensor([ids])}, read_parameter, [])
+    places = torch.arange(len(ids))
+    arguments: Any = {"embeddings": embeddings, "positions": places[None], "indices": places}
+    return [each[0] for each in _run_function(decoder_function(module), arguments, read_parameter, variants)]
