@@ -12,16 +12,12 @@ from kvpass.artifact.manifest import TextSettings
 from kvpass.errors import KVPassError
 from kvpass.runtime.text.backends import Backend
 
-_START, _END = "\U000f0000", "\U000f0001"  # transformers' own, so that its image processors read them too
+_START, _END = "\U000f0000", "\U000f0001"  # private characters, as in transformers
 _MARKER = re.compile(f"([{_START}{_END}])")
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
-def is_marked(text: str) -> bool:
-    return _MARKER.search(text) is not None
 
 
 class ControlTokens:
@@ -42,16 +38,16 @@ class ControlTokens:
         return any_of(marks).sub(f"{_START}\\g<0>{_END}", text)
 
     def encode(self, marked: str, add_special_tokens: bool) -> list[int]:
-        if not is_marked(marked):
+        if not _MARKER.search(marked):
             return self._backend.encode(marked, add_special_tokens)
         parts = [*_MARKER.split(marked), ""]
         ids = self._backend.encode(parts[0])
         for before, text, after in zip(parts[1::2], parts[2::2], parts[3::2], strict=False):
             is_typed_mark = (before, after) == (_START, _END) and text in self._ids
             ids += self._encode_mark(text) if is_typed_mark else self._encode_inside(text, plainly=False)
-        return self.with_special_tokens(ids) if add_special_tokens else ids
+        return self._with_special_tokens(ids) if add_special_tokens else ids
 
-    def with_special_tokens(self, ids: list[int]) -> list[int]:
+    def _with_special_tokens(self, ids: list[int]) -> list[int]:
         """Between those that the tokenizer puts around any text."""
         bare, whole = self._backend.encode("a"), self._backend.encode("a", True)
         start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), len(whole))

@@ -11,7 +11,6 @@ from kvpass.errors import KVPassError, one_line
 from kvpass.paths import file_path
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.engine import Engine
-from kvpass.runtime.text.control_tokens import is_marked
 from kvpass.runtime.text.tokenizer import Tokenizer
 
 
@@ -61,9 +60,9 @@ class ImagePrompts:
         if (marks := prompt.count(mark)) not in (0, len(opened)):
             raise KVPassError(f"the prompt has {mark} {marks} times, for {len(opened)} images")
         unplaced = 0 if marks else len(opened)
+        token = self.settings.image_token
         if not raw:
-            prompt = self._tokenizer.message("user", prompt, ids=[self.settings.image_token])["content"]
-        is_sanitised = not raw and is_marked(prompt)
+            prompt = self._tokenizer.message("user", prompt, ids=[token])["content"]
         try:
             text, needs_start = mark * unplaced + prompt, True
             if not raw and processor.chat_template is not None:
@@ -73,23 +72,29 @@ class ImagePrompts:
                         [{"role": "user", "content": content}], add_generation_prompt=True
                     )
                 needs_start = not text.startswith(processor.tokenizer.bos_token or "\0")
-            inputs = processor(
-                text=text,
-                images=opened,
-                add_special_tokens=needs_start and not is_sanitised,  # transformers cannot do both
-                sanitize_control_tokens=is_sanitised,
-                return_tensors="np",
-            )
+            ids = self._tokenizer.control_tokens.encode(text, needs_start)
+            # The processor sees only the images: not every one can keep typed marks as text.
+            expanded = [
+                processor(text=mark, images=[each], add_special_tokens=False, return_tensors="np")
+                for each in opened
+            ]
         except Exception as error:  # a processor, with its template, may fail in any way
             raise KVPassError(f"the model's processor cannot take this prompt: {one_line(error)}") from error
-        ids, pixels, shape = inputs["input_ids"][0].tolist(), inputs["pixel_values"], self.settings.tile_shape
-        if list(pixels.shape[-3:]) != shape or not np.all(inputs.get("pixel_attention_mask", True)):
+        if ids.count(token) != len(opened):
             raise KVPassError(
-                f"the processor gives tiles that do not fill the tower's {shape[1]} x {shape[2]} pixels"
+                f"the chat template writes {mark} {ids.count(token)} times, for {len(opened)} images"
             )
-        if needs_start and is_sanitised:
-            ids = self._tokenizer.control_tokens.with_special_tokens(ids)
-        return ids, pixels.reshape(-1, *shape)
+        shape = self.settings.tile_shape
+        for each in expanded:
+            if list(each["pixel_values"].shape[-3:]) != shape or not np.all(
+                each.get("pixel_attention_mask", True)
+            ):
+                raise KVPassError(
+                    f"the processor gives tiles that do not fill the tower's {shape[1]} x {shape[2]} pixels"
+                )
+        runs = (each["input_ids"][0].tolist() for each in expanded)
+        tiles = np.concatenate([each["pixel_values"].reshape(-1, *shape) for each in expanded])
+        return [new for each in ids for new in (next(runs) if each == token else [each])], tiles
 
     def embed(self, ids: list[int], tiles: np.ndarray) -> list[int]:
         """The ids, with each image token carrying its embedding."""
