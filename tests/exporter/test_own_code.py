@@ -9,7 +9,10 @@ import pytest
 import safetensors.torch
 
 import kvpass
+from kvpass.exporter.pipeline import rehearse
 from kvpass.frontend.find_checkpoint import find_checkpoint
+from kvpass.frontend.hollow_model import hollow_model
+from kvpass.planning.placement import Placement
 from support.commands import run_kvpass, run_tool
 from support.matching import TINY_BOUND
 from support.own_code import modeling_fused
@@ -105,3 +108,21 @@ def test_names_and_paths_stay_text(folder, reference, tmp_path, capsys):
         assert done.returncode == 0, done.stderr
         expected = reference_logits(reference, range(64))[-1:]
         np.testing.assert_allclose(np.load(output / "logits.npy"), expected, rtol=0, atol=TINY_BOUND)
+
+
+def test_it_is_traced_before_its_weights_are_there(folder):
+    checkpoint = find_checkpoint(folder, trust_remote_code=True)
+    (folder / "model.safetensors").unlink()
+    rehearse(checkpoint, Placement())
+
+
+@pytest.mark.parametrize("has_old_name", [False, True])
+def test_a_model_class_alone_comes_from_its_own_folder(folder, tiny, tmp_path, has_old_name):
+    for name in ("base", "tuned"):
+        shutil.copytree(tiny(), tmp_path / name)
+        code = f"import transformers\nclass Model(transformers.LlamaForCausalLM):\n    origin = {name!r}\n"
+        (tmp_path / name / "own.py").write_text(code)
+    old_name = {"_name_or_path": str(tmp_path / "base")} if has_old_name else {}
+    edit_config(tmp_path / "tuned", auto_map={"AutoModelForCausalLM": "own.Model"}, **old_name)
+    checkpoint = find_checkpoint(tmp_path / "tuned", trust_remote_code=True)
+    assert hollow_model(checkpoint, stops_at_rope_switch=False).origin == "tuned"

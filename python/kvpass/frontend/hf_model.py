@@ -48,6 +48,9 @@ def load_config(checkpoint: Checkpoint) -> Any:
     """Of the plain model: quantised weights are ours to read."""
     values = dict(read_config(checkpoint.folder))
     values.pop("quantization_config", None)
+    # Where `from_config` looks for the model's own code. A saved one names wherever the model once was.
+    values.pop("_name_or_path", None)
+    values["name_or_path"] = str(checkpoint.plain_folder)
     check_has_code(values, checkpoint.is_trusted)
     if checkpoint.runs_own_code and (name := values["auto_map"].get("AutoConfig")):
         with refusing("the model's own code rejects the config"):
