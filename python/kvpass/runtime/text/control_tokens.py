@@ -5,15 +5,24 @@ afterwards which of the marks in its output were typed.
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from functools import cached_property
 
 from kvpass.artifact.manifest import TextSettings
 from kvpass.errors import KVPassError
 from kvpass.runtime.text.backends import Backend
 
-_START, _END = "\U000f0000", "\U000f0001"  # private characters, as in transformers
+_START, _END = chr(0xD800), chr(0xD801)  # lone surrogates, which no valid text has
 _MARKER = re.compile(f"([{_START}{_END}])")
+_BRACKETED = re.compile(r"<[^<>\n]{1,64}>|\[[^<>\[\]\n]{1,64}\]")
+_BARRED = ("<|", "<\uff5c")  # only control marks start so
+# A template may refuse some of these.
+_SAMPLE_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"])
+
+
+def without_markers(text: str) -> str:
+    return _MARKER.sub("", text)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -21,15 +30,22 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class ControlTokens:
-    def __init__(self, backend: Backend, settings: TextSettings, template: str | None) -> None:
-        self._backend, self._settings, self._template = backend, settings, template
+    def __init__(
+        self,
+        backend: Backend,
+        settings: TextSettings,
+        template: str | None,
+        render_chat: Callable[[list[dict[str, str]]], str],
+    ) -> None:
+        self._backend, self._settings = backend, settings
+        self._template, self._render_chat = template, render_chat
         self._ids = {each.content: token for token, each in backend.added_tokens.items()}
 
     def mark(self, text: str, unless: Collection[int] = ()) -> str:
         """Tokens whose ids are in `unless` stay control tokens."""
-        text = _MARKER.sub("", text)
-        for token, start, end in reversed(self._backend.disguised_tokens(text)):
-            if token not in unless and self._is_control(token):
+        disguised = [each for each in self._backend.disguised_tokens(text) if self._is_control(each[0])]
+        for token, start, end in reversed(disguised or self._unlisted_marks(text)):
+            if token not in unless:
                 middle = (start + end) // 2
                 text = text[:middle] + _END + text[middle:]  # a lone marker parts the text
         typed = [each for each, token in self._ids.items() if each in text and token not in unless]
@@ -44,7 +60,10 @@ class ControlTokens:
         ids = self._backend.encode(parts[0])
         for before, text, after in zip(parts[1::2], parts[2::2], parts[3::2], strict=False):
             is_typed_mark = (before, after) == (_START, _END) and text in self._ids
-            ids += self._encode_mark(text) if is_typed_mark else self._encode_inside(text, plainly=False)
+            if is_typed_mark:
+                ids += self._encode_mark(text, is_first=not ids)
+            else:
+                ids += self._encode_inside(text, plainly=False)
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
@@ -57,9 +76,32 @@ class ControlTokens:
         added = self._backend.added_tokens[token]
         if added.special:
             return not self._settings.split_special_tokens
+        return self._is_chat_mark(added.content)
+
+    def _is_chat_mark(self, text: str) -> bool:
         if self._settings.chat_control_tokens:
-            return added.content in self._settings.chat_control_tokens
-        return not added.content.isspace() and added.content in self._template_text
+            return text in self._settings.chat_control_tokens
+        return not text.isspace() and (text in self._template_text or text in self._rendered_marks)
+
+    def _unlisted_marks(self, text: str) -> list[tuple[int, int, int]]:
+        """The id, start and end of each mark that a tokenizer's code matches, though it is no added token."""
+        found = []
+        for match in _BRACKETED.finditer(text) if self._settings.needs_transformers else ():
+            if (mark := match[0]) not in self._ids and (mark.startswith(_BARRED) or self._is_chat_mark(mark)):
+                ids = self._encode_inside(mark, plainly=False)
+                if len(ids) == 1:
+                    found.append((ids[0], *match.span()))
+        return found
+
+    @cached_property
+    def _rendered_marks(self) -> set[str]:
+        """A template may put a mark together, as in `'<|' + role + '|>'`."""
+        marks: set[str] = set()
+        for roles in _SAMPLE_ROLES:
+            with suppress(KVPassError):
+                chat = self._render_chat([{"role": role, "content": "a"} for role in roles])
+                marks.update(_BRACKETED.findall(chat))
+        return marks
 
     @cached_property
     def _template_text(self) -> str:
@@ -77,11 +119,12 @@ class ControlTokens:
             return []
         return ids[len(line_break) :] if ids[: len(line_break)] == line_break else encode(text)
 
-    def _encode_mark(self, text: str) -> list[int]:
-        if self._ids[text] not in (ids := self._encode_inside(text, plainly=True)):
-            return ids
-        # It is a word of the plain vocabulary too.
-        ids = [token for character in text for token in self._encode_inside(character, plainly=True)]
-        if self._ids[text] in ids:
-            raise KVPassError(f"the tokenizer cannot write {text!r} as plain text; remove it, or use --raw")
-        return ids
+    def _encode_mark(self, text: str, *, is_first: bool) -> list[int]:
+        for first, *rest in ([text], text):  # by characters, if it is a word of the plain vocabulary too
+            ids = (
+                self._backend.encode_plainly(first) if is_first else self._encode_inside(first, plainly=True)
+            )
+            ids += [token for each in rest for token in self._encode_inside(each, plainly=True)]
+            if self._ids[text] not in ids:
+                return ids
+        raise KVPassError(f"the tokenizer cannot write {text!r} as plain text; remove it, or use --raw")

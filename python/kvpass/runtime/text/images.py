@@ -61,8 +61,8 @@ class ImagePrompts:
             raise KVPassError(f"the prompt has {mark} {marks} times, for {len(opened)} images")
         unplaced = 0 if marks else len(opened)
         token = self.settings.image_token
-        if not raw:
-            prompt = self._tokenizer.message("user", prompt, ids=[token])["content"]
+        message = self._tokenizer.message("user", prompt, ids=[token])  # also refuses what is not UTF-8
+        prompt = prompt if raw else message["content"]
         try:
             text, needs_start = mark * unplaced + prompt, True
             if not raw and processor.chat_template is not None:

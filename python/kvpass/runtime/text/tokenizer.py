@@ -9,7 +9,7 @@ from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSet
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.text.backends import Backend, Stream, TokenizersBackend, TransformersBackend
-from kvpass.runtime.text.control_tokens import ControlTokens
+from kvpass.runtime.text.control_tokens import ControlTokens, without_markers
 
 # Enough of the prompt for a decoder to tell whether the next token starts a word.
 _DECODING_CONTEXT = 8
@@ -59,7 +59,7 @@ class Tokenizer:
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
-        return ControlTokens(self.backend, self.settings, self._template)
+        return ControlTokens(self.backend, self.settings, self._template, self.render_chat)
 
     @cached_property
     def fingerprint(self) -> int:
@@ -104,13 +104,13 @@ class Tokenizer:
         # A tokenizer's template writes the start token itself; a processor's may leave it to the tokenizer.
         has_start = text.startswith(settings.special_tokens.get("bos_token") or "\0")
         is_whole = self._template is not None and (has_start or not settings.template_is_processors)
-        with _encoding(text):
+        with _encoding(without_markers(text)):
             return self.control_tokens.encode(text, add_special_tokens=not is_whole)
 
     def encode_after(self, tokens: list[int], text: str) -> list[int]:
         """`text` as it goes on from `tokens`. On its own, some tokenizers would start it with a space."""
         before = self.decode(tokens[-_DECODING_CONTEXT:], special_tokens=True)
-        with _encoding(text):
+        with _encoding(without_markers(text)):
             known, whole = (self.control_tokens.encode(each, False) for each in (before, before + text))
             return (
                 whole[len(known) :]
