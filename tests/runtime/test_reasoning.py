@@ -85,6 +85,24 @@ def test_the_template_that_transformers_has_for_a_model_type(tiny, speaking, scr
     assert parts_of(model.generate("Well?")) == ("Hm.", "<tool_call>{</tool_call>")
 
 
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reasoning", "content"),
+    [
+        ("llama", {}, "", "Write <think> first, and </think> last."),
+        ("llama", {}, "<think>Hm.</think>\n", "<<think> opens it."),
+        ("qwen3", {}, "<think>Hm.</think>\n", "Use <think>, then go on."),
+        ("llama", {"response_template": OWN}, "((Hm.))", "f((1)) is 2"),
+    ],
+)
+def test_a_reasoning_mark_within_the_content_is_text(
+    tiny, speaking, script, model_type, settings, reasoning, content
+):
+    tokenizer = thinking(**settings)
+    model = speaking(tokenizer, lambda folder: shutil.copytree(tiny(model_type), folder, dirs_exist_ok=True))
+    script(tokenizer(f"{reasoning}{content}<|im_end|>")["input_ids"])
+    assert parts_of(model.generate("Well?")) == ("Hm." if reasoning else "", content)
+
+
 def test_a_mark_that_the_model_spells_out_is_text(speaking, script):
     model = speaking(tokenizer := thinking())
     text = "Write <think> or <|im_start|>."

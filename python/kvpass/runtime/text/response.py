@@ -18,12 +18,27 @@ class ResponseReader:
         self._decode = tokenizer.stream(prompt[:-_PROMPT_END], special_tokens=True)
         self._plain_tail = ""
         prefix = "".join(map(self._spell, prompt[-_PROMPT_END:]))
-        self._parser = ResponseParser(tokenizer.settings.response_template, prefix=prefix)
+        template = tokenizer.settings.response_template
+        self._parser = ResponseParser(template, prefix=prefix)
+        # Content that no delimiter opens runs to the end, so a later reasoning mark is text. Channels differ.
+        others = dict(template["fields"])
+        content = others.pop("content", {})
+        self._content_parser = None
+        if others.keys() == {"reasoning_content"} and not content.keys() & {"open", "open_pattern"}:
+            self._content_parser = ResponseParser(template | {"fields": {"content": content}}, prefix="")
         self._started: set[str] = set()
 
     def read(self, token: int) -> tuple[str, str]:
         """The content and the reasoning that it adds. What may be the start of a delimiter is held back."""
-        return self._sort(self._parser.feed(self._spell(token)))
+        piece, parts = self._spell(token), []
+        while piece and self._content_parser is not None:  # by characters: content may start within a token
+            parts.append(self._sort(self._parser.feed(piece[0])))
+            piece = piece[1:]
+            if "content" in self._started:
+                parts.append(self.finish())
+                self._parser, self._content_parser = self._content_parser, None
+        parts.append(self._sort(self._parser.feed(piece)))
+        return "".join(content for content, _ in parts), "".join(reasoning for _, reasoning in parts)
 
     def finish(self) -> tuple[str, str]:
         """What was held back."""
