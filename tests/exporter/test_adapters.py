@@ -13,7 +13,8 @@ import kvpass
 from kvpass.artifact.manifest import read_manifest
 from kvpass.frontend.adapter import merge_adapter
 from kvpass.frontend.find_checkpoint import find_checkpoint
-from kvpass.frontend.hf_model import load_model
+from kvpass.frontend.hf_model import load_config, load_model
+from kvpass.frontend.text import load_text_format
 from support.commands import run_kvpass
 from support.families import FAMILIES
 from support.matching import TINY_BOUND
@@ -32,11 +33,18 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 IDS = random_ids(42)
 
 
-def tune(base, folder, seed=0, **settings):
+def resized(base, vocab_size):
+    model = load_reference(base)
+    model.resize_token_embeddings(vocab_size, mean_resizing=False)
+    return model
+
+
+def tune(base, folder, seed=0, vocab_size=None, **settings):
     config = peft.LoraConfig(
         **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
     )
-    tuned, generator = peft.get_peft_model(load_reference(base), config), torch.Generator().manual_seed(seed)
+    tuned = peft.get_peft_model(resized(base, vocab_size), config)
+    generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in filter(lambda each: each.requires_grad, tuned.parameters()):
             parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
@@ -104,6 +112,58 @@ def test_an_export_matches_peft_and_is_verified(tiny, tmp_path, capsys, options)
     assert read_manifest(artifact).options["adapter"] == str(adapter)
     assert run_kvpass(capsys, "verify", artifact)[0] == 0
     assert run_kvpass(capsys, "verify", artifact, "--adapter", "none")[0] == 1
+
+
+SAVED = {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}
+
+
+@pytest.mark.parametrize(
+    ("change", "is_tied", "settings"),
+    [
+        (3, False, SAVED),
+        (3, True, SAVED),
+        (-3, True, {}),
+        (3, False, {"target_modules": ["embed_tokens", "lm_head"]}),
+        (3, True, {"trainable_token_indices": [VOCABULARY + 1]}),
+    ],
+    ids=str,
+)
+def test_a_resized_vocabulary_is_merged(tiny, tmp_path, change, is_tied, settings):
+    base, size = tiny(dtype=torch.bfloat16, tie_word_embeddings=is_tied), VOCABULARY + change
+    checkpoint = find_checkpoint(adapter := tune(base, tmp_path / "adapter", vocab_size=size, **settings))
+    ids = list(range(size - 8, size))
+    logits = reference_logits(merge_adapter(load_model(checkpoint), checkpoint.adapter), ids)
+    expected = reference_logits(peft.PeftModel.from_pretrained(resized(base, size), adapter), ids)
+    np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND / 2)
+
+
+def test_added_tokens_are_exported_if_their_rows_were_saved(tiny, tmp_path, capsys):
+    size = VOCABULARY + 3
+    adapter = tune(tiny(), tmp_path / "adapter", vocab_size=size, **SAVED)
+    artifact = kvpass.export_model(adapter, kv_dtype="f32")
+    interface = read_manifest(artifact).interface
+    assert interface.vocab_size == interface.logit_count == size
+    assert run_kvpass(capsys, "verify", artifact)[0] == 0
+    partial = tune(tiny(), tmp_path / "partial", vocab_size=size)
+    edit_tensors(partial, lambda tensors: tensors.pop("base_model.model.lm_head.weight"))
+    with pytest.raises(kvpass.KVPassError, match="adds tokens, but lacks their rows"):
+        kvpass.export_model(partial)
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    [
+        ("chat_template.json", "tuned"),
+        ("tokenizer_config.json", "tuned"),
+        ("tokenizer_config.json", [{"name": "default", "template": "tuned"}]),
+    ],
+    ids=str,
+)
+def test_its_chat_template_goes_before_the_base_models(tiny, adapter, tmp_path, name, stored):
+    base = with_words(tiny(), tmp_path / "base", [f"w{n}" for n in range(VOCABULARY)])
+    (adapter / name).write_text(json.dumps({"chat_template": stored}))
+    checkpoint = find_checkpoint(base, adapter=adapter)
+    assert load_text_format(checkpoint, load_config(checkpoint)).template == "tuned"
 
 
 def test_it_is_part_of_the_identity_and_brings_its_tokenizer(tiny, adapter, tmp_path):

@@ -131,6 +131,13 @@ def test_a_template_that_is_only_in_chat_template_json(speaking, content):
     assert model._prompt_ids("Hello", raw=False) == tokenizer("[Q]Hello?")["input_ids"]
 
 
+def test_without_a_default_template_only_chat_prompts_are_refused(speaking):
+    model = speaking(tokenizer := byte_tokenizer(chat_template={"rag": TEMPLATE, "tool_use": TEMPLATE}))
+    assert model._prompt_ids("Hello", raw=True) == tokenizer("Hello")["input_ids"]
+    with pytest.raises(kvpass.KVPassError, match=r"none is named default.*--raw"):
+        model.generate("Hello")
+
+
 def test_a_sentencepiece_model_alone(speaking):
     def add_model(folder):
         sentencepiece.SentencePieceTrainer.train(

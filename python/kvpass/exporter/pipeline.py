@@ -157,7 +157,7 @@ def run_pipeline(
     with mlir_context():
         with stage("tracing"):
             check_default_positions(model)
-            hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
+            hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model)
             scale_activations_like(hollow, model)
             owner = import_text_model(trace(hollow, usable_context(plan)), weights)
             module = owner.operation

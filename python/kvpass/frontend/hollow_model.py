@@ -24,8 +24,11 @@ def _hold_first_rope_tables(model: Any) -> None:
             module.rope_type = held(module.rope_type)
 
 
-def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool) -> Any:
+def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool, loaded: Any = None) -> Any:
+    """With the vocabulary of the `loaded` model, which an adapter may have resized."""
     config = load_config(checkpoint)
+    if checkpoint.adapter and loaded is not None:
+        config.get_text_config().vocab_size = loaded.config.get_text_config().vocab_size
     with refusing("transformers cannot build the model"), no_init_weights():
         model = auto_class(checkpoint, config).from_config(
             config, dtype=torch.float32, trust_remote_code=checkpoint.runs_own_code, **EAGER

@@ -19,6 +19,8 @@ from kvpass.frontend.vision import takes_images
 
 log = logging.getLogger(__name__)
 
+# Stands in for templates of which none is the default: only a prompt that needs one is refused.
+_NO_DEFAULT = "{{ raise_exception('of the named chat templates, none is named default') }}"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -79,10 +81,32 @@ def special_tokens_of(tokenizer: Any) -> dict[str, str]:
 
 
 def _default_of(templates: Any) -> str | None:
-    template = templates.get("default") if isinstance(templates, dict) else templates
-    if templates and not isinstance(template, str):
-        raise KVPassError("the tokenizer has no chat template that is named default")
+    if isinstance(templates, list):  # as tokenizer_config.json has them
+        templates = {each["name"]: each["template"] for each in templates}
+    template = (
+        templates.get("default", _NO_DEFAULT) if templates and isinstance(templates, dict) else templates
+    )
+    if template and not isinstance(template, str):
+        raise KVPassError(f"a chat template must be text, not {template!r:.40}")
     return template or None
+
+
+def _template_in(path: Path) -> str | None:
+    return _default_of(read_side_file(path).get("chat_template"))
+
+
+def _with_adapters_template(text: TextFormat, base: Path, adapter: Path) -> TextFormat:
+    """It counts wherever it is kept, also without a tokenizer beside it."""
+    if (path := adapter / CHAT_TEMPLATE_FILE).is_file():
+        return replace(text, template=path.read_text(encoding="utf-8"))
+    own = _template_in(adapter / "tokenizer_config.json")
+    processors = _template_in(adapter / "chat_template.json")
+    if processors and (text.processor is not None or not own):
+        return replace(text, template=processors, is_processors=True, in_parts=True)
+    # A mere copy of the base tokenizer's does not displace the processor's, which knows images.
+    if own and (text.processor is None or own != _template_in(base / "tokenizer_config.json")):
+        return replace(text, template=own, is_processors=False, in_parts=False)
+    return text
 
 
 def _with_template(text: TextFormat, checkpoint: Checkpoint) -> TextFormat:
@@ -95,8 +119,11 @@ def _with_template(text: TextFormat, checkpoint: Checkpoint) -> TextFormat:
     text = replace(
         text, template=processors or own, is_processors=bool(processors), in_parts=bool(processors)
     )
-    if checkpoint.adapter and (path := checkpoint.adapter.plain_folder / CHAT_TEMPLATE_FILE).is_file():
-        text = replace(text, template=path.read_text(encoding="utf-8"))
+    if checkpoint.adapter:
+        text = _with_adapters_template(text, checkpoint.folder, checkpoint.adapter.plain_folder)
+    if text.template == _NO_DEFAULT:
+        warning = "no chat template is named default, so prompts need --raw or token ids"
+        return replace(text, warnings=[*text.warnings, warning])
     # Given the form of content that it does not expect, a template may leave the text out, or print a list.
     words = "kvpass asks"
     for in_parts in (text.in_parts, not text.in_parts) if text.template else ():
