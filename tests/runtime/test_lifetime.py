@@ -1,6 +1,8 @@
 """Closing, threads, forks and exit; and memory over a long run."""
 
+import errno
 import itertools
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvpass
+from kvpass.runtime.workers import wake_politely
 from support.stored import FORMATS, NEWEST, copy_stored, needs_x86
 
 pytestmark = needs_x86
@@ -183,6 +186,26 @@ for last in itertools.count():
 print(last)
 """
     assert int(run_python(program, ARTIFACT)) > 50
+
+
+def test_a_signal_handlers_error_is_told_from_the_schedulers(monkeypatch):
+    set_policy, calls = os.sched_setscheduler, []
+
+    def time_out(thread, policy, priority):
+        set_policy(thread, policy, priority)
+        if policy == os.SCHED_BATCH:
+            raise TimeoutError
+
+    def refuse(*arguments):
+        raise PermissionError(errno.EPERM, "not permitted")
+
+    monkeypatch.setattr(os, "sched_setscheduler", time_out)
+    with pytest.raises(TimeoutError):
+        wake_politely(calls.append, "interrupted")
+    assert os.sched_getscheduler(0) == os.SCHED_OTHER
+    monkeypatch.setattr(os, "sched_setscheduler", refuse)
+    wake_politely(calls.append, "refused")
+    assert calls == ["refused"]
 
 
 def test_a_loaded_model_is_whole(tmp_path, monkeypatch):

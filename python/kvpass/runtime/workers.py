@@ -1,9 +1,9 @@
 """IREE's CPU devices, and how their threads share the cores."""
 
+import errno
 import os
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from kvpass.artifact.host import default_threads, host_cores
@@ -16,6 +16,9 @@ _SPIN_MICROSECONDS = 100
 # A driver reads its worker count from flags that the whole process shares.
 _FLAGS_LOCK = threading.Lock()
 _THREADS = Path("/proc/self/task")
+
+# Any other OSError, such as a TimeoutError, comes from a signal handler and belongs to the caller.
+_SCHEDULER_REFUSALS = {errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOSYS, errno.ENOENT, errno.ESRCH}
 
 
 def _thread_ids() -> set[int]:
@@ -45,12 +48,15 @@ class Workers:
         A worker is woken while the calling thread still runs, so Linux often queues it behind another
         worker, for milliseconds. Fewer workers are left free, so that two processes do not pick one core.
         """
-        with suppress(OSError):
+        try:
             named = [(each, (_THREADS / str(each) / "comm").read_text()) for each in self._new_threads]
             workers = [each for each, name in named if name.startswith("iree-worker")]
             if len(workers) == len(self._cores):
                 for worker, core in zip(workers, self._cores, strict=True):
                     os.sched_setaffinity(worker, core)
+        except OSError as error:
+            if error.errno not in _SCHEDULER_REFUSALS:
+                raise
 
 
 def wake_politely(call: Callable[..., object], *arguments: object) -> None:
@@ -61,11 +67,13 @@ def wake_politely(call: Callable[..., object], *arguments: object) -> None:
     changed = False
     try:
         try:
-            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_OTHER:
                 priority = os.sched_param(0)
                 changed = True  # first, as an interrupt may come right after any call
                 os.sched_setscheduler(0, os.SCHED_BATCH, priority)
-        except (AttributeError, OSError):
+        except OSError as error:
+            if error.errno not in _SCHEDULER_REFUSALS:
+                raise
             changed = False
         call(*arguments)
     finally:
