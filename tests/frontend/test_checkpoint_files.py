@@ -139,9 +139,19 @@ def test_the_identity_is_the_one_that_saved_caches_carry(tmp_path):
 def test_gguf_is_refused_as_such(tmp_path, call):
     for name in ("model-Q4_0.gguf", "sha256-1234"):
         (tmp_path / name).write_bytes(b"GGUF\3\0\0\0")
-    for model in (tmp_path, *tmp_path.iterdir()):
+    (tmp_path / "nested" / "Q8_0").mkdir(parents=True)
+    (tmp_path / "nested" / "Q8_0" / "model-00001-of-00002.gguf").touch()
+    for model in (tmp_path, *tmp_path.iterdir(), "someone/model-GGUF:latest", "hf.co/someone/model:Q4_K_M"):
         with pytest.raises(kvpass.KVPassError, match=r"is in GGUF.*give the model that it was made from"):
             call(model)
+
+
+def test_a_plan_says_that_gguf_beside_a_config_is_refused(tiny, tmp_path):
+    folder = shutil.copytree(tiny(), tmp_path / "model")
+    (folder / "model-Q4_0.gguf").touch()
+    assert kvpass.plan(folder).as_dict()["export_refusal"] is None
+    (folder / "model.safetensors").unlink()
+    assert "is in GGUF" in kvpass.plan(folder).as_dict()["export_refusal"]
 
 
 def draft_layer(tensors):

@@ -151,28 +151,27 @@ def test_offline_a_cache_may_lack_only_what_no_model_reads(hub, monkeypatch, nam
 
 
 @pytest.mark.parametrize(
-    ("config", "message", "is_planned"),
+    ("config", "message"),
     [
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation", True),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation"),
         (
             {"model_type": "lfm2", "num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
             "recurrent layers",
-            True,
         ),
-        ({"model_type": "homemade"}, "no model of type 'homemade'", True),
-        ({"model_type": "llama4_text", "attention_chunk_size": 64}, "in chunks of 64", True),
-        ({"model_type": "falcon", "alibi": True}, "not in proportion to the distance", False),
+        ({"model_type": "homemade"}, "no model of type 'homemade'"),
+        ({"model_type": "llama4_text", "attention_chunk_size": 64}, "in chunks of 64"),
+        ({"model_type": "falcon", "alibi": True}, "not in proportion to the distance"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",
 )
-def test_what_a_config_rules_out_is_refused_before_the_weights(hub, capsys, config, message, is_planned):
+def test_what_a_config_rules_out_is_refused_before_the_weights(hub, capsys, config, message):
     files = hub.revisions["main"]
     files["config.json"] = json.dumps(json.loads(files["config.json"]) | config).encode()
     status, _, err = run_kvpass(capsys, "export", "someone/open")
     assert status == 2 and message in err
     assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
     status, out, _ = run_kvpass(capsys, "plan", "someone/open")
-    assert status == 0 and (message in out.partition("An export is refused: ")[2]) == is_planned
+    assert status == 0 and message in out.partition("An export is refused: ")[2]
 
 
 @pytest.mark.parametrize("others", [{}, model_files(2)], ids=["alone", "with a config"])
@@ -181,7 +180,19 @@ def test_a_repository_of_gguf_files(hub, others):
     for call in [kvpass.export_model, *[kvpass.plan] * (not others)]:
         with pytest.raises(kvpass.KVPassError, match="is in GGUF"):
             call("someone/open")
+    if others:
+        assert "is in GGUF" in kvpass.plan("someone/open").as_dict()["export_refusal"]
+        hub.revisions["main"]["model.safetensors"] = b""
+        assert kvpass.plan("someone/open").as_dict()["export_refusal"] is None
     assert not [path for path in hub.requests if path.endswith(".gguf")]
+
+
+def test_what_only_a_trace_shows_is_refused_before_the_weights(hub):
+    files, config = hub.revisions["main"], {"model_type": "mpt", "max_seq_len": 96, "vocab_size": 50}
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | config).encode()
+    with pytest.raises(kvpass.KVPassError, match="another path for 97 tokens"):
+        kvpass.export_model("someone/open", context=97)
+    assert not [path for path in hub.requests if path.endswith((".safetensors", ".bin"))]
 
 
 def test_an_adapter_on_the_hub_brings_its_base_model(hub):

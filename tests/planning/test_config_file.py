@@ -78,6 +78,7 @@ def test_a_hub_id_fetches_the_config_alone(tmp_path, monkeypatch):
         return str(save(tmp_path, LLAMA) / name)
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    monkeypatch.setattr("kvpass.planning.config_file.files_on_hub", lambda *given: ["model.safetensors"])
     assert kvpass.plan("someone/model-1.5").as_dict()["kv_heads"] == 3
     assert asked == [("someone/model-1.5", "config.json")]
 

@@ -19,7 +19,7 @@ from kvpass.planning.adapter_config import (
     base_of,
     check_mergeable,
 )
-from kvpass.planning.config_file import read_json_object, refuse_gguf, refuse_gguf_file
+from kvpass.planning.config_file import file_names, read_json_object, refuse_gguf, refuse_gguf_file
 
 _INDEX = ".index.json"
 # In order of preference.
@@ -85,7 +85,7 @@ class _Place:
 
     def weights(self, choose: Callable[[Path, Collection[str]], tuple[Path, ...]]) -> tuple[Path, ...]:
         """They may not have been downloaded yet."""
-        names = [path.name for path in self.folder.glob("*") if path.is_file()]
+        names = file_names(self.folder)
         chosen = choose(self.folder, names)
         is_here = chosen and all(path.exists() for path in chosen)
         if self.revision is not None and not is_here:

@@ -24,6 +24,8 @@ _FILE_NAMES = (
 )  # the second is Meta's and Mistral's native format
 # For keys that no config class gives a type: these are real numbers even when they happen to be whole.
 _REAL_VALUED = re.compile(r"theta|(?<!share_)factor|scale|beta")
+_GGUF_TAG = re.compile(r"gguf:[\w.-]+$|:(UD-)?([IT]?Q\d\w*|B?F16|F32)$", re.IGNORECASE)  # org/model:Q4_K_M
+_WEIGHT_FILE = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
@@ -68,6 +70,12 @@ def locate_adapter_config(adapter: str | os.PathLike[str]) -> Path:
     return found
 
 
+def file_names(folder: Path) -> list[str]:
+    """With GGUF files in its subfolders, where a repository keeps those that come in parts."""
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return [str(path.relative_to(folder)) for path in paths if path.is_file()]
+
+
 def refuse_gguf(model: object, names: Iterable[str]) -> None:
     """Call it with the files of a model that has no weights that we read."""
     if any(name.lower().endswith(".gguf") for name in names):
@@ -78,9 +86,27 @@ def refuse_gguf(model: object, names: Iterable[str]) -> None:
 
 
 def refuse_gguf_file(path: Path) -> None:
-    """Some programs store these under names with no ending."""
+    """Some programs store these under names with no ending, or name them by a repository and a tag."""
+    if _GGUF_TAG.search(path.name) and not path.exists():
+        refuse_gguf(path, [".gguf"])
     with suppress(OSError), path.open("rb") if path.is_file() else io.BytesIO() as file:
         refuse_gguf(path, [".gguf" if file.read(4) == b"GGUF" else path.name])
+
+
+def refuse_gguf_weights(model: str | os.PathLike[str], revision: str | None, config: Path) -> None:
+    """For a folder or a hub id that has a config, but weights only in GGUF."""
+
+    def has_weights(names: Iterable[str]) -> bool:
+        return any(map(_WEIGHT_FILE.fullmatch, names))
+
+    path = file_path(model, "the model")
+    if path.is_file() or has_weights(names := file_names(config.parent)):
+        return
+    if not path.exists():
+        with suppress(KVPassError):  # a plan needs only the config, which may be in the cache
+            names = files_on_hub(str(model), revision)
+    if not has_weights(names):
+        refuse_gguf(model, names)
 
 
 def _locate(model: str | os.PathLike[str], revision: str | None) -> Path:
@@ -90,7 +116,7 @@ def _locate(model: str | os.PathLike[str], revision: str | None) -> Path:
         for name in _FILE_NAMES:
             if (path / name).is_file():
                 return path / name
-        refuse_gguf(model, (each.name for each in path.iterdir()))
+        refuse_gguf(model, file_names(path))
         raise KVPassError(f"{model} holds no config.json")
     refuse_gguf_file(path)
     if path.exists():

@@ -23,6 +23,12 @@ def check_has_code(config: Mapping[str, Any], is_trusted: bool) -> None:
     raise KVPassError(f"transformers has no {what} of type {model_type!r:.60}{way_out}")
 
 
+def _has_rounded_alibi(config: Any, context: int) -> bool:
+    """Falcon multiplies slopes and positions in bf16. That is exact only for powers of two, up to 256."""
+    is_alibi_falcon = getattr(config, "model_type", None) == "falcon" and config.alibi
+    return bool(is_alibi_falcon) and (config.num_attention_heads > 8 or context - 1 > 256)
+
+
 def check_exportable(
     config: Mapping[str, Any], topology: Topology, context: int, *, is_trusted: bool, has_adapter: bool
 ) -> None:
@@ -31,6 +37,8 @@ def check_exportable(
         raise KVPassError(f"{name} has {' and '.join(kinds)} layers, whose state a KV cache does not hold")
     if topology.chunk is not None and topology.chunk < context:
         raise KVPassError(f"{name} attends in chunks of {topology.chunk} tokens, which kvpass does not do")
+    if _has_rounded_alibi(topology.config, context) and not (is_trusted and has_own_code(config)):
+        raise KVPassError(f"{name} rounds its ALiBi bias to bf16, so it is not in proportion to the distance")
     if read_quantisation(config) and has_adapter:
         raise KVPassError(
             "an adapter cannot be merged exactly into quantised weights; "

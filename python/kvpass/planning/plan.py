@@ -16,7 +16,13 @@ from kvpass.planning.adapter_config import (
     check_mergeable,
 )
 from kvpass.planning.cache import cache_capacity, tokens_kept
-from kvpass.planning.config_file import locate_adapter_config, locate_config, read_config, read_json_object
+from kvpass.planning.config_file import (
+    locate_adapter_config,
+    locate_config,
+    read_config,
+    read_json_object,
+    refuse_gguf_weights,
+)
 from kvpass.planning.exportable import check_exportable
 from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
@@ -203,9 +209,11 @@ def plan(
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
     check_choice("--weights", weights, WEIGHT_TYPES)
     memory_bytes = None if memory is None else parse_size(memory)
-    config, adapter_config = locate_config(model, revision), None
+    base = model, revision
+    config, adapter_config = locate_config(*base), None
     if config.name == ADAPTER_CONFIG:
-        config, adapter_config = locate_config(*base_of(read_json_object(config), model)), config
+        base = base_of(read_json_object(config), model)
+        config, adapter_config = locate_config(*base), config
     if adapter is not None:
         adapter_config = None if adapter == NO_ADAPTER else locate_adapter_config(adapter)
     made = replace(make_plan(config, placement), _memory=memory_bytes, _weight_type=weights)
@@ -217,6 +225,7 @@ def plan(
         elif adapter is None and (config.parent / ADAPTER_CONFIG).exists():
             raise ambiguous_layout(model)
         made.check_exportable(is_trusted=False, has_adapter=adapter_config is not None)
+        refuse_gguf_weights(*base, config)
     except KVPassError as error:
         return replace(made, _export_refusal=str(error))
     return made
