@@ -1,4 +1,5 @@
 import re
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -75,6 +76,13 @@ def test_a_template_that_gives_other_ids_fails(tiny, compiled, tmp_path, capsys)
     (artifact / "chat_template.jinja").write_text("{{ messages[0].content }}")
     status, out, _ = run_kvpass(capsys, "verify", artifact)
     assert status == 1 and "MISMATCH in the prompt ids" in out and "a chat of 1 message" in out
+
+
+def test_other_end_tokens_fail(tiny, compiled, tmp_path, capsys):
+    checkpoint = shutil.copytree(tiny(), tmp_path / "checkpoint")
+    (checkpoint / "generation_config.json").write_text('{"eos_token_id": [7, 8]}')
+    status, out, _ = run_kvpass(capsys, "verify", compiled(tiny()), "--model", checkpoint)
+    assert status == 1 and "MISMATCH in the end tokens" in out and "the checkpoint has [7, 8]" in out
 
 
 @pytest.mark.parametrize(

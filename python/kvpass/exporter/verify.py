@@ -17,7 +17,7 @@ from kvpass.cache_types import decode, encode
 from kvpass.errors import KVPassError
 from kvpass.exporter.progress import warn
 from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
-from kvpass.exporter.verify_text import check_greedy_answer, check_prompt_ids
+from kvpass.exporter.verify_text import check_end_tokens, check_greedy_answer, check_prompt_ids
 from kvpass.frontend.adapter import merge_adapter
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.digests import Digests
@@ -25,7 +25,7 @@ from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.frontend.hf_model import load_model, refusing
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import load_text_format
-from kvpass.frontend.text_files import generation_config_of
+from kvpass.frontend.text_files import end_tokens_of, generation_config_of
 from kvpass.frontend.vision import as_pixel_values
 from kvpass.ir.quantised import QuantisedTensor, plain
 from kvpass.planning.cache import tokens_kept
@@ -194,6 +194,8 @@ class Verifier:
             checks["greedy answer"] = check_greedy_answer(
                 loaded, self._reference, self._generation, self._ids, tolerance
             )
+        ends = end_tokens_of(self._generation, self._text.tokenizer)
+        checks["end tokens"] = check_end_tokens(self._manifest.text.end_tokens, ends)
         if self._text.tokenizer is not None:
             checks["prompt ids"] = check_prompt_ids(loaded._tokenizer, self._text)
         return checks

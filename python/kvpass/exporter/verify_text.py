@@ -1,4 +1,4 @@
-"""Holds what surrounds the logits against transformers: a prompt's token ids, and a greedy answer."""
+"""Holds what surrounds the logits against transformers: prompt ids, end tokens and a greedy answer."""
 
 from collections.abc import Callable
 from typing import Any
@@ -73,6 +73,12 @@ def check_prompt_ids(own: Tokenizer, text: TextFormat) -> Check:
                 f"for {what}, transformers has {expected!s:.200} and the artifact {ids!s:.200}", False
             )
     return Check(f"as transformers', in {len(pairs)} texts and chats", True)
+
+
+def check_end_tokens(own: list[int], expected: list[int]) -> Check:
+    if set(own) == set(expected):
+        return Check("as the checkpoint's", True)
+    return Check(f"the checkpoint has {expected!s:.200} and the artifact {own!s:.200}", False)
 
 
 def check_greedy_answer(

@@ -79,14 +79,18 @@ def generation_config_of(checkpoint: Checkpoint, model: Any) -> Any:
     return getattr(model, "generation_config", None) or model.config
 
 
+def end_tokens_of(generation: Any, tokenizer: Any) -> list[int]:
+    """A tuned model ends its turn with the tokenizer's, while the generation config may be its base's."""
+    ends = getattr(generation, "eos_token_id", None)
+    ends = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
+    return [each for each in dict.fromkeys(ends) if each is not None]
+
+
 def save_text_files(checkpoint: Checkpoint, text: TextFormat, model: Any, folder: Path) -> TextSettings:
     generation, tokenizer = generation_config_of(checkpoint, model), text.tokenizer
     values = json.loads(generation.to_json_string(use_diff=False))
-    # A tuned model ends its turn with the tokenizer's, while the generation config may be its base model's.
-    ends = values.get("eos_token_id")
-    ends = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
     settings = TextSettings(
-        end_tokens=[each for each in dict.fromkeys(ends) if each is not None],
+        end_tokens=end_tokens_of(generation, tokenizer),
         special_tokens={},
         content_in_parts=text.in_parts,
         refusal=text.refusal,
