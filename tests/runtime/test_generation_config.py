@@ -42,6 +42,9 @@ def ids_of(model, prompt=PROMPT, **keywords):
         lambda plain: {"no_repeat_ngram_size": 2},
         lambda plain: {"bad_words_ids": [plain[2:4], plain[9:10]]},
         lambda plain: {"sequence_bias": [[plain[2:4], -3.0], [[5], 1.5]], "repetition_penalty": 1.2},
+        lambda plain: {"bad_words_ids": [PROMPT + plain[:1]]},
+        lambda plain: {"sequence_bias": [[[*PROMPT, 5], 30.0]]},
+        lambda plain: {"sequence_bias": [[plain[:1], 30.0], [plain[:1], -30.0]]},
         lambda plain: {"suppress_tokens": plain[3:6]},
         lambda plain: {"begin_suppress_tokens": plain[:1]},
         lambda plain: {"eos_token_id": plain[2], "min_new_tokens": 9},
@@ -124,7 +127,7 @@ def test_the_tokenizers_end_token_ends_an_answer_too(configured, plain):
     assert ids_of(configured({"eos_token_id": 271}, tokenizer)) == plain[:stop]
 
 
-@pytest.mark.parametrize("keywords", [{"top_k": 20}, {"top_p": 0.9}], ids=str)
+@pytest.mark.parametrize("keywords", [{"top_k": 20}, {"top_p": 0.9}, {"top_p": 1.0}, {"top_k": 0}], ids=str)
 def test_top_k_or_top_p_alone_samples(configured, plain, keywords):
     model = configured({})
     assert ids_of(model, seed=1, **keywords) == ids_of(model, seed=1, temperature=1, **keywords) != plain

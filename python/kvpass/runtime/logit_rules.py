@@ -51,9 +51,11 @@ class LogitRules:
         self.changes_logits = bool(given.keys() - {"stop_strings"})
         self._ends = [each for each in end_tokens if 0 <= each < logit_count]
         pairs = [_listed(each, "sequence_bias") for each in entries("sequence_bias")]
-        biases = [
-            (ids(pair[0], "sequence_bias"), _number(pair[-1], "sequence_bias", -math.inf)) for pair in pairs
-        ]
+        last_biases = {  # of a sequence that is listed twice, the last entry counts
+            tuple(ids(pair[0], "sequence_bias")): _number(pair[-1], "sequence_bias", -math.inf)
+            for pair in pairs
+        }
+        biases = [(list(word), bias) for word, bias in last_biases.items()]
         words = [ids(each, "bad_words_ids") for each in entries("bad_words_ids")]
         biases += [(word, -math.inf) for word in words if len(word) > 1 or word[0] not in end_tokens]
         self._biases = [(word[:-1], word[-1], bias) for word, bias in biases if word[-1] < logit_count]
@@ -73,7 +75,7 @@ class LogitRules:
             return logits
         logits, seen = logits.copy(), np.array(tokens)
         for start, token, bias in self._biases:
-            if not start or (len(start) < len(tokens) and tokens[-len(start) :] == start):
+            if not start or tokens[-len(start) :] == start:
                 logits[token] += bias
         if self._penalty != 1:
             scores = logits[repeated := seen[seen < len(logits)]]

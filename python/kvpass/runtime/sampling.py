@@ -22,7 +22,7 @@ def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
 class Sampler:
     """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy.
 
-    Without a temperature, it is greedy unless top-k or top-p asks for a choice among several tokens.
+    Without a temperature, it is greedy unless top-k or top-p is given.
 
     A sample is the winner of a race: each token's weight over its own exponential noise. A draft model can
     run the same race ahead of time, and mostly finds the same winner, without having any say in it.
@@ -35,12 +35,12 @@ class Sampler:
         top_p: float | None = None,
         seed: int | None = None,
     ) -> None:
+        if temperature is None:
+            temperature = 0.0 if top_k is None and top_p is None else 1.0
         top_p = 1.0 if top_p is None else top_p
         if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
             raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r:.40}")
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
-        if temperature is None:
-            temperature = 1.0 if self._top_k or top_p < 1 else 0.0
         if not isinstance(temperature, _NUMBER) or not 0 <= temperature <= sys.float_info.max:
             raise KVPassError(f"--temperature must be 0 or more, not {temperature!r:.40}")
         self._temperature, self._top_p = float(temperature), float(top_p)
