@@ -75,6 +75,8 @@ def test_stop_strings(configured, plain):
     at = next(at for at in range(2, 40) if tokenizer.decode(plain[at : at + 2]).isascii())
     model = configured({"stop_strings": [tokenizer.decode(plain[at : at + 2])]}, tokenizer)
     assert ids_of(model) == plain[: at + 2]
+    assert ids_of(model, PROMPT + plain[: at + 1]) == [plain[at + 1]]  # it starts in the prompt
+    assert len(ids_of(model, PROMPT + plain[: at + 2], max_tokens=2)) == 2  # it is all in the prompt
 
 
 def test_settings_are_overridden(configured, plain, capsys, tmp_path):

@@ -74,7 +74,10 @@ class Answer:
         self.ids: list[int] = []
         self.finish: str | None = None if self._max_tokens else "length"  # or "end", "context" or "error"
         self._held: list[Token] = []  # the latest, to which text that the reader holds back may yet be added
-        self._tail = ""  # of the text, where a stop string may have begun
+        self._tail = ""  # of the text, the prompt's too, where a stop string may have begun
+        if stops := self._rules.stop_strings:
+            most_bytes = max(len(each.encode(errors="replace")) for each in stops)
+            self._tail = tokenizer.decode(prompt[-most_bytes:], special_tokens=True)
 
     @property
     def tokens_left(self) -> int:
@@ -118,9 +121,9 @@ class Answer:
         return [replace(last, text=last.text + text, reasoning=last.reasoning + reasoning)]
 
     def _completes_stop_string(self, token: int) -> bool:
-        text, stops = self._tail + self._whole_text(token), self._rules.stop_strings
+        known, text, stops = len(self._tail), self._tail + self._whole_text(token), self._rules.stop_strings
         self._tail = text[-max(map(len, stops)) :]
-        return any(each in text for each in stops)
+        return any(each in text[max(known + 1 - len(each), 0) :] for each in stops)
 
     @cached_property
     def _text(self) -> Stream:

@@ -120,7 +120,10 @@ class ControlTokens:
         return ids[len(line_break) :] if ids[: len(line_break)] == line_break else encode(text)
 
     def _encode_mark(self, text: str, *, is_first: bool) -> list[int]:
-        for first, *rest in ([text], text):  # by characters, if it is a word of the plain vocabulary too
+        for first, *rest in (
+            [text],
+            list(text),
+        ):  # by characters, if it is a word of the plain vocabulary too
             ids = (
                 self._backend.encode_plainly(first) if is_first else self._encode_inside(first, plainly=True)
             )
