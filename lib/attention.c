@@ -1,4 +1,4 @@
-// Attention over an in-place cache. A tile's rows are query heads, of one token or several, that share a
+// Attention over a paged cache. A tile's rows are query heads, of one token or several, that share a
 // KV head, so that head is read once for all of them. In a long call, several tiles take turns at each span of it.
 #include <float.h>
 
@@ -18,7 +18,7 @@ struct attention {
   float scale, soft_cap;
 };
 
-// Queries [first, first + rows) of those that share a KV head, which are numbered token by token. All are of one slot.
+// Queries [first, first + rows) of those that share a KV head, which are numbered token by token. All are of one run.
 struct queries {
   int64_t kv_head, first_head, heads, first, rows;
 };
@@ -114,10 +114,10 @@ INLINE struct share stage_queries(const struct attention *attention, const struc
   return all;
 }
 
-// What a tile sees of a span that is numbered from `number`, as a ring's rows are through all its laps.
-INLINE void attend_span(const struct attention *attention, struct tiles *tiles, int tile, int64_t rows, struct span span,
-                        int64_t number) {
+// What a tile sees of a span.
+INLINE void attend_span(const struct attention *attention, struct tiles *tiles, int tile, int64_t rows, struct span span) {
   const struct heads *op = &attention->heads;
+  int64_t number = span.start;
   float scores[TILE_ROWS * STAGED_STRIDE] ALIGNED;
   struct share seen = tiles->seen[tile];
   if (seen.first >= number + span.count || seen.end <= number) return;
@@ -126,7 +126,10 @@ INLINE void attend_span(const struct attention *attention, struct tiles *tiles, 
   score_span(op, &span, rows, tiles->queries + place, scores);
   weigh(tiles->softmaxes + tile * TILE_ROWS, rows, scores, number + skipped, span.count, attention->soft_cap,
         tiles->outputs + place, op->value_width);
-  add_span(op, &span, rows, scores, tiles->outputs + place);
+  // Rows before the window may hold anything, which a weight of 0 would not remove.
+  int64_t hidden = max(seen.first - span.start, 0);
+  span.start += hidden, span.count -= hidden;
+  add_span(op, &span, rows, scores + hidden, tiles->outputs + place);
 }
 
 // Over one of `parts` runs of the rows that the queries see.
@@ -138,17 +141,15 @@ static void attend(const struct attention *attention, const struct queries *quer
     struct share own = part_of(seen.end - seen.first, part, parts);
     seen = (struct share){seen.first + own.first, seen.first + own.end};
     // Runs meet at the start of a block, so that none is read twice.
-    if (part + 1 < parts) seen.end -= seen.end % op->capacity % PANEL;
+    if (part + 1 < parts) seen.end -= seen.end % PANEL;
   }
 
   struct cursor at = first_of(queries);
-  int64_t slot = seen.end ? op->slots[at.token] : 0, head = queries->kv_head;
-  struct span span = {.keys = keys_of(op, slot, head), .values = values_of(op, slot, head), .limit = keys_of(op, slot, head + 1)};
-  for (int64_t next = seen.first - seen.first % op->capacity % PANEL; next < seen.end && seen.first < seen.end; next += span.count) {
-    span.start = next % op->capacity;
-    span.count = min(min(SPAN, seen.end - next), op->capacity - span.start);
+  struct span span = {.slot = op->slots[at.token], .kv_head = queries->kv_head};
+  for (span.start = seen.first - seen.first % PANEL; span.start < seen.end && seen.first < seen.end; span.start += SPAN) {
+    span.count = min(SPAN, seen.end - span.start);
     for (int tile = 0; tile * TILE_ROWS < queries->rows; tile++) {
-      attend_span(attention, &tiles, tile, min(TILE_ROWS, queries->rows - tile * TILE_ROWS), span, next);
+      attend_span(attention, &tiles, tile, min(TILE_ROWS, queries->rows - tile * TILE_ROWS), span);
     }
   }
 
@@ -191,12 +192,17 @@ static void attend_one_token(const struct attention *attention, const int64_t *h
   }
 }
 
+// A tile reads every row from its first query's to its last one's, so its tokens must follow each other.
+INLINE int continues(const struct heads *op, int64_t token) {
+  return op->slots[token] == op->slots[token - 1] && (uint64_t)op->indices[token] == (uint64_t)op->indices[token - 1] + 1;
+}
+
 void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks), BUFFER(out), BUFFER(lse), WORK,
                    HEAD_CONSTANTS, int64_t window, int64_t has_slopes, int64_t has_sinks, int64_t has_lse,
                    float epsilon, float scale, float soft_cap) {
   const struct attention op = {HEADS, has_slopes ? DATA(float, slopes) : 0, has_sinks ? DATA(float, sinks) : 0,
                                DATA(float, out), has_lse ? DATA(float, lse) : 0, DATA(float, partials), window, scale, soft_cap};
-  const int64_t *head_map = DATA(int64_t, head_map), *slots = op.heads.slots;
+  const int64_t *head_map = DATA(int64_t, head_map);
   if (tokens == 1) {
     attend_one_token(&op, head_map, parts, workgroup, workgroups);
     return;
@@ -211,7 +217,7 @@ void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks)
     while (head < query_heads && head_map[head] == queries.kv_head) head++, queries.heads++;
     for (; queries.first < tokens * queries.heads && head * tokens > own.first; queries.first += queries.rows) {
       int64_t token = first_of(&queries).token + 1, end = queries.first + tiles * TILE_ROWS;
-      while (token < tokens && token * queries.heads < end && slots[token] == slots[token - 1]) token++;
+      while (token < tokens && token * queries.heads < end && continues(&op.heads, token)) token++;
       queries.rows = min(end, token * queries.heads) - queries.first;
       int64_t place = queries.first_head * tokens + queries.first;
       if (is_short ? item++ % workgroups != workgroup : place < own.first || place >= own.end) continue;

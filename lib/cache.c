@@ -50,12 +50,19 @@ INLINE void store_elements(enum element type, char *to, int64_t first, int64_t s
   }
 }
 
-// The token's row in this cache, or -1.
-INLINE int64_t row_for(const struct heads *op, int64_t token) {
-  if (!is_in_cache(op, token)) return -1;
-  int64_t index = op->indices[token];
-  if (op->token_parts == 1 && index < op->capacity) return index;  // spares two slow divisions
-  return index % op->token_parts == op->token_part ? index / op->token_parts % op->capacity : -1;
+// A token's row among those of its sequence, and the page for it, which is -1 if this cache has none.
+struct target {
+  int64_t page, row;
+};
+
+INLINE struct target target_of(const struct heads *op, int64_t token) {
+  if (!is_in_cache(op, token)) return (struct target){-1, 0};
+  int64_t row = op->indices[token];
+  if (op->token_parts > 1) {  // the test spares two slow divisions
+    if (row % op->token_parts != op->token_part) return (struct target){-1, 0};
+    row /= op->token_parts;
+  }
+  return (struct target){page_of(op, op->slots[token], row), row};
 }
 
 INLINE const float *new_value(const struct heads *op, int64_t token, int64_t kv_head) {
@@ -64,27 +71,29 @@ INLINE const float *new_value(const struct heads *op, int64_t token, int64_t kv_
 
 // A key has an element in every line of its block, and stores alone would wait for those nearly one by one.
 INLINE void prefetch_token(const struct heads *op, int64_t token, int64_t kv_head, int is_first) {
-  int64_t row = row_for(op, token), size = size_of(op->cache_type);
-  if (row < 0) return;
+  struct target to = target_of(op, token);
+  int64_t row = to.row, size = size_of(op->cache_type);
+  if (to.page < 0) return;
   prefetch_bytes(row_of(op, token) + (op->query_heads + kv_head) * op->key_width, op->key_width * sizeof(float));
   if (!op->latent) prefetch_bytes(new_value(op, token, kv_head), op->value_width * sizeof(float));
   for (int64_t at = 0; at < op->value_columns; at += PANEL) {
-    __builtin_prefetch(values_of(op, op->slots[token], kv_head) + value_place(op, row, at) * size);
+    __builtin_prefetch(values_of(op, to.page, kv_head) + value_place(op, row, at) * size);
   }
   if (is_first || row % PANEL == 0 || op->slots[token] != op->slots[token - 1]) {
-    prefetch_bytes(keys_of(op, op->slots[token], kv_head) + key_place(op, row - row % PANEL, 0) * size, PANEL * op->key_columns * size);
+    prefetch_bytes(keys_of(op, to.page, kv_head) + key_place(op, row - row % PANEL, 0) * size, PANEL * op->key_columns * size);
   }
 }
 
 INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) {
-  int64_t row = row_for(op, token);
-  if (row < 0) return;
+  struct target to = target_of(op, token);
+  int64_t row = to.row;
+  if (to.page < 0) return;
   enum element type = op->cache_type;
   float prepared[MAX_HEAD_WIDTH], quantised[2 * MAX_HEAD_WIDTH];
   prepare_head(op, token, op->query_heads + kv_head, 1, prepared);
   const float *key = type == INT8 ? quantise_head(prepared, op->key_width, quantised) : prepared;
-  char *keys = keys_of(op, op->slots[token], kv_head), *values = values_of(op, op->slots[token], kv_head);
-  store_elements(type, keys, key_place(op, row, 0), min(PANEL, op->capacity - row + row % PANEL), key, op->key_columns);
+  char *keys = keys_of(op, to.page, kv_head), *values = values_of(op, to.page, kv_head);
+  store_elements(type, keys, key_place(op, row, 0), PANEL, key, op->key_columns);
   if (op->latent) return;
   const float *value = new_value(op, token, kv_head);
   value = type == INT8 ? quantise_head(value, op->value_width, quantised) : value;

@@ -10,7 +10,8 @@ struct heads {
   char *cache;
   int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
   enum element cache_type;
-  int64_t slot_count, capacity, token_part, token_parts, ring;
+  const int32_t *table;
+  int64_t pool, pools, page_rows, token_part, token_parts;
   int latent;
   int64_t key_columns, value_columns;  // as stored, with any scales; a latent head stores no value
   float epsilon;
@@ -19,8 +20,9 @@ struct heads {
 #define HEADS                                                                                           \
   {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
    DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
-   value_width, rotary_width, cache_type, slot_count, capacity, token_part, token_parts, ring,          \
-   latent, stored_columns(cache_type, key_width), latent ? 0 : stored_columns(cache_type, value_width), epsilon}
+   value_width, rotary_width, cache_type, DATA(int32_t, table), pool, pools, page_rows, token_part,     \
+   token_parts, latent, stored_columns(cache_type, key_width),                                          \
+   latent ? 0 : stored_columns(cache_type, value_width), epsilon}
 
 INLINE int64_t stored_columns(enum element type, int64_t width) {
   return type == INT8 ? width + 2 * ceil_div(width, PANEL) : width;
@@ -30,32 +32,43 @@ INLINE const float *row_of(const struct heads *op, int64_t token) {
   return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + (op->latent ? 0 : op->kv_heads * op->value_width));
 }
 
-INLINE char *keys_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  int64_t head_elements = op->capacity * (op->key_columns + op->value_columns);
-  return op->cache + (slot * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
+INLINE int64_t page_count(const struct heads *op) { return op->table[TABLE_PAGE_COUNTS + op->pool]; }
+
+// The page that has a sequence's row, or -1.
+INLINE int64_t page_of(const struct heads *op, int64_t slot, int64_t row) {
+  int64_t stride = op->table[TABLE_STRIDE], number = row >> __builtin_ctzll(op->page_rows);
+  if (number >= stride) return -1;
+  int64_t page = op->table[TABLE_PAGE_COUNTS + op->pools + (slot * op->pools + op->pool) * stride + number];
+  return (uint64_t)page < (uint64_t)page_count(op) ? page : -1;
 }
 
-INLINE char *values_of(const struct heads *op, int64_t slot, int64_t kv_head) {
-  return keys_of(op, slot, kv_head) + op->capacity * op->key_columns * size_of(op->cache_type);
+INLINE int64_t row_in_page(const struct heads *op, int64_t row) { return row & (op->page_rows - 1); }
+
+INLINE char *keys_of(const struct heads *op, int64_t page, int64_t kv_head) {
+  int64_t head_elements = op->page_rows * (op->key_columns + op->value_columns);
+  return op->cache + (page * op->kv_heads + kv_head) * head_elements * size_of(op->cache_type);
 }
 
-// Where an element is among a head's keys, and among its values.
+INLINE char *values_of(const struct heads *op, int64_t page, int64_t kv_head) {
+  return keys_of(op, page, kv_head) + op->page_rows * op->key_columns * size_of(op->cache_type);
+}
+
+// Where an element of a sequence's row is among its page's keys, and among its values.
 INLINE int64_t key_place(const struct heads *op, int64_t row, int64_t column) {
-  int64_t block = row - row % PANEL;
-  return block * op->key_columns + column * min(PANEL, op->capacity - block) + row % PANEL;
+  return (row_in_page(op, row) & -PANEL) * op->key_columns + column * PANEL + (row & (PANEL - 1));
 }
 
 INLINE int64_t value_place(const struct heads *op, int64_t row, int64_t column) {
   int64_t panel = column - column % PANEL;
-  return panel * op->capacity + row * min(PANEL, op->value_columns - panel) + column % PANEL;
+  return panel * op->page_rows + row_in_page(op, row) * min(PANEL, op->value_columns - panel) + column % PANEL;
 }
 
 INLINE int is_in_cache(const struct heads *op, int64_t token) {
-  uint64_t limit = op->ring ? INT64_MAX / 2 : op->capacity * op->token_parts;
-  return (uint64_t)op->slots[token] < (uint64_t)op->slot_count && (uint64_t)op->indices[token] < limit;
+  return (uint64_t)op->slots[token] < (uint64_t)op->table[TABLE_SLOTS] &&
+         (uint64_t)op->indices[token] < (uint64_t)op->table[TABLE_CONTEXT];
 }
 
-// How many of the tokens before `index` are this cache's. In a ring, that counts the rows of all laps.
+// How many of the tokens before `index` are this cache's.
 INLINE int64_t held_before(const struct heads *op, int64_t index) {
   return ceil_div(max(index - op->token_part, 0), op->token_parts);
 }

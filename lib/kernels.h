@@ -74,25 +74,29 @@ void kvpass_embedding(BUFFER(ids), BUFFER(weight), BUFFER(out), WORK, int64_t de
 // RMS-normalised if `has_norm`, by the two halves of `norm_weights`, and their first `rotary_width`
 // elements are rotated by `cos` and `sin`, both [tokens][rotary_width].
 //
-// The cache is [slot][kv head]{keys [block][key_width][block's tokens], values [panel][capacity][panel's columns]};
-// only the last block and panel may be short. It holds the tokens whose index % token_parts is token_part.
-// In a `ring`, they go round its rows. A `latent` head's value is its key's first columns: neither `qkv` nor
-// the cache holds it again.
+// The cache is [page][kv head]{keys [block][key_width][PANEL], values [panel][page_rows][panel's columns]}; only the
+// last panel may be short, and `page_rows` is PANEL times a power of two. It holds the tokens whose index %
+// token_parts is token_part. A `latent` head's value is its key's first columns: neither `qkv` nor the cache
+// holds it again.
 //
+// `table` is int32: the fields below, the pages of each of the `pools`, and [slots][pools][stride] page numbers.
+// The cache has the pages of `pool`. A number beyond those is not written to, and reads as page 0.
+enum table_field { TABLE_SLOTS, TABLE_CONTEXT, TABLE_STRIDE, TABLE_PAGE_COUNTS };
+
 // In an INT8 cache, each PANEL columns of a key or value share a bf16 scale. The scales' bytes, low one first, are
 // further columns of that key or value.
 //
 // A call of one token may divide its keys into as many as `parts` runs. If that is above 1, `partials` has room for
 // query_heads * (1 + parts * (value_width + 2)) floats, which the first kernel prepares and the second uses up.
 #define HEAD_BUFFERS \
-  BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(cache), \
-      BUFFER(partials)
+  BUFFER(qkv), BUFFER(norm_weights), BUFFER(cos), BUFFER(sin), BUFFER(slots), BUFFER(indices), BUFFER(table), \
+      BUFFER(cache), BUFFER(partials)
 #define HEAD_CONSTANTS                                                                             \
   int64_t query_heads, int64_t kv_heads, int64_t key_width, int64_t value_width, int64_t has_norm, \
-      int64_t rotary_width, int64_t cache_type, int64_t slot_count, int64_t capacity,              \
-      int64_t token_part, int64_t token_parts, int64_t ring, int64_t latent, int64_t parts
+      int64_t rotary_width, int64_t cache_type, int64_t pool, int64_t pools, int64_t page_rows,    \
+      int64_t token_part, int64_t token_parts, int64_t latent, int64_t parts
 
-// Stores the new keys and values. A token whose slot or index is outside the cache is left out.
+// Stores the new keys and values. A token whose slot or index is outside the table is left out.
 void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon);
 
 // out[tokens][query_heads][value_width]: each token attends to the cached tokens of its slot up to its

@@ -2,12 +2,12 @@
 
 // multiply_tile for a panel that may have fewer than PANEL columns; the other sums are left undefined.
 // Whole rows are read where they end before `limit`, and are otherwise padded in a copy.
-static void multiply_clipped(int64_t rows, const float *staged, enum element type, const char *panel,
+static void multiply_clipped(const char *next, int64_t rows, const float *staged, enum element type, const char *panel,
                              int64_t stride, int64_t depth, const char *limit, float *sums,
                              int accumulate) {
   int64_t row_bytes = PANEL * size_of(type);
   if (panel + (depth - 1) * stride + row_bytes <= limit) {
-    multiply_tile(rows, staged, type, panel, stride, depth, sums, STAGED_STRIDE, accumulate, NOTHING);
+    multiply_tile_before(next, rows, staged, type, panel, stride, depth, sums, accumulate);
     return;
   }
   for (int64_t at = 0; at < depth; at++, panel += stride) {
@@ -30,20 +30,20 @@ INLINE vec key_scales(const struct heads *op, const char *keys, int64_t row, int
 }
 
 // scores = queries x the block of keys from row `block` on.
-static void score_block(const struct heads *op, const char *keys, int64_t block, const char *limit, int64_t rows,
-                        const float *queries, float *scores) {
-  int64_t size = size_of(op->cache_type), tokens = min(PANEL, op->capacity - block);
+static void score_block(const struct heads *op, const char *keys, int64_t block, int64_t rows, const float *queries,
+                        float *scores, const char *next) {
+  int64_t size = size_of(op->cache_type);
   if (op->cache_type != INT8) {
-    multiply_clipped(rows, queries, op->cache_type, keys + key_place(op, block, 0) * size, tokens * size, op->key_width,
-                     limit, scores, 0);
+    multiply_tile_before(next, rows, queries, op->cache_type, keys + key_place(op, block, 0) * size, PANEL * size,
+                         op->key_width, scores, 0);
     return;
   }
   float *unscaled = scores + SPAN;  // a staged row is longer than a span
   for (int64_t first = 0; first < op->key_width; first += PANEL) {
-    multiply_clipped(rows, queries + first, INT8, keys + key_place(op, block, first), tokens,
-                     min(PANEL, op->key_width - first), limit, unscaled, 0);
-    for (int64_t at = 0; at < tokens; at += LANES) {
-      vec scales = key_scales(op, keys, block + at, first, min(LANES, tokens - at));
+    multiply_tile_before(next + first * PANEL, rows, queries + first, INT8, keys + key_place(op, block, first), PANEL,
+                         min(PANEL, op->key_width - first), unscaled, 0);
+    for (int64_t at = 0; at < PANEL; at += LANES) {
+      vec scales = key_scales(op, keys, block + at, first, LANES);
       for (int64_t own = at; own < rows * STAGED_STRIDE; own += STAGED_STRIDE) {
         store(scores + own, load(unscaled + own) * scales + (first ? load(scores + own) : splat(0)));
       }
@@ -51,9 +51,9 @@ static void score_block(const struct heads *op, const char *keys, int64_t block,
   }
 }
 
-// outputs += weights x `count` values from row `start` on.
+// outputs += weights x `count` values from row `start` on, all in one page.
 static void add_values(const struct heads *op, const char *values, int64_t start, int64_t count, const char *limit,
-                       int64_t rows, float *weights, float *outputs) {
+                       int64_t rows, float *weights, float *outputs, const char *next) {
   int64_t size = size_of(op->cache_type);
   float *scaled = op->cache_type == INT8 ? weights + SPAN : weights;
   for (int64_t column = 0; column < op->value_width; column += PANEL) {
@@ -69,15 +69,18 @@ static void add_values(const struct heads *op, const char *values, int64_t start
         for (int64_t at = 0; at < count; at += LANES) store(scaled + own + at, load(weights + own + at) * load(scales + at));
       }
     }
-    multiply_clipped(rows, scaled, op->cache_type, values + value_place(op, start, column) * size,
+    const char *after = column + PANEL < op->value_width ? values + value_place(op, start, column + PANEL) * size : next;
+    multiply_clipped(after, rows, scaled, op->cache_type, values + value_place(op, start, column) * size,
                      min(PANEL, op->value_columns - column) * size, count, limit, outputs + column, 1);
   }
 }
 
-// outputs += weights x values, where the values are the first columns of `count` keys from row `start` on.
+// outputs += weights x values, where the values are the first columns of `count` keys from row `start` on, in one page.
 // Keys lie a column at a time, so these sums run along the lanes.
 static void add_latent_values(const struct heads *op, const char *keys, int64_t start, int64_t count, int64_t rows,
                               const float *weights, float *outputs) {
+  int64_t before = start % LANES;  // a vector must not cross a block's end
+  start -= before, count += before, weights -= before;
   int64_t size = size_of(op->cache_type), padded = round_up(count, LANES);
   for (int64_t column = 0; column < op->value_width; column++) {
     float values[SPAN] ALIGNED;
@@ -86,6 +89,7 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
       if (op->cache_type == INT8) stored *= key_scales(op, keys, start + at, column, min(LANES, count - at));
       store(values + at, stored);
     }
+    for (int64_t at = 0; at < before; at++) values[at] = 0;
     for (int64_t row = 0; row < rows; row++) {
       vec sums = {0};
       for (int64_t at = 0; at < padded; at += LANES) sums += load(weights + row * STAGED_STRIDE + at) * load(values + at);
@@ -94,16 +98,36 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
   }
 }
 
+INLINE int64_t page_read(const struct heads *op, const struct span *span, int64_t row) {
+  return max(page_of(op, span->slot, row), 0);
+}
+
+INLINE const char *block_at(const struct heads *op, const struct span *span, int64_t row) {
+  return keys_of(op, page_read(op, span, row), span->kv_head) + key_place(op, row & -PANEL, 0) * size_of(op->cache_type);
+}
+
+INLINE const char *values_at(const struct heads *op, const struct span *span, int64_t row) {
+  return values_of(op, page_read(op, span, row), span->kv_head) + value_place(op, row, 0) * size_of(op->cache_type);
+}
+
+// Pages lie anywhere, so each product asks for what the next one reads: a span's keys, its values, the next span's keys.
 void score_span(const struct heads *op, const struct span *span, int64_t rows, const float *queries, float *scores) {
-  for (int64_t at = 0; at < span->count; at += PANEL) {
-    score_block(op, span->keys, span->start + at, span->limit, rows, queries, scores + at);
+  for (int64_t at = 0, row = span->start; at < span->count; at += PANEL, row += PANEL) {
+    const char *next = at + PANEL < span->count || op->latent ? block_at(op, span, row + PANEL) : values_at(op, span, span->start);
+    score_block(op, keys_of(op, page_read(op, span, row), span->kv_head), row, rows, queries, scores + at, next);
   }
 }
 
 void add_span(const struct heads *op, const struct span *span, int64_t rows, float *weights, float *outputs) {
-  if (op->latent) {
-    add_latent_values(op, span->keys, span->start, span->count, rows, weights, outputs);
-  } else {
-    add_values(op, span->values, span->start, span->count, span->limit, rows, weights, outputs);
+  const char *limit = keys_of(op, page_count(op), 0);
+  for (int64_t at = 0, count; at < span->count; at += count) {
+    int64_t row = span->start + at, page = page_read(op, span, row);
+    count = min(span->count - at, op->page_rows - row_in_page(op, row));
+    if (op->latent) {
+      add_latent_values(op, keys_of(op, page, span->kv_head), row, count, rows, weights + at, outputs);
+    } else {
+      const char *next = at + count < span->count ? values_at(op, span, row + count) : block_at(op, span, row + count);
+      add_values(op, values_of(op, page, span->kv_head), row, count, limit, rows, weights + at, outputs, next);
+    }
   }
 }

@@ -8,8 +8,8 @@
 #define SPAN 256
 
 struct span {
-  const char *keys, *values, *limit;  // where the head's keys and values start, and where it ends
-  int64_t start, count;               // cache rows, from the start of a block
+  int64_t slot, kv_head;
+  int64_t start, count;  // the sequence's rows; scores start with a block
 };
 
 // scores = queries x keys

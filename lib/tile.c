@@ -128,6 +128,16 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
   }
 }
 
+void multiply_tile_before(const char *next, int64_t rows, const float *staged, enum element type, const char *panel,
+                          int64_t panel_stride, int64_t depth, float *sums, int accumulate) {
+  if (rows == TILE_ROWS) {  // of a long call, which finds the panels in the CPU's caches
+    multiply_tile(rows, staged, type, panel, panel_stride, depth, sums, STAGED_STRIDE, accumulate, NOTHING);
+    return;
+  }
+  multiply(rows, staged, type, panel, panel_stride, depth, sums, STAGED_STRIDE, accumulate,
+           (struct prefetch){next, panel_stride}, (struct prefetch){panel, 0});
+}
+
 INLINE void multiply_typed_pieces(const int rows, const int count, const enum element type, const struct piece *pieces,
                                   const float *staged, int64_t depth) {
   vec totals[STREAMS][TILE_ROWS][MAX_PAIRS][2];

@@ -25,6 +25,10 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
                    int64_t panel_stride, int64_t depth, float *sums, int64_t sums_stride, int accumulate,
                    struct prefetch later);
 
+// The same, where the panel that the caller reads next does not follow this one in memory.
+void multiply_tile_before(const char *next, int64_t rows, const float *staged, enum element type, const char *panel,
+                          int64_t panel_stride, int64_t depth, float *sums, int accumulate);
+
 // The same, adding, for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
 // `next` is where the caller reads after this.
 #define STREAM_ROWS 12

@@ -8,9 +8,9 @@ import transformers
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from kvpass.errors import KVPassError
-from kvpass.exporter.find_artifact import find_artifact
+from kvpass.exporter.find_artifact import find_artifact_for
 from kvpass.runtime.model import Model, load
-from kvpass.runtime.slot_pool import SlotPool
+from kvpass.runtime.row_sequences import RowSequences
 
 __all__ = ["KVPassModelForCausalLM"]
 
@@ -28,34 +28,49 @@ def _with_history(cache: Any, input_ids: torch.Tensor) -> torch.Tensor:
 
 
 class KVPassModelForCausalLM(transformers.PreTrainedModel, transformers.GenerationMixin):
-    """Each row of a batch, and each beam, takes one of the artifact's `--max-sequences`."""
+    """Each row of a batch, and each beam, takes one of `max_sequences`."""
 
     config_class = _Config
     device, dtype = torch.device("cpu"), torch.float32
 
     def __init__(self, model: Model) -> None:
-        sizes = {"vocab_size": model._interface.logit_count, "max_position_embeddings": model.context}
-        super().__init__(_Config(name_or_path=str(model._folder), num_hidden_layers=1, **sizes))
-        ends = model._manifest.text.end_tokens
+        sizes = {"vocab_size": model.manifest.interface.logit_count, "max_position_embeddings": model.context}
+        super().__init__(_Config(name_or_path=str(model.folder), num_hidden_layers=1, **sizes))
+        ends = model.manifest.text.end_tokens
         self.generation_config = transformers.GenerationConfig(
             eos_token_id=ends or None,
             pad_token_id=ends[0] if ends else None,
-            **model._manifest.text.generation,
+            **model.manifest.text.generation,
         )
-        self._model, self._pool = model, SlotPool(model)
+        self._model, self._rows = model, RowSequences(model)
         self.eval()
 
     @classmethod
     def from_pretrained(
-        cls, model: str | os.PathLike[str], *, threads: int | None = None, device: Any = None, **options: Any
+        cls,
+        model: str | os.PathLike[str],
+        *,
+        threads: int | None = None,
+        device: Any = None,
+        context: int | None = None,
+        max_sequences: int | None = None,
+        cache_memory: int | str | None = None,
+        **options: Any,
     ) -> Self:
         """`model` is an artifact, or a hub id or a folder, which is exported with `options`."""
         return cls(
-            load(find_artifact(model, **options), threads=threads, device=None if device == "cpu" else device)
+            load(
+                find_artifact_for(model, context, **options),
+                threads=threads,
+                device=None if device == "cpu" else device,
+                context=context,
+                max_sequences=max_sequences,
+                cache_memory=cache_memory,
+            )
         )
 
     def save_pretrained(self, *arguments: object, **keywords: object) -> None:
-        raise KVPassError(f"the model is the artifact {self._model._folder}; copy that folder")
+        raise KVPassError(f"the model is the artifact {self._model.folder}; copy that folder")
 
     def close(self) -> None:
         self._model.close()
@@ -89,7 +104,7 @@ class KVPassModelForCausalLM(transformers.PreTrainedModel, transformers.Generati
         logits = torch.zeros(*is_wanted.shape, self.config.vocab_size)
         try:
             rows = [row[real].tolist() for row, real in zip(ids, is_real, strict=True)]
-            logits[is_wanted] = torch.from_numpy(self._pool.logits(rows, is_wanted.sum(1).tolist()))
+            logits[is_wanted] = torch.from_numpy(self._rows.logits(rows, is_wanted.sum(1).tolist()))
         except BaseException:
             cache.crop(-new)
             raise

@@ -10,7 +10,7 @@ import pytest
 
 import kvpass
 from kvpass.artifact.host import host_machine
-from kvpass.targets.cpu.architectures import find_architecture
+from kvpass.targets.cpu.target import find_architecture
 from support.arm import EMULATOR, require_emulator
 from support.matching import TINY_BOUND
 from support.tiny_models import load_reference, reference_logits

@@ -71,6 +71,9 @@ def test_the_refusal_gives_the_export_as_a_command(artifact):
     [
         (lambda values: values["interface"].update(logit_count=100), "not as they were exported"),
         (lambda values: values["caches"][0].update(kv_heads=[1, 0]), "not as they were exported"),
+        (lambda values: values["pools"][0].update(page_tokens=32), "not as they were exported"),
+        (lambda values: values.update(format_version=1), "not as they were exported"),
+        (lambda values: values["caches"][0].update(pool=1), "its pools are impossible"),
         (lambda values: values["interface"].update(devices=10**9), "devices is out of range"),
         (lambda values: values["files"].update({"../other": 1}), "not a file beside it"),
         (lambda values: values["options"].clear(), "weights is missing"),
@@ -97,7 +100,7 @@ def test_iree_itself_refuses_zeros_whose_checksum_is_right(artifact, name):
         kvpass.load(artifact)
 
 
-@pytest.mark.parametrize("key", ["checksums", "layout_checksum", "caches", "work"])
+@pytest.mark.parametrize("key", ["checksums", "layout_checksum", "caches", "pools", "work"])
 def test_a_manifest_that_lacks_a_field(artifact, key):
     edit_manifest(artifact, lambda values: values.pop(key))
     with pytest.raises(kvpass.KVPassError, match=r"damaged .* export the model again"):
@@ -117,9 +120,9 @@ def test_a_template_that_was_cut_short_is_not_used_in_silence(artifact, caplog):
     assert "chat_template.jinja has changed since the export" in caplog.text
 
 
-def assert_refused_or_right(artifact):
+def assert_refused_or_right(artifact, name=NEWEST):
     try:
-        assert_runs_as(artifact)
+        assert_runs_as(artifact, name)
         with kvpass.load(artifact, threads=1) as model:
             list(model.generate("w1 w2", max_tokens=2))
             with model.new_sequence() as sequence:
@@ -128,18 +131,21 @@ def assert_refused_or_right(artifact):
             logits = model.restore(artifact / "saved").extend([41])
     except kvpass.KVPassError:
         return
-    np.testing.assert_allclose(logits, np.load(FORMATS / f"{NEWEST}.npy")[41], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits, np.load(FORMATS / f"{name}.npy")[41], rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["1", NEWEST])
 @pytest.mark.parametrize("examples", [40, pytest.param(1500, marks=pytest.mark.full)])
-def test_any_value_in_a_manifest(artifact, examples):
+def test_any_value_in_a_manifest(tmp_path, name, examples):
+    text = (copy_stored(tmp_path, name) / "manifest.json").read_text()
+
     @settings(fuzzing, max_examples=examples)
-    @given(st.sampled_from(places_in(json.loads(MANIFEST))), JSON_VALUES)
+    @given(st.sampled_from(places_in(json.loads(text))), JSON_VALUES)
     @example(("options", "weights"), "\ud800")
     @example(("source", "identity"), "\ud800")
     def check(place, value):
-        (artifact / "manifest.json").write_text(json.dumps(with_value(json.loads(MANIFEST), place, value)))
-        assert_refused_or_right(artifact)
+        (tmp_path / "manifest.json").write_text(json.dumps(with_value(json.loads(text), place, value)))
+        assert_refused_or_right(tmp_path, name)
 
     check()
 

@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 import kvpass
+from kvpass.artifact.manifest import FORMAT_VERSION
 from support.stored import edit_manifest
 
 
@@ -25,7 +26,10 @@ def rewrite(name, change):
         (shutil.rmtree, "not a kvpass artifact"),
         (rewrite("manifest.json", lambda data: data[:50]), "manifest.json is damaged"),
         (rewrite("manifest.json", lambda data: b"[]"), "not a kvpass artifact"),
-        (in_manifest(lambda values: values.update(format_version=2)), "needs a newer kvpass"),
+        (
+            in_manifest(lambda values: values.update(format_version=FORMAT_VERSION + 1)),
+            "needs a newer kvpass",
+        ),
         (
             in_manifest(lambda values: values["interface"].update(context="96")),
             "context is missing or of the wrong type",

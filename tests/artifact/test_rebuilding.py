@@ -44,6 +44,14 @@ def test_the_error_gives_the_one_command_that_mends_an_old_module(tmp_path, caps
     assert not list(tmp_path.rglob("ran"))
 
 
+@pytest.mark.parametrize("name", ["1", "1-ring"])
+def test_an_older_format_is_rebuilt_as_what_it_was(tmp_path, capsys, name):
+    (copy_stored(tmp_path, name) / "model.vmfb").unlink()
+    assert run_kvpass(capsys, "rebuild", tmp_path)[0] == 0
+    assert read_manifest(tmp_path).format_version == 1
+    assert_runs_as(tmp_path, name)
+
+
 def test_a_damaged_module_needs_no_export_either(tmp_path):
     (copy_stored(tmp_path) / "model.vmfb").write_bytes(b"")
     with pytest.raises(kvpass.KVPassError, match="kvpass rebuild"):

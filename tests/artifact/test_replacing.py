@@ -91,7 +91,7 @@ def test_writers_and_readers_at_once(tmp_path):
         for _ in range(8):
             install(folder, name)
             with kvpass.load(folder, threads=1) as model:  # which checks the files against the manifest
-                assert model._manifest.hash in NAMES
+                assert model.manifest.hash in NAMES
 
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(work, NAMES.values()))

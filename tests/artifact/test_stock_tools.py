@@ -69,22 +69,22 @@ def test_turbines_entry_points_decode_greedily(tiny, call):
 
 
 def test_a_module_with_rings_cuts_or_refuses_a_long_call(tiny, compiled):
-    folder, prompt = tiny("mistral", sliding_window=7), random_ids(60)
+    folder, prompt = tiny("mistral", sliding_window=7, max_position_embeddings=400), random_ids(400)
     call, expected = (
         entry_points(compiled(folder)),
         reference_logits(load_reference(folder), prompt).argmax(-1),
     )
-    for length in (1, 17, 18, 34, 59):
+    for length in (1, 17, 122, 123, 244, 399):
         assert call("run_initialize", [prompt[:length]]) == expected[length - 1]
         assert call("run_forward", [[prompt[length]]]) == expected[length]
-    with pytest.raises(RuntimeError, match="at most 17 tokens in a call"):
-        call("forward", prompt[:18], [0] * 18, range(18), range(18), [0])
+    with pytest.raises(RuntimeError, match="at most 122 tokens in a call"):
+        call("forward", prompt[:123], [0] * 123, range(123), range(123), [0])
     assert run_tool("iree-run-module", "--flagfile=prefill.flags", cwd=compiled(folder)).returncode == 0
 
 
 def test_turbines_entry_points_stop_at_the_context(call):
     call("run_initialize", [[1] * 96])
-    with pytest.raises(Exception, match="context of 96 tokens is full"):
+    with pytest.raises(Exception, match="the context is full"):
         call("run_forward", [[1]])
     assert call("get_seq_step") == 96
 

@@ -3,7 +3,7 @@ import re
 import pytest
 
 from kvpass.artifact.manifest import read_manifest
-from kvpass.runtime.timing import prefill_operations
+from kvpass.bench.timing import prefill_operations
 from support.commands import run_kvpass
 from support.stored import FORMATS
 

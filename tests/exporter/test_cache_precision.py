@@ -1,5 +1,7 @@
 """`--kv-dtype auto`, and what an export measures of the other types."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -63,7 +65,8 @@ def test_only_the_layer_that_needs_it_is_widened(offset, compiled, options):
 def test_keys_that_only_just_fit_are_given_room(tiny, changed, tmp_path):
     folder = kvpass.export_model(changed(tiny(), large_keys), tmp_path, compile_to="passes")
     text = (folder / "model.passes.mlir").read_text()
-    assert 'dtype = "f32", name = "cache.0"' in text and 'dtype = "f16", name = "cache.1"' in text
+    found = set(re.findall(r'dtype = "(\w+)",[^}]* name = "(cache\.\d)"', text))
+    assert found == {("f32", "cache.0"), ("f16", "cache.1")}
 
 
 def test_int8_holds_its_bound_on_large_key_biases(tiny, changed, compiled):
@@ -88,7 +91,7 @@ def test_a_saved_cache_moves_between_narrow_and_widened_exports(offset, compiled
             sequence.extend(IDS[:-1])
             sequence.save(tmp_path / "saved")
         with kvpass.load(target) as model, model.restore(tmp_path / "saved") as sequence:
-            stored = model._store.read(0, 1, range(len(sequence)))
+            stored = model.cache.store.read(sequence.history.slot, 1, range(len(sequence)))
             found[source, target] = stored["values"].astype(np.float32)
             assert np.isfinite(sequence.extend(IDS[-1:])).all()
     np.testing.assert_array_equal(found[narrow, widened], found[narrow, narrow])

@@ -8,10 +8,13 @@ from iree.compiler import ir
 from iree.runtime import ParameterIndex
 
 import kvpass
+from kvpass.artifact.manifest import read_manifest
+from kvpass.cache_spec import bytes_per_device
 from kvpass.exporter import pipeline
 from kvpass.ir.graph import block_of, ops_in, producer, users
 from kvpass.ir.pass_manager import mlir_context
 from kvpass.ir.symbols import symbol_name
+from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.targets.compile import compile_flags
 from support.commands import run_tool
 
@@ -36,15 +39,14 @@ def stream_ir(tmp_path, monkeypatch):
 
 
 def uses_of_globals(function):
-    """For each global that a submission binds: its name and size, the device, and the commands using it."""
+    """For each global that a submission binds: its name, the device, and the commands using it."""
     for submission in ops_in(function, "stream.cmd.execute"):
         device = int(re.search(r"@d(\d+)", str(submission.attributes["affinity"]))[1])
         bound, operands = list(block_of(submission).arguments), list(submission.operands)
         for position, inner in enumerate(bound):
             source = producer(operands[position])
             if source is not None and source.name == "util.global.load":
-                size = producer(operands[len(bound) + position]).attributes["value"].value
-                yield source.attributes["global"].value, size, device, {user.name for user in users(inner)}
+                yield source.attributes["global"].value, device, {user.name for user in users(inner)}
 
 
 @pytest.mark.parametrize(
@@ -59,28 +61,33 @@ def uses_of_globals(function):
     ids=str,
 )
 def test_caches_and_weights_stay_on_their_device_and_are_never_copied(tiny, stream_ir, options):
-    folder = stream_ir(tiny(), **options)
+    manifest = read_manifest(folder := stream_ir(tiny(), **options))
     plan = kvpass.plan(tiny(), **{key: value for key, value in options.items() if key != "no_kernels"})
     with mlir_context():
         module = ir.Module.parse((folder / "model.vmfb").read_text())
         for name in ("forward_one", "forward_embeddings"):
             function = next(op for op in ops_in(module.operation) if symbol_name(op) == name)
-            caches, weights = {}, set()
-            for symbol, size, device, commands in uses_of_globals(function):
+            caches, weights = set(), set()
+            for symbol, device, commands in uses_of_globals(function):
                 assert "devices" not in options or symbol.endswith(f".d{device}")
-                if symbol.startswith("cache."):
+                if symbol.startswith(("cache.", "pages.table")):  # IREE may put them in one buffer
                     assert commands == {"stream.cmd.dispatch"}
-                    caches[symbol] = (device, size)
+                    caches.add(device)
                 elif "_proj" in symbol:
                     assert commands == {"stream.cmd.dispatch"}
                     weights.add(device)
-            held = [
-                sum(size for device, size in caches.values() if device == each) for each in sorted(weights)
-            ]
-            assert tuple(held) == plan.cache_bytes
+            assert caches == weights == set(range(len(plan.cache_bytes)))
             # A cache that IREE had copied would be stored back; only the time of its last write is.
             stored = [op.attributes["global"].value for op in ops_in(function, "util.global.store")]
             assert all(symbol.endswith("__timepoint") for symbol in stored)
+        # Only the pages asked for are copied. A whole pool's length would be one of its globals.
+        for name in ("stage_pages", "read_pages", "write_pages"):
+            function = next(op for op in ops_in(module.operation) if symbol_name(op) == name)
+            lengths = re.findall(r"stream\.cmd\.copy .*, %(\S+) :", str(function))
+            assert len(lengths) == len(manifest.caches)
+            assert not any(each.startswith(("cache.", "pages.")) for each in lengths)
+    pages = choose_sizes(manifest, None, None, None).pages
+    assert bytes_per_device(pages, manifest.page_bytes) == plan.cache_bytes
 
 
 def test_a_layer_split_by_heads_has_two_reductions(tiny, tmp_path, stream_ir):

@@ -19,7 +19,7 @@ from kvpass.exporter import pipeline
 from kvpass.exporter.options import ExportOptions, export_hash
 from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.planning.placement import Placement
-from kvpass.targets.cpu.architectures import find_architecture
+from kvpass.targets.cpu.target import find_architecture
 from kvpass.weights.fold import FoldWeights
 from support.commands import run_kvpass, run_tool
 from support.matching import assert_matches
@@ -46,7 +46,7 @@ def edit_weights(folder, change):
 def test_the_module_entry_point_logs_each_stage_and_prints_the_folder(tiny, tmp_path):
     done = run_tool("python", "-m", "kvpass.export", tiny(), "-o", tmp_path / "out", "--kv-repeat", 3)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'out'}\n")
-    for line in ("2 attention blocks of 6 query / 2 KV heads", "KV heads 2 -> 6", "2 caches, 36,864 bytes"):
+    for line in ("2 attention blocks of 6 query / 2 KV heads", "KV heads 2 -> 6", "2 caches, 49,152 bytes"):
         assert line in done.stderr
     manifest = manifest_of(tmp_path / "out")
     assert (manifest["original_kv_heads"], manifest["effective_kv_heads"]) == (2, 6)
@@ -74,7 +74,7 @@ def test_the_hash_covers_every_option_and_the_tools(monkeypatch):
     }
     variants = [replace(base, placement=Placement(**{key: value})) for key, value in placements.items()]
     variants += [base, replace(base, weights="f16"), replace(base, kernels=False)]
-    variants.append(replace(base, hardware=replace(base.hardware, name="other")))
+    variants.append(replace(base, target=replace(base.target, arch="other")))
     hashes = [export_hash("model", each) for each in variants] + [export_hash("another", base)]
     monkeypatch.setattr("importlib.metadata.version", lambda tool: "0")
     assert len({*hashes, export_hash("model", base)}) == len(hashes) + 1

@@ -99,8 +99,23 @@ def test_a_tiny_llava(llava, compiled, tmp_path, options, count):
         assert [token.id for token in model.generate("w5 w7 w8", image=images, max_tokens=12)] == expected
         if images:
             with model.new_sequence() as sequence:
-                own = sequence.extend(model._image_prompt_ids("w5 w7 w8", images, raw=False))
+                own = sequence.extend(model.prompt_ids("w5 w7 w8", False, images))
             np.testing.assert_allclose(own, logits, rtol=0, atol=TINY_BOUND)
+
+
+def test_images_in_a_batch_share_pages_only_if_they_are_alike(llava, compiled, tmp_path):
+    images = [
+        picture(tmp_path / f"{at}.png", (50, 30), each) for at, each in enumerate(["red", "blue", "red"])
+    ]
+    with kvpass.load(compiled(llava, devices=2), max_sequences=2) as model:
+        answers = [
+            model.generate("w5 w7 w8", image=each, max_tokens=12, prompt_lookup=True) for each in images
+        ]
+        for answer in answers:
+            answer.start()
+        for answer, image in zip(answers, images, strict=True):
+            assert [token.id for token in answer] == transformers_answer(llava, "w5 w7 w8", [image], 12)[0]
+        assert answers[2].cached_tokens == model.prompt_length("w5 w7 w8", False, images[2]) - 1
 
 
 def test_the_tower_has_no_cache_and_verify_checks_it(llava, compiled, capsys):
@@ -118,7 +133,7 @@ def test_the_tower_has_no_cache_and_verify_checks_it(llava, compiled, capsys):
         (["--prompt", "w1", "--image", "text.png"], "cannot read the image text.png"),
         (["--prompt", "<image> <image>", "--image", "a.png"], "<image> 2 times, for 1 images"),
         (["--prompt-ids", "1", "--image", "a.png"], "must be text"),
-        (["--prompt", "w1", "--image", "a.png", "--prompt-cache", "c"], "take no --image"),
+        (["--prompt", "w1", "--image", "a.png", "--prompt-cache", "c"], "takes no --image"),
         (["--prompt", "w1 " * 90, "--image", "a.png"], "context of 96 tokens is full"),
     ],
 )
@@ -163,7 +178,7 @@ def test_a_tiny_smolvlm_whose_prompt_has_control_marks(tmp_path):
     (folder / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE + "<end_of_utterance>"}))
     image = Image.open(picture(tmp_path / "a.png", (32, 32)))
     with kvpass.load(kvpass.export_model(folder, kv_dtype="f32")) as model, model.new_sequence() as sequence:
-        ids = model._image_prompt_ids("a<image><end_of_utterance>", [image], raw=False)
+        ids = model.prompt_ids("a<image><end_of_utterance>", False, [image])
         logits = sequence.extend(ids)
     typed = tokenizer("<end_of_utterance> w9", split_special_tokens=True)["input_ids"]
     assert ids == [*tokenizer("a")["input_ids"], 257, 258, *[256] * 4, 257, *typed, 259]

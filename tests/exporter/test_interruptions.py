@@ -58,9 +58,10 @@ cp -r disk/out after; exit $status
 """
 
 
-@pytest.mark.parametrize("size", ["280k", "400k"], ids=["among the weights", "while compiling"])
-def test_a_full_disk(tiny, tmp_path, size):
-    copy_stored(tmp_path / "old")
+@pytest.mark.parametrize("spare", [16, 136], ids=["among the weights", "while compiling"])
+def test_a_full_disk(tiny, tmp_path, spare):
+    taken = sum(-(-path.stat().st_size // 4096) * 4 for path in copy_stored(tmp_path / "old").iterdir())
+    size = f"{taken + spare}k"
     (tmp_path / "disk").mkdir()
     command = ["sh", "-c", ON_A_SMALL_DISK, "sh", size, sys.executable, tiny(num_hidden_layers=1)]
     done = subprocess.run(

@@ -1,4 +1,4 @@
-"""What changes with a sequence's length: rings that go round, and RoPE that would change its table."""
+"""What changes with a sequence's length: pages that leave a window, and RoPE that would change its table."""
 
 from itertools import accumulate, pairwise
 
@@ -37,17 +37,21 @@ SWITCHING = {
     ids=str,
 )
 @pytest.mark.parametrize(
-    "chunks", [[96], [3, 1, 40, 6, 7, 8, 1, 17, 13], [1] * 96], ids=["whole", "uneven", "singly"]
+    "chunks", [[400], [3, 1, 40, 6, 7, 8, 1, 17, 13, 200, 104], [1] * 400], ids=["whole", "uneven", "singly"]
 )
-def test_a_ring_is_right_for_chunks_shorter_and_longer_than_its_window(tiny, compiled, options, chunks):
-    folder, ids = tiny("mistral", sliding_window=7), random_ids(96)
-    with kvpass.load(compiled(folder, **options)) as model, model.new_sequence() as sequence:
+def test_a_window_is_right_for_chunks_shorter_and_longer_than_it(tiny, compiled, options, chunks):
+    folder, ids = tiny("mistral", sliding_window=7, max_position_embeddings=400), random_ids(400)
+    # Three pages, which are reused. Two layers of 64 tokens, or 32 a device; 2 heads of 8 + 8 floats.
+    memory = 3 * 2 * (32 if "devices" in options else 64) * 2 * 16 * 4
+    with (
+        kvpass.load(compiled(folder, **options), cache_memory=memory) as model,
+        model.new_sequence() as sequence,
+    ):
         logits = [
             sequence.extend(ids[start:end], all_logits=True)
             for start, end in pairwise([0, *accumulate(chunks)])
         ]
-        # Two layers of 7 + 16 tokens, or of 8 on each of three devices; 2 KV heads of 8 + 8 floats.
-        assert sum(model.cache_bytes) == 2 * (24 if "devices" in options else 23) * 2 * 16 * 4
+        assert model.cache_bytes == [memory] * options.get("devices", 1)
     expected = reference_logits(load_reference(folder), ids)
     np.testing.assert_allclose(np.concatenate(logits), expected, rtol=0, atol=TINY_BOUND)
 

@@ -9,7 +9,7 @@ from kvpass.artifact.manifest import read_manifest
 from kvpass.exporter import pipeline, verify
 from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
 from kvpass.frontend.stored_weights import StoredWeights
-from kvpass.runtime.engine import Engine
+from kvpass.runtime.device.engine import Engine
 from support.commands import run_kvpass
 from support.overflows import offset_values, overflowing_value
 from support.texts import with_text_of, with_words
@@ -87,11 +87,12 @@ def test_other_end_tokens_fail(tiny, compiled, tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("context", "window", "count"),
-    [(96, 0, 96), (4096, 0, 577), (4096, 1024, 1345), (4096, 4096, 577), (2**15, 2**13, 577)],
+    [(96, 0, 96), (4096, 0, 577), (4096, 1024, 1185), (4096, 4096, 577), (2**15, 2**13, 577)],
 )
 def test_decoding_comes_after_a_chunk_and_a_window(tiny, compiled, context, window, count):
     manifest = read_manifest(compiled(tiny()))
-    interface, work = replace(manifest.interface, context=context), replace(manifest.work, windows=[window])
+    interface = replace(manifest.interface, context=context, longest_context=context)
+    work = replace(manifest.work, windows=[window])
     assert verify._token_count(replace(manifest, interface=interface, work=work), None) == count
 
 

@@ -56,10 +56,10 @@ def copied(monkeypatch):
 def test_a_familys_graph_is_unchanged(tiny, family, copied, monkeypatch):
     model_type, config = FAMILIES[family]
     model = hollow_model(find_checkpoint(tiny(model_type, **config)), stops_at_rope_switch=True)
-    quick = trace.trace(model, 20)
+    quick, _ = trace.trace(model, 20, 20)
     assert len(copied) > len(quick.graph.nodes) / 10
     monkeypatch.setattr(trace, "RepeatedCalls", nullcontext)
-    assert described(quick) == described(trace.trace(model, 20))
+    assert described(quick) == described(trace.trace(model, 20, 20)[0])
 
 
 class Loop(torch.nn.Module):

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from kvpass.errors import KVPassError
-from kvpass.runtime.gpus import open_gpus
+from kvpass.runtime.device.gpus import open_gpus
 
 
 @pytest.fixture(scope="session")

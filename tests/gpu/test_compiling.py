@@ -14,7 +14,7 @@ from kvpass.exporter import pipeline
 from kvpass.ir.graph import ops_in
 from kvpass.ir.pass_manager import mlir_context
 from kvpass.ir.symbols import symbol_name
-from kvpass.targets.choice import find_hardware
+from kvpass.targets.choice import find_target
 from kvpass.targets.compile import compile_flags
 from support.commands import run_tool
 from support.families import FAMILIES
@@ -73,7 +73,7 @@ def test_smollm2(tmp_path, target, arch):
     ],
 )
 def test_an_architecture_without_a_build_gets_the_nearest_and_a_notice(caplog, target, asked, built):
-    assert find_hardware(target, asked).name == built
+    assert find_target(target, asked).arch == built
     assert f"for {asked}; building for {built}" in caplog.text
 
 

@@ -12,12 +12,13 @@ import torch
 import transformers
 
 import kvpass
-from kvpass.runtime.engine import Engine
+from kvpass.runtime.device.engine import Engine
 from support.commands import run_kvpass, run_tool
 from support.families import FAMILIES
 from support.matching import TINY_BOUND, assert_matches
 from support.not_finite import assert_refused_without_a_trace, refused
 from support.overflows import offset_values, one_logit_is_nan, overflowing_key
+from support.texts import greedy
 from support.tiny_models import load_reference, random_ids, reference_logits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,6 +86,49 @@ def test_a_crop_a_batch_and_a_saved_cache(tiny, compiled, artifact, tmp_path):
     for folder in (artifact, compiled(tiny())):
         with kvpass.load(folder) as model, model.restore(tmp_path / "saved") as sequence:
             np.testing.assert_allclose(sequence.extend(texts[1][-1:]), expected[1], rtol=0, atol=TINY_BOUND)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, pytest.param({"devices": 2, "split": "tokens"}, marks=pytest.mark.full)], ids=str
+)
+class TestSharedPagesWithAWindow:
+    """One layer slides and one does not. 150 tokens end inside a page, and the first has left the window."""
+
+    @pytest.fixture
+    def checkpoint(self, tiny):
+        return family(tiny, "gemma2", max_position_embeddings=256)
+
+    @pytest.fixture
+    def model(self, checkpoint, on_vulkan, options):
+        with kvpass.load(on_vulkan(checkpoint, **options), max_sequences=2) as model:
+            yield model
+
+    def test_a_fork_copies_on_write(self, checkpoint, model):
+        reference, start = load_reference(checkpoint), random_ids(150)
+        with model.new_sequence() as first:
+            first.extend(start)
+            alone = model.cache_bytes_used
+            with first.fork() as second:
+                assert model.cache_bytes_used == alone
+                texts = {first: list(start), second: list(start)}
+                for seed, (sequence, count) in enumerate([(first, 5), (second, 70), (first, 1), (second, 1)]):
+                    texts[sequence] += (ids := random_ids(count, seed + 1))
+                    expected = reference_logits(reference, texts[sequence])[-count:]
+                    logits = sequence.extend(ids, all_logits=True)
+                    np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND)
+        assert not any(model.cache_bytes_used)
+
+    def test_a_prompt_reuses_an_earlier_ones_pages(self, checkpoint, model):
+        start = random_ids(150)
+        for tail, cached in [([1, 2, 3], 0), ([4, 5], 150), ([1, 2, 3, 6], 153)]:
+            answer = model.generate(start + tail, max_tokens=6)
+            assert [token.id for token in answer] == greedy(checkpoint, start + tail, 6)
+            assert answer.cached_tokens == cached
+
+
+def test_a_cache_beyond_the_kernels_reach_is_refused_at_load(artifact):
+    with pytest.raises(kvpass.KVPassError, match="kernels cannot reach"):
+        kvpass.load(artifact, cache_memory="4GiB")
 
 
 def test_greedy_decoding_brings_back_only_tokens(tiny, artifact, monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from kvpass.artifact.host import host_cpu_features, host_machine
-from kvpass.targets.cpu.architectures import find_architecture
+from kvpass.targets.cpu.target import find_architecture
 from support.arm import CROSS_COMPILER, EMULATOR, require_emulator
 from support.sanitizers import IS_SANITIZED
 

@@ -4,21 +4,23 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.planning.cache import stored_width
+from kvpass.cache_spec import CacheSpec, ceil_div, stored_width
 from kvpass.targets.kernels.abi import ATTEND, CACHE_ELEMENTS, KEY_PARTS, MAX_HEAD_WIDTH, WRITE_CACHE
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
 LOWEST = torch.finfo(torch.float32).min
+NO_PAGE = -1
 SETTINGS = {
     "key_width": 8,
     "value_width": 8,
     "has_norm": False,
     "rotary_width": 0,
     "slot_count": 1,
-    "capacity": 40,
+    "context": 40,
+    "pool": 1,
+    "pools": 3,
     "token_part": 0,
     "token_parts": 1,
-    "ring": False,
     "latent": False,
     "parts": KEY_PARTS,
     "epsilon": 1e-3,
@@ -54,9 +56,9 @@ def random_heads(*shape):
 
 
 class Layer:
-    """The two kernels over one cache, which starts full of NaN."""
+    """The two kernels over shuffled pages, which are full of NaN whenever they are free."""
 
-    def __init__(self, run_kernel, dtype, head_map, **settings):
+    def __init__(self, run_kernel, dtype, head_map, pages=None, **settings):
         self.run, self.dtype, self.head_map = (
             run_kernel,
             DTYPES.get(dtype, torch.int8),
@@ -69,20 +71,50 @@ class Layer:
         }
         self.constants = SETTINGS | settings | counts
         vars(self).update(self.constants)
+        spec = CacheSpec(self.kv_heads, self.key_width, self.value_width, dtype, token_parts=self.token_parts)
+        self.page_rows = self.constants["page_rows"] = spec.page_rows
+        self.page_tokens = spec.pool.page_tokens
         self.norm_weights = torch.rand(2, self.key_width) + 0.5
         self.slopes, self.sinks = torch.rand(len(head_map)) / 4, 2 * torch.randn(len(head_map))
         widths = sum(
             stored_width(each, dtype) for each in (self.key_width, self.value_width)[: 2 - self.latent]
         )
-        shape = (self.slot_count, self.kv_heads, self.capacity, widths)
-        self.cache = fenced(torch.full(shape, -1 if dtype == "int8" else torch.nan, dtype=self.dtype))
+        stride = ceil_div(self.context, self.page_tokens)
+        pages = pages or self.slot_count * stride
+        self.garbage = -1 if dtype == "int8" else torch.nan
+        shape = (pages, self.kv_heads, self.page_rows, widths)
+        self.cache = fenced(torch.full(shape, self.garbage, dtype=self.dtype))
+        self.pages = as_tensor(self.cache, pages, self.kv_heads, -1, dtype=self.dtype)
+        self.header = [
+            self.slot_count,
+            self.context,
+            stride,
+            *[pages * (n == self.pool) for n in range(self.pools)],
+        ]
+        self.tables = torch.full((self.slot_count, self.pools, stride), NO_PAGE, dtype=torch.int32)
+        self.table = self.tables[:, self.pool]
+        self.free = random.Random(pages).sample(range(pages), pages)
         self.held = {}
+
+    def take_pages(self, slots, indices):
+        for slot, index in zip(slots, indices, strict=True):
+            is_inside = 0 <= slot < self.slot_count and 0 <= index < self.context
+            if is_inside and self.table[slot, index // self.page_tokens] == NO_PAGE:
+                self.table[slot, index // self.page_tokens] = self.free.pop()
+
+    def free_pages(self, slot, before):
+        for number, page in enumerate(self.table[slot, : max(before, 0) // self.page_tokens].tolist()):
+            if page != NO_PAGE:
+                self.pages[page], self.table[slot, number] = self.garbage, NO_PAGE
+                self.free.append(page)
 
     def call(self, qkv, cos, sin, slots, indices, workgroups):
         tokens = len(slots)
+        self.take_pages(slots, indices)
         out, lse = unwritten(tokens, self.query_heads, self.value_width), unwritten(tokens, self.query_heads)
         given = {"qkv": qkv, "norm_weights": self.norm_weights, "head_map": self.head_map}
         given |= {"slots": torch.tensor(slots), "indices": torch.tensor(indices)}
+        given |= {"table": torch.cat([torch.tensor(self.header, dtype=torch.int32), self.tables.flatten()])}
         given |= {"slopes": self.slopes, "sinks": self.sinks}
         given |= {"cos": cos, "sin": sin} if self.rotary_width else {}
         buffers = {name: fenced(each) for name, each in given.items()} | {
@@ -169,7 +201,7 @@ def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
             has_norm=pick([False, True]),
             rotary_width=pick([0, 2, key_width]),
             slot_count=2,
-            capacity=-(-context // parts),
+            context=context,
             token_part=pick(range(parts)),
             token_parts=parts,
             window=pick([0, 0, 1, 5, 37]),
@@ -182,20 +214,22 @@ def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "int8"])
-def test_rings_through_several_laps(run_kernel, dtype):
+def test_a_window_reuses_the_pages_that_it_has_left(run_kernel, dtype):
     torch.manual_seed(0)
     pick = random.Random(0).choice
     for _ in range(10):
         window, slack, parts = pick([1, 7, 48, 150]), pick([0, 16, 40]), pick([1, 1, 2, 3])
         flags = {name: pick([False, True]) for name in ("latent", "has_slopes")}
         shares = {
-            "capacity": -(-(window + slack) // parts),
+            "context": 1000,
+            "pages": ceil_div(window + slack, 64) + 1,
             "token_part": pick(range(parts)),
             "token_parts": parts,
         }
-        layer, length = Layer(run_kernel, dtype, [0, 0, 1], ring=True, window=window, **flags, **shares), 0
-        while length < 2.5 * (window + slack):
+        layer, length = Layer(run_kernel, dtype, [0, 0, 1], window=window, **flags, **shares), 0
+        while length < 2.5 * max(window + slack, 64):
             count = pick([1, slack + 1, slack // 2 + 1])
+            layer.free_pages(0, length + 1 - window)
             layer.check([0] * count, list(range(length, length + count)), 7)
             length += count
 
@@ -207,11 +241,11 @@ def test_one_token_divides_its_keys(run_kernel, dtype):
     for window, parts, heads in [(0, 1, [0] * 13), (0, 2, [0, 0, 1]), (290, 1, [0, 1]), (700, 2, [0])]:
         flags = {name: pick([False, True]) for name in ("latent", "has_slopes", "has_sinks")}
         shares = {
-            "capacity": -(-((window or 1200) + 15) // parts),
+            "context": 1200,
             "token_part": parts - 1,
             "token_parts": parts,
         }
-        layer, length = Layer(run_kernel, dtype, heads, ring=window > 0, window=window, **flags, **shares), 0
+        layer, length = Layer(run_kernel, dtype, heads, window=window, **flags, **shares), 0
         for end in (255, 256, 300, 607, 1199):
             for start in range(length, end, 16):
                 layer.check(
@@ -220,6 +254,7 @@ def test_one_token_divides_its_keys(run_kernel, dtype):
                     1,
                     is_only_stored=True,
                 )
+            layer.free_pages(0, window and end + 1 - window)
             layer.check([0], [end], pick([1, 5, 14]))
             length = end + 1
 
@@ -242,16 +277,59 @@ def test_long_calls_whose_tiles_share_spans(run_kernel, dtype):
             key_width=key_width,
             value_width=key_width - 1,
             slot_count=2,
-            ring=window > 0,
             window=window,
-            capacity=-(-(window + tokens if window else 2 * tokens) // parts),
+            context=2 * tokens,
             token_part=parts - 1,
             token_parts=parts,
             **flags,
         )
         layer.check([0] * tokens, list(range(tokens)), 1, is_only_stored=True)
+        layer.free_pages(0, window and tokens + 1 - window)
         more = tokens - 19
         layer.check([1] * 19 + [0] * more, [*range(19), *range(tokens, tokens + more)], pick([1, 3, 14]))
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("dtype", CACHE_ELEMENTS)
+def test_rows_outside_the_window_need_never_be_written(run_kernel, dtype, latent):
+    torch.manual_seed(0)
+    for window, first, parts in [(5, 3, 1), (40, 83, 1), (21, 127, 2), (300, 45, 1)]:
+        settings = {"context": 800, "window": window, "latent": latent, "token_parts": parts}
+        layer, ends = Layer(run_kernel, dtype, [0, 0, 1], **settings), [first + window, first + window + 350]
+        for end in ends:
+            layer.check([0] * (window - 1), list(range(end + 1 - window, end)), 3, is_only_stored=True)
+            layer.check([0], [end], 5)
+            layer.check([0] * 3, [end, end + 1, end + 2], 5)
+        layer.check([0, 0], ends, 1)
+
+
+@pytest.mark.parametrize("dtype", ["f32", "int8"])
+def test_slots_may_share_pages(run_kernel, dtype):
+    torch.manual_seed(0)
+    layer = Layer(run_kernel, dtype, [0, 0, 1], slot_count=2, context=150, pages=4)
+    layer.check([0] * 128, list(range(128)), 3, is_only_stored=True)
+    layer.table[1] = layer.table[0]
+    layer.held |= {(1, index): each for (_, index), each in layer.held.items()}
+    layer.check([0] * 9 + [1] * 9, [*range(128, 137)] * 2, 3)
+    layer.check([1, 0], [137, 137], 3)
+
+
+@pytest.mark.parametrize("latent", [False, True])
+@pytest.mark.parametrize("dtype", CACHE_ELEMENTS)
+def test_a_page_outside_the_pool_touches_nothing(run_kernel, dtype, latent):
+    torch.manual_seed(0)
+    layer = Layer(run_kernel, dtype, [0, 0, 1], value_width=7, latent=latent, context=320, pages=2)
+    qkv = torch.randn(320, 40 if latent else 54)
+    layer.call(qkv[:128], None, None, [0] * 128, list(range(128)), 3)
+    before = layer.cache.copy()
+    outside = torch.tensor([2, 3, -2, 2**31 - 1, -(2**31)])
+    for indices in (list(range(320)), [319]):
+        outputs = []
+        for table in (outside, outside.flip(0)):
+            layer.table[0] = table
+            outputs.append(layer.call(qkv[indices], None, None, [0] * len(indices), indices, 3)[0])
+        assert (layer.cache == before).all()
+        assert outputs[0].isfinite().all() and outputs[0].equal(outputs[1])
 
 
 def test_the_widest_head(run_kernel):
@@ -272,7 +350,7 @@ def test_tokens_outside_the_cache_touch_nothing(run_kernel):
 
 def test_a_long_call_may_start_and_end_outside_the_cache(run_kernel):
     torch.manual_seed(0)
-    qkv, whole, inside = torch.randn(530, 32), *(Layer(run_kernel, "f16", [0, 0], capacity=500) for _ in "ab")
+    qkv, whole, inside = torch.randn(530, 32), *(Layer(run_kernel, "f16", [0, 0], context=500) for _ in "ab")
     out, _ = whole.call(qkv, None, None, [0] * 530, list(range(-7, 523)), 3)
     expected, _ = inside.call(qkv[7:507], None, None, [0] * 500, list(range(500)), 3)
     torch.testing.assert_close(out, functional.pad(expected, (0, 0, 0, 0, 7, 23)), rtol=0, atol=5e-6)
@@ -289,9 +367,9 @@ def test_values_round_to_nearest_even_and_an_overflow_to_nan(run_kernel, dtype):
     values = torch.cat([values, torch.tensor([65519.9, 65520.0, 1e5, 3e38, 3.4e38, 1e-30])])
     values = functional.pad(values, (0, -len(values) % 32)).reshape(-1, 32)
     tokens = len(values)
-    layer = Layer(run_kernel, dtype, [0], key_width=2, value_width=32, capacity=tokens, window=1)
+    layer = Layer(run_kernel, dtype, [0], key_width=2, value_width=32, context=tokens, window=1)
     layer.call(functional.pad(values, (4, 0)), None, None, [0] * tokens, list(range(tokens)), 1)
-    stored = as_tensor(layer.cache, -1, dtype=DTYPES[dtype])[2 * tokens :]
+    stored = layer.pages[layer.table[0].long(), 0, 2 * layer.page_rows :].flatten()[: values.numel()]
     expected = values.to(DTYPES[dtype]).flatten().nan_to_num(torch.nan, torch.nan, torch.nan)
     torch.testing.assert_close(stored, expected, rtol=0, atol=0, equal_nan=True)
 

@@ -10,8 +10,8 @@
 // CHECK-SAME: (!torch.vtensor<[1,2,?,7],f32>, !torch.vtensor<[1,1,?,7],f32>,
 // CHECK: torch.aten.matmul {{.*}} !torch.vtensor<[1,2,?,5],f32>, !torch.vtensor<[2,5,4],f32>
 // CHECK-NOT: latent_width
-// 10 tokens of 7 elements, and the two projections by head.
-// KERNELS: util.global private mutable @cache.0 {{.*}} : tensor<70xf16>
+// Pages of 64 tokens of 7 elements, and the two projections by head.
+// KERNELS: util.global private mutable @cache.0 {{.*}} : tensor<?x448xf16>
 // KERNELS-COUNT-2: flow.dispatch @kernels::@expert_linear_
 !x = !torch.vtensor<[1,?,5],f32>
 !q = !torch.vtensor<[1,2,?,5],f32>

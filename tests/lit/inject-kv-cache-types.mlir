@@ -3,13 +3,13 @@
 
 // A layer's own type goes before the option.
 // CHECK-NOT: cache_dtype
-// CHECK: cache = {capacity = 100 : i64, dtype = "f32", name = "cache.0"
+// CHECK: "kvpass.attention"{{.*}}cache = {dtype = "f32", {{.*}}name = "cache.0"
 // CHECK-NOT: cache_dtype
-// CHECK: cache = {capacity = 100 : i64, dtype = "int8", name = "cache.1"
+// CHECK: "kvpass.attention"{{.*}}cache = {dtype = "int8", {{.*}}name = "cache.1"
 
 // What f16 cannot hold is stored as a NaN.
-// LOWERED-DAG: util.global private mutable @cache.0.keys {{.*}} : tensor<100x1x8xf32>
-// LOWERED-DAG: util.global private mutable @cache.1.keys {{.*}} : tensor<100x1x8xf16>
+// LOWERED-DAG: util.global private mutable @cache.0.keys {{.*}} : tensor<?x64x1x8xf32>
+// LOWERED-DAG: util.global private mutable @cache.1.keys {{.*}} : tensor<?x64x1x8xf16>
 // LOWERED-DAG: arith.constant 6.552000e+04 : f32
 !q = !torch.vtensor<[1,1,?,8],f32>
 !list = !torch.vtensor<[?],si64>

@@ -2,12 +2,15 @@
 // RUN:   --split-input-file --verify-diagnostics 2>%t | FileCheck %s
 // RUN: FileCheck %s --check-prefix=LOG --input-file %t
 
-// 3 slots x 100 tokens x 2 KV heads, not 4 query heads, x (8 + 8) x 2 bytes
-// LOG: 1 caches, 19,200 bytes
+// 3 slots x 2 pages x 64 tokens x 2 KV heads, not 4 query heads, x (8 + 8) x 2 bytes
+// LOG: 1 caches, 24,576 bytes
+// CHECK: kvpass.cache_sizes = {context = 100 : i64, pools = [{page_tokens = 64 : i64, window = 0 : i64}], slots = 3 : i64}
 // CHECK-LABEL: @softmax_along_the_width
 // CHECK-SAME: %arg4: !torch.vtensor<[?],si64> {kvpass.role = "slots"}
-// CHECK: "kvpass.attention"(%arg0, %arg1, %arg2, %arg3, %arg4)
-// CHECK-SAME: cache = {capacity = 100 : i64, dtype = "bf16", name = "cache.0", slots = 3 : i64}
+// CHECK: %[[WRITTEN:[0-9]+]] = torch.operator "kvpass.write_cache"(%arg3, %arg4, %arg1, %arg2)
+// CHECK-SAME: cache = {dtype = "bf16", key_width = 8 : i64, kv_heads = 2 : i64, name = "cache.0", value_width = 8 : i64}
+// CHECK: "kvpass.attention"(%arg0, %arg3, %arg4, %[[WRITTEN]])
+// CHECK-SAME: cache = {dtype = "bf16", key_width = 8 : i64, kv_heads = 2 : i64, name = "cache.0", value_width = 8 : i64}
 !q = !torch.vtensor<[1,4,?,8],f32>
 !kv = !torch.vtensor<[1,2,?,8],f32>
 !list = !torch.vtensor<[?],si64>

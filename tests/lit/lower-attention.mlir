@@ -1,16 +1,11 @@
 // RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache="context=50 max-sequences=2" --lower-attention \
 // RUN:   | FileCheck %s
-// CHECK-DAG: util.global private mutable @cache.0.keys {{.*}} : tensor<100x2x2xf16>
-// CHECK-DAG: util.global private mutable @cache.0.values {{.*}} : tensor<100x2x2xf16>
-// CHECK-DAG: util.global private @k_weight = #flow.parameter.named<"model"::"k_weight"> : tensor<4x5xf32>
+// CHECK: util.global private @k_weight = #flow.parameter.named<"model"::"k_weight"> : tensor<4x5xf32>
 // CHECK-LABEL: func.func @layer
 // CHECK-NOT: torch.operator
-// CHECK: %[[RESULTS:[0-9]+]]:4 = call @cached_attention_0
-// CHECK-NEXT: util.global.store %[[RESULTS]]#0, @cache.0.keys
-// CHECK-NEXT: util.global.store %[[RESULTS]]#1, @cache.0.values
+// CHECK: call @write_cache_0
+// CHECK: call @cached_attention_1
 // CHECK-NOT: torch.operator
-// CHECK-LABEL: func.func private @cached_attention_0
-// CHECK-COUNT-2: iree_linalg_ext.scatter
 
 // RUN: kvpass-opt %S/Inputs/layer.mlir --lower-attention | FileCheck %s --check-prefix=UNCACHED
 // UNCACHED-NOT: mutable
@@ -21,8 +16,8 @@
 
 // RUN: kvpass-opt %S/Inputs/layer.mlir --shard=devices=2 --inject-kv-cache=context=50 --lower-attention \
 // RUN:   | FileCheck %s --check-prefix=SHARDED
-// SHARDED-DAG: @cache.0.keys.d0 {{.*}}#hal.device.promise<@d0>{{.*}} : tensor<50x1x2xf16>
-// SHARDED-DAG: @cache.0.keys.d1 {{.*}}#hal.device.promise<@d1>{{.*}} : tensor<50x1x2xf16>
+// SHARDED: @cache.0.keys.d0 {{.*}}#hal.device.promise<@d0>{{.*}} : tensor<?x64x1x2xf16>
+// SHARDED: @cache.0.keys.d1 {{.*}}#hal.device.promise<@d1>{{.*}} : tensor<?x64x1x2xf16>
 // SHARDED-LABEL: func.func @layer
 // SHARDED-NOT: torch.operator
 // SHARDED: util.global.store {{.*}} @cache.0.keys.d0

@@ -1,10 +1,11 @@
 // RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache=context=50 --offload-to-kernels=arch=portable | FileCheck %s
 
-// CHECK: util.global private mutable @cache.0 {{.*}} : tensor<400xf16>
+// A page has 64 tokens of 2 KV heads, each with a key and a value of 2.
+// CHECK: util.global private mutable @cache.0 {{.*}} : tensor<?x512xf16>
 // CHECK-LABEL: func.func @layer
 // Q, K and V are one projection.
 // CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x16xf32>
-// CHECK: %[[WRITTEN:[^ :]*]]:2 = flow.dispatch @kernels::@write_cache_{{.*}} -> (tensor<132xf32>, %cache.0)
+// CHECK: %[[WRITTEN:[^ :]*]]:2 = flow.dispatch @kernels::@write_cache_{{.*}} %pages.table, %cache.0{{.*}} -> (tensor<132xf32>, %cache.0{%pages.count.0})
 // CHECK: util.global.store %[[WRITTEN]]#1, @cache.0
 // CHECK: flow.dispatch @kernels::@attend_{{.*}}%[[WRITTEN]]#1
 // The residuals and the activation fuse into the four other projections.

@@ -27,7 +27,9 @@
 // Two groups of two devices. Each device projects half of its group's queries.
 // TOKENS: torch.aten.linear {{.*}}kvpass.device = 0{{.*}} -> !torch.vtensor<[1,?,2],f32>
 // TOKENS: torch.aten.linear {{.*}}kvpass.device = 1{{.*}} -> !torch.vtensor<[1,?,2],f32>
-// TOKENS: :2 = torch.operator "kvpass.attention"{{.*}}capacity = 51{{.*}}kvpass.device = 0{{.*}}f64, token_parts = 2
+// TOKENS: "kvpass.write_cache"{{.*}}name = "cache.0", token_parts = 2{{.*}}kvpass.device = 0
+// TOKENS: :2 = torch.operator "kvpass.attention"{{.*}}kvpass.device = 0{{.*}}f64, token_parts = 2
+// TOKENS: "kvpass.write_cache"{{.*}}name = "cache.0", token_part = 1 : i64, token_parts = 2{{.*}}kvpass.device = 1
 // TOKENS: :2 = torch.operator "kvpass.attention"{{.*}}kvpass.device = 1{{.*}}token_part = 1 : i64, token_parts = 2
 // TOKENS: torch.aten.maximum
 // TOKENS: torch.aten.exp

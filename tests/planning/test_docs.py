@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from kvpass.planning.sizes import format_size
+from kvpass.sizes import format_size
 from planning.configs import plan_of
 
 MANUAL = Path(__file__).parents[2] / "docs" / "planning.md"

@@ -8,7 +8,7 @@ import pytest
 
 from kvpass import KVPassError
 from kvpass.cli.main import main
-from kvpass.planning.sizes import parse_size
+from kvpass.sizes import parse_size
 from planning.configs import LLAMA, UNKNOWN, plan_of, save
 from planning.observed import build_model
 
@@ -22,16 +22,17 @@ def column(plan, key):
 @pytest.mark.parametrize(
     ("keywords", "head_tokens", "replication"),
     [
-        ({}, [300], 1),
-        ({"devices": 2}, [200, 200], 4 / 3),
-        ({"devices": 4}, [100] * 4, 4 / 3),
-        ({"devices": 2, "split": "tokens"}, [150, 150], 1),
-        ({"devices": 9, "split": "tokens"}, [34] * 9, 1.02),
-        ({"devices": 2, "kv_repeat": 3}, [500, 400], 3),
-        ({"max_sequences": 5, "kv_dtype": "f32"}, [3000], 1),
+        ({}, [384], 1),
+        ({"devices": 2}, [256, 256], 4 / 3),
+        ({"devices": 4}, [128] * 4, 4 / 3),
+        ({"devices": 2, "split": "tokens"}, [192, 192], 1),
+        ({"devices": 9, "split": "tokens"}, [64] * 9, 1.5),
+        ({"devices": 2, "kv_repeat": 3}, [640, 512], 3),
+        ({"max_sequences": 5, "kv_dtype": "f32"}, [3840], 1),
     ],
 )
 def test_cache_bytes(tmp_path, keywords, head_tokens, replication):
+    """In whole pages: of 64 tokens, or of 32 on each device that shares a head's."""
     plan = plan_of(tmp_path, LLAMA, context=100, **keywords)
     assert (
         list(plan.cache_bytes) == column(plan, "cache_bytes") == [n * HEAD_TOKEN_BYTES for n in head_tokens]
@@ -40,11 +41,18 @@ def test_cache_bytes(tmp_path, keywords, head_tokens, replication):
 
 
 @pytest.mark.parametrize(
-    ("window", "context", "kept"), [(8, 100, 24), (8, 20, 20), (512, 4096, 640), (4096, 9000, 4352)]
+    ("window", "context", "kept", "allocated"),
+    [
+        (8, 100, 128, 128),
+        (8, 20, 64, 64),
+        (8, 4096, 128, 640),
+        (512, 4096, 640, 1152),
+        (4096, 9000, 4224, 4736),
+    ],
 )
-def test_a_sliding_layer_is_given_its_window_and_a_slack(tmp_path, window, context, kept):
+def test_a_sliding_layer_is_given_its_window_and_room_for_a_call(tmp_path, window, context, kept, allocated):
     plan = plan_of(tmp_path, LLAMA | {"model_type": "mistral", "sliding_window": window}, context=context)
-    assert plan.cache_bytes == plan_of(tmp_path, LLAMA, context=kept).cache_bytes
+    assert plan.cache_bytes == plan_of(tmp_path, LLAMA, context=allocated).cache_bytes
     assert (plan.as_dict()["layer_shapes"][0]["tokens_kept"], plan.as_dict()["replication"]) == (kept, 1)
 
 

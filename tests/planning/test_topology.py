@@ -83,7 +83,7 @@ def test_head_counts_per_layer(tmp_path):
     values = {"num_transformer_layers": 2, "head_dim": 8, "num_query_heads": [4, 6], "num_kv_heads": [2, 3]}
     plan = plan_of(tmp_path, values, devices=2, context=10)
     assert shapes(plan.cached_layers) == [(4, 2, 8, 8, None), (6, 3, 8, 8, None)]
-    assert plan.cache_bytes == ((1 + 2) * 10 * 16 * 2,) * 2
+    assert plan.cache_bytes == ((1 + 2) * 64 * 16 * 2,) * 2
 
 
 def test_blocks_state_a_group_size_not_a_count(tmp_path):

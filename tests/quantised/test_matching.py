@@ -5,7 +5,7 @@ import pytest
 from iree.runtime import ParameterIndex
 
 import kvpass
-from kvpass.runtime.comparison import ROUNDED_KL_BOUND
+from kvpass.bench.comparison import ROUNDED_KL_BOUND
 from support.matching import assert_matches, mean_kl
 from support.quantised import CHECKPOINTS, PACKED
 from support.tiny_models import load_reference, logits_in_phases, random_ids, reference_logits

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kvpass
-from kvpass.runtime.engine import Engine
+from kvpass.runtime.device.engine import Engine
 from support.texts import with_text_of, with_words
 from support.tiny_models import VOCABULARY
 
@@ -25,9 +25,16 @@ def talker(talking, compiled):
 
 @pytest.fixture(scope="session")
 def mixed(tiny):
-    """A sliding layer, whose ring holds 24 tokens, and a full one."""
+    """A sliding layer and a full one."""
     layers = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
     return tiny("qwen2", sliding_window=8, **layers)
+
+
+@pytest.fixture(scope="session")
+def long_mixed(tiny):
+    """As `mixed`, with room for many pages."""
+    layers = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
+    return tiny("qwen2", sliding_window=8, max_position_embeddings=131072, **layers)
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ import transformers
 import kvpass
 from kvpass.artifact.manifest import read_manifest
 from kvpass.artifact.small_files import SmallFiles
-from kvpass.runtime.sampling import Sampler
+from kvpass.runtime.decoding.sampling import Sampler
 from kvpass.runtime.text.tokenizer import Tokenizer
 from support.commands import run_kvpass
 from support.texts import greedy

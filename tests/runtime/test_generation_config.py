@@ -54,11 +54,11 @@ def ids_of(model, prompt=PROMPT, **keywords):
 )
 def test_each_setting_gives_transformers_greedy_tokens(configured, plain, make):
     model = configured(settings := make(plain))
-    reference = load_reference(model._manifest.source.model)
+    reference = load_reference(model.manifest.source.model)
     whole = reference.generate(torch.tensor([PROMPT]), max_new_tokens=40, do_sample=False)[0, 9:].tolist()
     expected = [token for token in whole if token != settings.get("eos_token_id")]
     assert ids_of(model) == ids_of(model, prompt_lookup=True) == expected != plain
-    assert ids_of(model, draft=model._folder) == expected
+    assert ids_of(model, draft=model.folder) == expected
     assert (
         KVPassModelForCausalLM(model).generate(torch.tensor([PROMPT]), max_new_tokens=40)[0, 9:].tolist()
         == whole
@@ -67,7 +67,7 @@ def test_each_setting_gives_transformers_greedy_tokens(configured, plain, make):
 
 def test_a_forced_first_token(configured):
     model = configured({"forced_bos_token_id": 3})
-    assert ids_of(model, [5]) == greedy(model._manifest.source.model, [5], 40) and ids_of(model, [5])[0] == 3
+    assert ids_of(model, [5]) == greedy(model.manifest.source.model, [5], 40) and ids_of(model, [5])[0] == 3
 
 
 def test_stop_strings(configured, plain):
@@ -91,7 +91,7 @@ def test_settings_are_overridden(configured, plain, capsys, tmp_path):
     flags = ["--prompts", tmp_path / "in", "--max-tokens", 40, "--generation-config", "none"]
     found = [
         json.loads(line)["token_ids"]
-        for line in run_kvpass(capsys, "generate", model._folder, *flags)[1].splitlines()
+        for line in run_kvpass(capsys, "generate", model.folder, *flags)[1].splitlines()
     ]
     assert found == [plain, ids_of(model, generation_config={"suppress_tokens": None})]
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvpass
-from kvpass.runtime.workers import wake_politely
+from kvpass.runtime.device.workers import wake_politely
 from support.stored import FORMATS, NEWEST, copy_stored, needs_x86
 
 pytestmark = needs_x86

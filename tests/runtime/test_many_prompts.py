@@ -49,7 +49,7 @@ def test_text_sampling_and_end_tokens(talker, answer, ending_at):
 def test_a_full_context_cuts_one_answer_and_not_the_others(answer):
     status, answers, err = answer([[1] * 90, [2]], "--max-tokens", 20)
     assert [(len(own["token_ids"]), own["finish"]) for own in answers] == [(7, "context"), (20, "length")]
-    assert status == 2 and "in.jsonl:1; export with a larger --context" in err
+    assert status == 2 and "in.jsonl:1; that is the longest that this export allows" in err
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -81,7 +81,19 @@ def test_a_bad_line_is_refused_before_anything_runs(answer, line, message):
 
 def test_other_refusals(answer):
     assert "has no prompts" in answer(b"\n")[2]
-    assert "--prompt-lookup is for one prompt" in answer(["w1"], "--prompt-lookup")[2]
+    assert "--prompt-cache is for one prompt" in answer(["w1"], "--prompt-cache", "saved")[2]
+
+
+@pytest.mark.parametrize("flags", [["--prompt-lookup"], ["--draft"], ["--sink-tokens", 4]], ids=str)
+def test_drafts_and_sink_tokens_work_in_a_batch(talker, answer, calls, flags):
+    prompts, has_sinks = [[1, 2, 3] * 20, [4, 5] * 9, [6], [7, 8] * 5], "--sink-tokens" in flags
+    flags = [*flags, talker] if flags == ["--draft"] else flags
+    status, answers, _ = answer(prompts, "--max-tokens", 60 if has_sinks else 30, *flags)
+    assert status == 0 and max(len(set(call)) for call in calls) == 3
+    with kvpass.load(talker) as model:
+        settings = {"max_tokens": 60, "sink_tokens": 4} if has_sinks else {"max_tokens": 30}
+        for prompt, own in zip(prompts, answers, strict=True):
+            assert own["token_ids"] == [token.id for token in model.generate(prompt, **settings)]
 
 
 def test_a_table_with_empty_cells(answer):

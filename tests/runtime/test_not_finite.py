@@ -93,7 +93,7 @@ def test_one_prompt_of_many_fails_alone(request, tmp_path, capsys, name, flags):
 def test_a_guess_that_overflows_costs_only_speed(plain, monkeypatch):
     with kvpass.load(plain) as model:
         expected = list(model.generate(GOOD[:9], max_tokens=3))
-        monkeypatch.setattr("kvpass.runtime.speculation.Speculation.propose", lambda *_: [BAD])
+        monkeypatch.setattr("kvpass.runtime.decoding.speculation.Speculation.propose", lambda *_: [BAD])
         assert list(model.generate(GOOD[:9], max_tokens=3, prompt_lookup=True)) == expected
 
 

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from kvpass.runtime.answer import Answer
+from kvpass.runtime.text.answer import Answer
 from support.commands import run_kvpass
 from support.texts import byte_tokenizer
 
@@ -80,7 +80,7 @@ def test_the_template_that_transformers_has_for_a_model_type(tiny, speaking, scr
         shutil.copytree(tiny("qwen3"), folder, dirs_exist_ok=True)
 
     model = speaking(tokenizer := thinking(), as_qwen)
-    assert model._manifest.text.response_template["start_anchor"] == "<|im_start|>assistant\n"
+    assert model.manifest.text.response_template["start_anchor"] == "<|im_start|>assistant\n"
     script(tokenizer("<think>Hm.</think>\n<tool_call>{</tool_call><|im_end|>")["input_ids"])
     assert parts_of(model.generate("Well?")) == ("Hm.", "<tool_call>{</tool_call>")
 
@@ -119,7 +119,7 @@ def test_a_chat_gives_both_back_to_the_template(speaking, script, capsys, monkey
         Answer, "__init__", lambda own, ids, *a, **k: prompts.append(ids) or start(own, ids, *a, **k)
     )
     monkeypatch.setattr("sys.stdin", io.StringIO("one\ntwo\n"))
-    status, out, err = run_kvpass(capsys, "chat", model._folder)
+    status, out, err = run_kvpass(capsys, "chat", model.folder)
     assert (status, out, err.count("Hm.\n")) == (0, "Yes <3\n" * 2, 2)
     turns = [
         {"role": "user", "content": "one"},
@@ -133,7 +133,7 @@ def test_many_prompts(speaking, script, capsys, tmp_path):
     model = speaking(tokenizer := harmony())
     script(tokenizer(CHANNELS)["input_ids"])
     (tmp_path / "in").write_text('"Well?"')
-    answer = json.loads(run_kvpass(capsys, "generate", model._folder, "--prompts", tmp_path / "in")[1])
+    answer = json.loads(run_kvpass(capsys, "generate", model.folder, "--prompts", tmp_path / "in")[1])
     assert (answer["reasoning"], answer["text"], answer["finish"]) == ("Hm.", "Yes <3", "end")
 
 
@@ -143,4 +143,4 @@ import sys, kvpass
 list(kvpass.load(sys.argv[1]).generate("a", max_tokens=2))
 sys.exit("torch" in sys.modules)
 """
-    subprocess.run([sys.executable, "-c", program, speaking(harmony())._folder], check=True)
+    subprocess.run([sys.executable, "-c", program, speaking(harmony()).folder], check=True)

@@ -10,7 +10,7 @@ import safetensors
 import safetensors.numpy
 
 import kvpass
-from kvpass.runtime.cache_file import FORMAT_VERSION
+from kvpass.runtime.cache.saved_file import FORMAT_VERSION
 from support.commands import run_kvpass
 from support.matching import TINY_BOUND
 from support.texts import greedy

@@ -49,9 +49,11 @@ def test_an_eviction_moves_keys_without_rounding_them(tiny, compiled):
     with kvpass.load(compiled(tiny(), kv_dtype="f16")) as model:
         sequence = model.new_sequence(sink_tokens=4)
         sequence.extend(IDS[:CONTEXT])
-        before = model._store.read(0, 1, range(54, CONTEXT))
+        before = model.cache.store.read(sequence.history.slot, 1, range(54, CONTEXT))
         sequence.extend(IDS[:50])
-        np.testing.assert_equal(model._store.read(0, 1, range(4, CONTEXT - 50)), before)
+        np.testing.assert_equal(
+            model.cache.store.read(sequence.history.slot, 1, range(4, CONTEXT - 50)), before
+        )
 
 
 def test_crops_and_steps(tiny, talker, tmp_path):
@@ -91,7 +93,9 @@ def test_before_any_eviction_it_is_saved_like_any_other(mixed, compiled, tmp_pat
 
 def test_at_the_largest_shift_the_tokens_held_start_again_from_position_0(tiny, talker):
     with kvpass.load(talker) as model:
-        model._interface = replace(model._interface, largest_shift=12)
+        model.cache.manifest = replace(
+            model.manifest, interface=replace(model.manifest.interface, largest_shift=12)
+        )
         logits = model.new_sequence(sink_tokens=4).extend(IDS[:107])
     expected = reference_logits(load_reference(tiny()), IDS[:4] + IDS[19:107])[-1]
     np.testing.assert_allclose(logits, expected, rtol=0, atol=TINY_BOUND)
@@ -124,7 +128,7 @@ def test_ten_contexts_of_a_real_model_take_no_more_memory_and_lose_nothing(compi
         compiled("HuggingFaceTB/SmolLM2-135M-Instruct", context=context, kv_dtype="f16")
     ) as model:
         # The same text in each lap, and too long for any of it to be in the cache when it comes again.
-        ids = model._tokenizer.encode(PASSAGE, raw=True)
+        ids = model.tokenizer.encode(PASSAGE, raw=True)
         assert len(ids) > context + 20
         sequence, losses, pages = model.new_sequence(sink_tokens=4), [], []
         while len(sequence) < 10 * context + len(ids):

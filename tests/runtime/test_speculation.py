@@ -9,9 +9,9 @@ import tokenizers
 import torch
 
 import kvpass
-from kvpass.runtime import drafters
-from kvpass.runtime.drafters import DraftModel, Guess, PromptLookup
-from kvpass.runtime.speculation import Speculation
+from kvpass.runtime import drafting
+from kvpass.runtime.decoding.drafters import DraftModel, Guess, PromptLookup
+from kvpass.runtime.decoding.speculation import Speculation
 from support.commands import run_kvpass
 from support.texts import greedy
 from support.tiny_models import VOCABULARY, load_reference, random_ids, reference_logits
@@ -52,7 +52,7 @@ def proposals(monkeypatch):
         return recorded[-1][1]
 
     monkeypatch.setattr(Speculation, "propose", recording)
-    monkeypatch.setattr(drafters, "relative_cost", lambda draft, target: 0.02)
+    monkeypatch.setattr(drafting, "relative_cost", lambda draft, target: 0.02)
     return recorded
 
 
@@ -75,16 +75,16 @@ def test_both_caches_are_cropped_after_a_rejection(tiny, blurred, model, draft, 
 
 
 def test_a_draft_reads_each_token_once(model, draft, proposals, monkeypatch):
-    lengths, append = [], draft._append
+    lengths, append = [], draft.cache.call
     monkeypatch.setattr(
-        draft, "_append", lambda runs, *rest: lengths.append(len(runs[0][1])) or append(runs, *rest)
+        draft.cache, "call", lambda runs, *rest: lengths.append(len(runs[0][1])) or append(runs, *rest)
     )
     list(model.generate(PROMPT, max_tokens=70, draft=draft))
     assert lengths[0] == len(PROMPT) and max(lengths[1:]) <= 2
 
 
 @pytest.mark.parametrize("options", [{}, {"devices": 3, "split": "tokens"}], ids=str)
-def test_ring_caches_are_never_rebuilt(mixed, compiled, draft, proposals, calls, options):
+def test_sliding_layers_are_never_rebuilt(mixed, compiled, draft, proposals, calls, options):
     with kvpass.load(compiled(mixed, max_sequences=3, **options)) as model:
         for keywords in ({"draft": draft}, {"draft": model}, {"prompt_lookup": True}):
             assert ids_of(model.generate(PROMPT, max_tokens=80, **keywords)) == greedy(mixed, PROMPT, 80)
@@ -245,10 +245,9 @@ def test_a_poor_draft_is_given_up(step_cost, rate):
 
 
 @pytest.mark.parametrize(("step_cost", "read"), [(0.05, 90), (0.1, 72), (0.4, 64)])
-def test_a_costly_draft_reads_only_the_end_of_a_long_prompt(draft, step_cost, read):
-    with draft.new_sequence() as sequence:
-        next(DraftModel(sequence, None, 101, step_cost).drafts([5] * 90))
-        assert len(sequence) == read
+def test_a_costly_draft_reads_only_the_end_of_a_long_prompt(draft, step_cost, read, calls):
+    next(DraftModel(draft.cache, None, 101, step_cost, draft).drafts([5] * 90))
+    assert list(map(len, calls)) == [read]
 
 
 def test_drafts_grow_long_again_once_they_are_right():
@@ -270,6 +269,6 @@ def test_refusals_leave_the_slots_free(model, draft, monkeypatch):
         model.generate([1], draft=draft, prompt_lookup=True)
     with pytest.raises(kvpass.KVPassError, match="not a kvpass artifact"):
         model.generate([1], draft="no/such/folder")
-    with pytest.raises(kvpass.KVPassError, match="--max-sequences"):
-        list(draft.generate([1], draft=draft))
+    without_a_slot = draft.generate([1], max_tokens=3, draft=draft)
+    assert len(list(without_a_slot)) == 3 and not without_a_slot.drafted
     assert len(list(draft.generate([1], max_tokens=3))) == 3

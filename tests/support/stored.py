@@ -11,7 +11,7 @@ import kvpass
 from kvpass.artifact.host import host_machine
 
 FORMATS = Path(__file__).parents[1] / "artifact" / "formats"
-NEWEST = "1"
+NEWEST = "2"
 
 needs_x86 = pytest.mark.skipif(host_machine() != "x86_64", reason="the stored modules are x86-64 code")
 
@@ -29,4 +29,4 @@ def edit_manifest(folder, change):
 def assert_runs_as(folder, name=NEWEST):
     with kvpass.load(folder, threads=1) as model:
         logits = model.new_sequence().extend(range(42), all_logits=True)
-    np.testing.assert_allclose(logits, np.load(FORMATS / f"{name}.npy"), rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits, np.load(FORMATS / f"{name}.npy")[:42], rtol=0, atol=1e-4)

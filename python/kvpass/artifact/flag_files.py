@@ -7,13 +7,11 @@ from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE,
 _PROMPT_LENGTH = 64
 
 
-def call_flags(interface: Interface, target: str, indices: range) -> str:
+def call_flags(interface: Interface, device_uri: str, indices: range) -> str:
     tokens = [index % interface.vocab_size for index in indices]
     lists = [tokens, [0] * len(indices), indices, indices, [len(indices) - 1]]
-    # IREE's other drivers name a device by an id that differs from host to host.
-    name = {"cpu": "local-task", "cuda": "cuda://{}", "hip": "hip://{}"}.get(target, target)
     flags = [
-        *(f"--device={name.format(number)}" for number in range(interface.devices)),
+        *(f"--device={device_uri.format(number)}" for number in range(interface.devices)),
         f"--module={MODULE_FILE}",
         f"--parameters={PARAMETER_SCOPE}={WEIGHTS_FILE}",
         "--function=forward",
@@ -22,8 +20,8 @@ def call_flags(interface: Interface, target: str, indices: range) -> str:
     return "\n".join(flags) + "\n"
 
 
-def write_flag_files(folder: Path, interface: Interface, target: str) -> None:
+def write_flag_files(folder: Path, interface: Interface, device_uri: str) -> None:
     length = min(_PROMPT_LENGTH, interface.context - 1)
     length = min(length, interface.ring_slack + 1) if interface.ring else length
-    (folder / "prefill.flags").write_text(call_flags(interface, target, range(max(length, 1))))
-    (folder / "decode.flags").write_text(call_flags(interface, target, range(length, length + 1)))
+    (folder / "prefill.flags").write_text(call_flags(interface, device_uri, range(max(length, 1))))
+    (folder / "decode.flags").write_text(call_flags(interface, device_uri, range(length, length + 1)))

@@ -3,17 +3,19 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass, replace
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from kvpass.artifact.checksum import checksum_of, file_checksum
+from kvpass.artifact.format_1 import upgraded
 from kvpass.artifact.replacement import unchanging
+from kvpass.cache_spec import CHUNK_TOKENS, Pool
 from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
 
 FORMAT = "kvpass-artifact"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 MANIFEST_FILE = "manifest.json"
 MODULE_FILE = "model.vmfb"
@@ -24,9 +26,18 @@ IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
 
 _MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
 _MOST_DEVICES = 512
-_NEVER_ZERO = ("vocab_size", "logit_count", "embedding_width", "context", "max_sequences", "devices")
+_NEVER_ZERO = (
+    "vocab_size",
+    "logit_count",
+    "embedding_width",
+    "context",
+    "max_sequences",
+    "longest_context",
+    "devices",
+)
 
 PARAMETER_SCOPE = "model"
+SIZES_PARAMETER = "cache.sizes"  # i64: the slots, the context, and each pool's pages
 ENTRY_POINTS = {
     "forward": "(tokens, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "forward_one": "(tokens, slots, indices, positions, rows: 1xi64) -> 1xVxf32",
@@ -34,8 +45,9 @@ ENTRY_POINTS = {
     "embed": "(tokens: ?xi64) -> ?xExf32",
     "forward_embeddings": "(embeddings: ?xExf32, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "cache_bytes": "() -> one integer per device",
-    "read_cache": "(number, slot: i64) -> that slot of that tensor of `caches`",
-    "write_cache": "(number, slot: i64, bytes: buffer)",
+    "read_pages": "(number, first, count: i64) -> those pages of that tensor of `caches`",
+    "write_pages": "(number, first, count: i64, bytes: buffer)",
+    "write_table": "(slot: i64, entries: ?xi32 for each device)",
     "run_initialize": "(ids: 1x?xi64) -> 1x1xi64",
     "run_forward": "(id: 1x1xi64) -> 1x1xi64",
     "get_seq_step": "() -> integer",
@@ -59,10 +71,11 @@ class Interface:
     vocab_size: int
     logit_count: int
     embedding_width: int
-    context: int
+    context: int  # unless the loader chooses another, as with the next
     max_sequences: int
+    longest_context: int
     devices: int
-    ring: int  # the tokens in the shortest ring cache; 0 if every layer holds the whole context
+    ring: int  # with the fixed page tables, the tokens in the shortest ring; 0 if there is none
     ring_slack: int  # with rings, a call takes at most this many tokens and one
     rope_switch: int  # the length beyond which the model changes its RoPE table; `context` stops there
     largest_shift: int  # how much may be added to all of a sequence's positions, changing no logit
@@ -71,18 +84,19 @@ class Interface:
 
 @dataclass(frozen=True)
 class CacheTensor:
-    """What one slot of one of the module's cache tensors holds."""
+    """What one page of one of the module's cache tensors holds."""
 
     layer: int  # among the layers that have a cache
     device: int
     layout: str  # "rows" is [capacity][heads][width]; "panels" is the kernels'
     widths: dict[str, int]  # of "keys", "values" or both
     kv_heads: list[int]  # as the model numbers them, before any copying
-    capacity: int
+    capacity: int  # rows
     token_part: int  # it holds the tokens whose index % token_parts is this
     token_parts: int
-    ring_window: int  # the layer's window if the tokens go round the rows, or else 0
-    dtype: str = ""
+    window: int  # the layer's, if it keeps only its latest tokens; or else 0
+    dtype: str
+    pool: int
 
     @property
     def elements(self) -> int:
@@ -111,11 +125,18 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetDescription:
     name: str
     arch: str
     machine: str
     cpu_features: list[str]
+    device_uri: str  # for stock tools; {} stands for a device's number
+    largest_buffer: int = 0  # in bytes, if the kernels have a limit
+
+    @property
+    def is_host(self) -> bool:
+        """Whether its devices are the host's own cores and memory."""
+        return self.name == "cpu"
 
 
 @dataclass(frozen=True)
@@ -143,13 +164,15 @@ class Manifest:
     plan: dict[str, Any]
     interface: Interface
     entry_points: dict[str, str]
-    target: Target
+    target: TargetDescription
     text: TextSettings
     tool_versions: dict[str, str]
     files: dict[str, int]  # name: size
     caches: list[CacheTensor]
+    pools: list[Pool]
     work: Work
     checksums: dict[str, str]  # of the files; `write` adds those that it lacks
+    format_version: int = FORMAT_VERSION
     warnings: list[str] = field(default_factory=list)  # of the export, which are repeated when it is reused
 
     @property
@@ -157,8 +180,30 @@ class Manifest:
         """The type of the cache, but for any layers that were kept wider."""
         return narrowest_type(self.options["kv_dtype"])
 
+    @property
+    def has_pages(self) -> bool:
+        return self.format_version > 1
+
+    @property
+    def chunk_tokens(self) -> int:
+        """The most in a call."""
+        return CHUNK_TOKENS if self.has_pages else self.fixed_chunk_tokens
+
+    @property
+    def fixed_chunk_tokens(self) -> int:
+        """Without page tables of one's own, more would take ring rows that earlier tokens still attend to."""
+        return min(CHUNK_TOKENS, self.interface.ring_slack + 1) if self.interface.ring else CHUNK_TOKENS
+
+    @property
+    def page_bytes(self) -> list[list[int]]:
+        """Of one page of each pool, on each device."""
+        sizes = [[0] * self.interface.devices for _ in self.pools]
+        for each in self.caches:
+            sizes[each.pool][each.device] += each.byte_size
+        return sizes
+
     def write(self, folder: Path) -> None:
-        values = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(self)}
+        values = {"format": FORMAT, "format_version": self.format_version, **asdict(self)}
         values["checksums"] = {
             name: self.checksums.get(name) or file_checksum(folder / name, by_pages=name.endswith(".irpa"))
             for name in self.files
@@ -169,7 +214,11 @@ class Manifest:
 
 def _layout_checksum(values: dict[str, Any]) -> str:
     """Of the numbers that the runtime takes on trust. The module holds callers to its context itself."""
-    trusted = [values["interface"] | {"context": 0}, values["caches"]]
+    trusted = [
+        values["interface"] | {"context": 0},
+        values["caches"],
+        *([values["pools"], values["format_version"]] if "pools" in values else []),
+    ]
     return checksum_of(json.dumps(trusted, sort_keys=True).encode())
 
 
@@ -222,7 +271,7 @@ def _check_caches(caches: list[CacheTensor], devices: int) -> None:
         is_placed = 0 <= each.device < devices and 0 <= each.token_part < each.token_parts
         if (
             min(sizes) < 1
-            or min(each.ring_window, *each.kv_heads) < 0
+            or min(each.window, each.pool, *each.kv_heads) < 0
             or not is_placed
             or each.dtype not in STORAGE
         ):
@@ -241,6 +290,10 @@ def _check_values(manifest: Manifest) -> None:
     if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in (AUTO, *STORAGE):
         raise ValueError("kv_dtype is unknown")
     _check_caches(manifest.caches, manifest.interface.devices)
+    if {each.pool for each in manifest.caches} != set(range(len(manifest.pools))) or any(
+        pool.page_tokens < 1 or pool.window < 0 for pool in manifest.pools
+    ):
+        raise ValueError("its pools are impossible")
     if outside := [name for name in manifest.files if not is_plain_name(name)]:
         raise ValueError(f"{outside[0]!r:.60} is not a file beside it")
     if set(manifest.checksums) != set(manifest.files):
@@ -253,14 +306,8 @@ def _parse(folder: Path) -> Manifest:
         raise KVPassError(f"{folder} is not a kvpass artifact")
     if (version := typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
         raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
-    manifest: Manifest = typed(Manifest, values, "the manifest")
-    # The first release of this format had one field for each of these pairs.
-    caches = [
-        replace(each, dtype=each.dtype or str(manifest.options.get("kv_dtype"))) for each in manifest.caches
-    ]
-    is_processors = values["text"].get("template_is_processors", manifest.text.content_in_parts)
-    text = replace(manifest.text, template_is_processors=is_processors)
-    _check_values(manifest := replace(manifest, caches=caches, text=text))
+    manifest: Manifest = typed(Manifest, values if "pools" in values else upgraded(values), "the manifest")
+    _check_values(manifest)
     if values.get("layout_checksum") != _layout_checksum(values):
         raise ValueError("its interface or caches are not as they were exported")
     return manifest

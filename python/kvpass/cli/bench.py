@@ -10,14 +10,13 @@ import kvpass
 from kvpass.artifact.host import default_threads
 from kvpass.artifact.manifest import Manifest
 from kvpass.artifact.reference import read_reference
-from kvpass.cli.running import add_hardware_arguments, hardware_keywords
+from kvpass.bench.comparison import check_greedy_tokens, compare_phases, judge
+from kvpass.bench.machine import Machine, has_probes
+from kvpass.bench.profile import shares_by_kernel
+from kvpass.bench.timing import Timing, time_decoding, time_prefills
+from kvpass.cli.running import add_hardware_arguments, add_size_arguments, hardware_keywords
 from kvpass.cli.verify import print_verdict
 from kvpass.runtime.arguments import whole_number
-from kvpass.runtime.batch import chunk_tokens
-from kvpass.runtime.comparison import check_greedy_tokens, compare_phases, judge
-from kvpass.runtime.machine import Machine, has_probes
-from kvpass.runtime.profile import shares_by_kernel
-from kvpass.runtime.timing import Timing, time_decoding, time_prefills
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--depth", type=int, nargs="+", default=[64, 2048], metavar="N", help="of decoding (default: 64 2048)"
     )
     add_hardware_arguments(parser)
+    add_size_arguments(parser)
 
 
 def _print_timing(name: str, timing: Timing, unit: str, limit: float) -> None:
@@ -44,7 +44,8 @@ def _print_timing(name: str, timing: Timing, unit: str, limit: float) -> None:
 
 
 def _print_breakdown(folder: Path, manifest: Manifest, length: int, depth: int, threads: int) -> None:
-    length = min(length, manifest.interface.context, chunk_tokens(manifest.interface))
+    length = min(length, manifest.interface.context, manifest.fixed_chunk_tokens)
+    depth = min(depth, manifest.interface.context - 1)  # the profiler loads the export's sizes
     prefill, decode = (
         shares_by_kernel(folder, manifest, each, threads) for each in (range(length), range(depth, depth + 1))
     )
@@ -58,10 +59,10 @@ def run(arguments: argparse.Namespace) -> int:
     lengths = [whole_number(each, "--prefill", 1) for each in arguments.prefill]
     depths = [whole_number(each, "--depth", 1) for each in arguments.depth]
     with kvpass.load(arguments.artifact, **hardware_keywords(arguments)) as model:
-        if reference := read_reference(model._folder, model._manifest):
+        if reference := read_reference(model.folder, model.manifest):
             phases = compare_phases(model, reference.ids, reference.logits)
             checks = {"greedy tokens": check_greedy_tokens(model, reference.ids)}
-            verdict = replace(judge(phases, model._manifest, reference.logit_bound), checks=checks)
+            verdict = replace(judge(phases, model.manifest, reference.logit_bound), checks=checks)
             print_verdict(verdict)
             if verdict.faults:
                 return 1
@@ -69,7 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
             log.warning(
                 "the logits are not checked; kvpass verify --save-reference stores what to check them against"
             )
-        is_cpu, arch = model._manifest.target.name == "cpu", model._manifest.target.arch
+        is_cpu, arch = model.manifest.target.is_host, model.manifest.target.arch
         machine = Machine(arch, arguments.threads) if is_cpu and has_probes(arch) else None
         for timing in time_prefills(model, lengths, rounds):
             peak = machine.peak_arithmetic() if machine else 0
@@ -78,7 +79,7 @@ def run(arguments: argparse.Namespace) -> int:
             _print_timing(
                 f"decode at depth {timing.tokens}", timing, "GB/s", machine.bandwidth() if machine else 0
             )
-        folder, manifest = model._folder, model._manifest
+        folder, manifest = model.folder, model.manifest
     if is_cpu:
         _print_breakdown(folder, manifest, lengths[0], timing.tokens, arguments.threads or default_threads())
     return 0

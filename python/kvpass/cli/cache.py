@@ -8,7 +8,7 @@ from pathlib import Path
 from kvpass.artifact.manifest import read_manifest
 from kvpass.artifact.user_cache import cache_folder, cached_folders, remove_cached, remove_leftovers
 from kvpass.errors import KVPassError
-from kvpass.planning.sizes import format_size
+from kvpass.sizes import format_size
 
 log = logging.getLogger(__name__)
 

@@ -13,13 +13,15 @@ from kvpass.cli.running import (
     add_decoding_arguments,
     add_hardware_arguments,
     add_model_argument,
+    add_sink_argument,
     decoding_keywords,
+    finish_note,
     load_model,
     print_tokens,
 )
-from kvpass.runtime.answer import Decoding
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.chat import Chat
+from kvpass.runtime.text.answer import Decoding
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,7 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     parser.add_argument("--system", metavar="TEXT", help="the system message")
-    parser.add_argument(
-        "--sink-tokens",
-        type=int,
-        metavar="N",
-        help="when the context is full, keep the first N and the latest",
-    )
+    add_sink_argument(parser)
     add_decoding_arguments(parser)
     add_hardware_arguments(parser)
     add_export_options(parser)
@@ -56,8 +53,10 @@ def run(arguments: argparse.Namespace) -> int:
     whole_number(arguments.max_tokens, "--max-tokens", 1)
     decoding, lines = Decoding(**decoding_keywords(arguments)), standard_input()
     with load_model(arguments) as model:
-        chat = Chat(model.new_sequence(sink_tokens=arguments.sink_tokens), decoding, arguments.system)
+        chat = Chat(model, decoding, arguments.system, arguments.sink_tokens)
         for text in _turns(lines):
             statistics = print_tokens(chat.answer(text))
-            log.info("read %d new tokens; wrote %s", chat.new_tokens, statistics)
+            log.info(
+                "read %d new tokens; wrote %s%s", chat.new_tokens, statistics, finish_note(chat.finish_reason)
+            )
     return 0

@@ -2,26 +2,31 @@
 
 import argparse
 import logging
+from functools import partial
 from pathlib import Path
 
 from kvpass.artifact.manifest import is_artifact
 from kvpass.cli.export import add_export_options
-from kvpass.cli.prompts_file import answer_requests, read_requests
+from kvpass.cli.prompts_file import answer_requests, context_for, read_requests
 from kvpass.cli.running import (
     add_decoding_arguments,
     add_hardware_arguments,
     add_model_argument,
+    add_sink_argument,
     decoding_keywords,
+    finish_note,
     load_model,
     print_tokens,
+    room_for,
 )
 from kvpass.errors import KVPassError
 from kvpass.exporter.find_artifact import find_artifact
-from kvpass.runtime.answer import Decoding
+from kvpass.runtime.model import Model
+from kvpass.runtime.text.answer import Decoding
 
 log = logging.getLogger(__name__)
 
-_FOR_ONE_PROMPT = ("draft", "prompt_lookup", "prompt_cache", "image")
+_FOR_ONE_PROMPT = ("prompt_cache", "image")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
     drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
     parser.add_argument("--prompt-cache", metavar="FILE", help="keeps the prompt's cache for later runs")
+    add_sink_argument(parser)
     add_hardware_arguments(parser)
     add_export_options(parser)
 
@@ -51,9 +57,16 @@ def _draft_of(arguments: argparse.Namespace) -> Path:
 
 
 def _answer_one(arguments: argparse.Namespace) -> None:
-    with load_model(arguments, expects_text=not arguments.prompt_ids) as model:
+    prompt = arguments.prompt_ids or arguments.prompt
+
+    def needs(model: Model) -> int:
+        return room_for(model.prompt_length(prompt, arguments.raw, arguments.image), arguments.max_tokens)
+
+    grows = needs if arguments.sink_tokens is None else None
+    with load_model(arguments, expects_text=not arguments.prompt_ids, needs=grows) as model:
         tokens = model.generate(
-            arguments.prompt_ids or arguments.prompt,
+            prompt,
+            sink_tokens=arguments.sink_tokens,
             raw=arguments.raw,
             draft=None if arguments.draft is None else _draft_of(arguments),
             prompt_lookup=arguments.prompt_lookup,
@@ -61,7 +74,8 @@ def _answer_one(arguments: argparse.Namespace) -> None:
             image=arguments.image,
             **decoding_keywords(arguments),
         )
-        log.info("%s", print_tokens(tokens, as_ids=bool(arguments.prompt_ids)))
+        statistics = print_tokens(tokens, as_ids=bool(arguments.prompt_ids))
+    log.info("%s%s", statistics, finish_note(tokens.finish_reason))
     if arguments.draft is not None or arguments.prompt_lookup:
         share = 100 * tokens.accepted / max(tokens.drafted, 1)
         log.info(
@@ -73,8 +87,18 @@ def _answer_many(arguments: argparse.Namespace) -> None:
     if given := [name for name in _FOR_ONE_PROMPT if getattr(arguments, name)]:
         raise KVPassError(f"--{given[0].replace('_', '-')} is for one prompt, not for --prompts")
     requests = read_requests(arguments.prompts)
-    with load_model(arguments) as model:
-        answer_requests(model, requests, decoding_keywords(arguments), arguments.raw)
+    defaults = decoding_keywords(arguments) | {"raw": arguments.raw}
+    grows = partial(context_for, requests, defaults) if arguments.sink_tokens is None else None
+    with load_model(arguments, needs=grows) as model:
+        draft = (
+            None if arguments.draft is None else model.load_beside(_draft_of(arguments), model.cache.slots)
+        )
+        shared = {
+            "draft": draft,
+            "prompt_lookup": arguments.prompt_lookup,
+            "sink_tokens": arguments.sink_tokens,
+        }
+        answer_requests(model, requests, defaults | shared)
 
 
 def run(arguments: argparse.Namespace) -> int:

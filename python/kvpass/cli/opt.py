@@ -17,11 +17,13 @@ from kvpass.errors import KVPassError
 from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
+from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.offload import OffloadToKernels
 from kvpass.targets.scratch import PreallocateScratch
 
 PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
-PASSES |= {OffloadToKernels.name: OffloadToKernels, PreallocateScratch.name: PreallocateScratch}
+PASSES |= {each.name: each for each in (OffloadToKernels, AwaitWrites, HoistSizes, PreallocateScratch)}
 
 _SPLIT_MARKER = "// -----"
 _TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}

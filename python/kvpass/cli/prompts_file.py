@@ -4,19 +4,21 @@ import io
 import json
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from kvpass.cli.reporting import standard_input
-from kvpass.cli.running import DECODING
+from kvpass.cli.running import DECODING, room_for
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
-from kvpass.runtime.answer import Decoding
-from kvpass.runtime.many_prompts import Job, run_jobs
+from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.generation import Generation
 from kvpass.runtime.model import Model
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("prompt", "prompt_ids", "id", *DECODING)
+_KEYS = ("prompt", "prompt_ids", "id", "image", *DECODING)
 
 Requests = dict[str, dict[str, Any]]  # by where each was read
 
@@ -70,38 +72,67 @@ def read_requests(name: str) -> Requests:
     return requests
 
 
-def _job(model: Model, place: str, given: dict[str, Any], raw: bool) -> Job:
-    prompt = given["prompt" if "prompt" in given else "prompt_ids"]
+@contextmanager
+def _at(place: str) -> Iterator[None]:
     try:
-        ids, decoding = model._prompt_ids(prompt, raw), Decoding(**{name: given[name] for name in DECODING})
-        return Job(model._new_answer(ids, decoding, is_chat=isinstance(prompt, str) and not raw))
+        yield
     except KVPassError as error:
         raise KVPassError(f"{place}: {error}") from error
 
 
-def _result(job: Job) -> dict[str, Any]:
-    text, reasoning = (
-        "".join(each.text for each in job.tokens),
-        "".join(each.reasoning for each in job.tokens),
-    )
-    result = {"text": text, "token_ids": job.answer.ids, "finish": job.answer.finish}
-    return result | {key: value for key, value in [("reasoning", reasoning), ("error", job.error)] if value}
+def _arguments(request: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Of `Model.generate`."""
+    given = {"prompt" if key == "prompt_ids" else key: value for key, value in _given(request).items()}
+    return defaults | {key: value for key, value in given.items() if key != "id"}
 
 
-def answer_requests(model: Model, requests: Requests, defaults: dict[str, Any], raw: bool) -> None:
+def context_for(requests: Requests, defaults: dict[str, Any], model: Model) -> int:
+    context = 0
+    for place, request in requests.items():
+        given = _arguments(request, defaults)
+        with _at(place):
+            length = model.prompt_length(given["prompt"], given["raw"], given.get("image"))
+            context = max(context, room_for(length, whole_number(given["max_tokens"], "--max-tokens", 0)))
+    return context
+
+
+def _result(answer: Generation) -> dict[str, Any]:
+    tokens, error = [], None
+    try:
+        for token in answer:
+            tokens.append(token)
+    except KVPassError as failure:
+        error = None if answer.finish_reason == "context" else str(failure)
+    text, reasoning = "".join(each.text for each in tokens), "".join(each.reasoning for each in tokens)
+    result = {"text": text, "token_ids": [each.id for each in tokens], "finish": answer.finish_reason}
+    return result | {key: value for key, value in [("reasoning", reasoning), ("error", error)] if value}
+
+
+def answer_requests(model: Model, requests: Requests, defaults: dict[str, Any]) -> None:
     """Every line is checked before any runs."""
-    jobs = {place: _job(model, place, defaults | _given(request), raw) for place, request in requests.items()}
-    start = time.perf_counter()
-    for request, job in zip(requests.values(), run_jobs(model, list(jobs.values())), strict=True):
-        print(json.dumps(request | _result(job)), flush=True)
-    count = sum(len(job.tokens) for job in jobs.values())
-    at_once = min(len(jobs), model._interface.max_sequences)
-    rate = count / (time.perf_counter() - start)
-    log.info("%d tokens for %d prompts, %d at a time: %.1f a second", count, len(jobs), at_once, rate)
-    if failed := [place for place, job in jobs.items() if job.error]:
-        raise KVPassError(f"{len(failed)} of the prompts failed, first {failed[0]}: {jobs[failed[0]].error}")
-    if cut := [place for place, job in jobs.items() if job.answer.finish == "context"]:
+    answers = {}
+    for place, request in requests.items():
+        with _at(place):
+            answers[place] = model.generate(**_arguments(request, defaults))
+    for answer in answers.values():
+        answer.start()
+    start, count = time.perf_counter(), 0
+    errors: dict[str, str] = {}
+    for place, answer in answers.items():
+        result = _result(answer)
+        print(json.dumps(requests[place] | result), flush=True)
+        count += len(result["token_ids"])
+        errors |= {place: result["error"]} if "error" in result else {}
+    at_once, rate = min(len(answers), model.cache.slots), count / (time.perf_counter() - start)
+    log.info("%d tokens for %d prompts, %d at a time: %.1f a second", count, len(answers), at_once, rate)
+    if short := sum(answer.finish_reason == "length" for answer in answers.values()):
+        log.info("%d of the answers were cut short by --max-tokens", short)
+    for place, error in errors.items():
+        raise KVPassError(f"{len(errors)} of the prompts failed, first {place}: {error}")
+    if cut := [place for place, answer in answers.items() if answer.finish_reason == "context"]:
+        full = (
+            "the cache" if model.cache.capacity < model.context else f"the context of {model.context} tokens"
+        )
         raise KVPassError(
-            f"the context of {model.context} tokens filled for {len(cut)} of the prompts, first at {cut[0]}; "
-            + model._way_to_more_room
+            f"{full} filled for {len(cut)} of the prompts, first at {cut[0]}; {model.cache.way_to_more_room}"
         )

@@ -4,14 +4,19 @@ import argparse
 import json
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kvpass.cli.export import export_keywords
 from kvpass.cli.model_source import add_revision_argument
-from kvpass.exporter.find_artifact import find_artifact
-from kvpass.runtime.answer import DEFAULT_MAX_TOKENS, Token
+from kvpass.exporter.find_artifact import find_artifact_for, needs_export
+from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.model import Model
+from kvpass.runtime.text.answer import DEFAULT_MAX_TOKENS, Token
+from kvpass.sizes import parse_size
+
+_SIZES = ("context", "max_sequences", "cache_memory")
+_ROOM_FOR_AN_ANSWER = 4096
 
 DECODING = (
     *("max_tokens", "temperature", "top_k", "top_p", "seed"),
@@ -33,6 +38,26 @@ def add_hardware_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--threads", type=int, metavar="N", help="for all devices together (default: the usable cores)"
+    )
+    parser.add_argument(
+        "--cache-memory", metavar="SIZE", help="of each device, such as 2GiB (default: for full sequences)"
+    )
+
+
+def add_size_arguments(parser: argparse.ArgumentParser) -> None:
+    """For commands that take only an artifact; the others have them among the placement's."""
+    parser.add_argument(
+        "--context", type=int, metavar="N", help="tokens per sequence (default: the export's)"
+    )
+    parser.add_argument("--max-sequences", type=int, metavar="S", help="held at once (default: the export's)")
+
+
+def add_sink_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--sink-tokens",
+        type=int,
+        metavar="N",
+        help="when the context is full, keep the first N and the latest",
     )
 
 
@@ -71,13 +96,43 @@ def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def hardware_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"threads": arguments.threads, "device": arguments.device}
+    """Those of `kvpass.load`."""
+    return {name: getattr(arguments, name) for name in ("threads", "device", *_SIZES)}
 
 
-def load_model(arguments: argparse.Namespace, *, expects_text: bool = True) -> Model:
+def load_model(
+    arguments: argparse.Namespace, *, expects_text: bool = True, needs: Callable[[Model], int] | None = None
+) -> Model:
+    """Without --context, a MODEL's grows to what the command `needs`, as far as the model allows."""
     revision = {} if arguments.revision is None else {"revision": arguments.revision}
-    folder = find_artifact(arguments.model, **revision, **export_keywords(arguments))
-    return Model(folder, arguments.threads, arguments.device or [], expects_text)
+    options = {name: value for name, value in export_keywords(arguments).items() if name not in _SIZES}
+    if arguments.max_sequences is not None:  # bad sizes are refused before any export
+        whole_number(arguments.max_sequences, "--max-sequences", 1)
+    if arguments.cache_memory is not None:
+        parse_size(arguments.cache_memory, "--cache-memory")
+    folder = find_artifact_for(arguments.model, arguments.context, **revision, **options)
+
+    def load(context: int | None) -> Model:
+        sizes = (context, arguments.max_sequences, arguments.cache_memory)
+        return Model(folder, arguments.threads, arguments.device or [], *sizes, expects_text)
+
+    model = load(arguments.context)
+    if needs is None or arguments.context is not None or not needs_export(arguments.model):
+        return model
+    context = min(needs(model), model.manifest.interface.longest_context)
+    if context <= model.context:
+        return model
+    model.close()
+    return load(context)
+
+
+def room_for(length: int, max_tokens: int) -> int:
+    """A context for a prompt and its answer. A huge --max-tokens means "no limit", so it reserves little."""
+    return length + min(max_tokens, _ROOM_FOR_AN_ANSWER)
+
+
+def finish_note(reason: str | None) -> str:
+    return "; cut short by --max-tokens" if reason == "length" else ""
 
 
 def print_tokens(tokens: Iterator[Token], *, as_ids: bool = False) -> str:

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
+from kvpass.bench.comparison import Verdict
 from kvpass.cli.export import add_trust_argument
 from kvpass.cli.model_source import add_adapter_argument
-from kvpass.cli.running import add_hardware_arguments, hardware_keywords
-from kvpass.runtime.comparison import Verdict
+from kvpass.cli.running import add_hardware_arguments, add_size_arguments, hardware_keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="only store transformers' logits in DIR, for kvpass bench",
     )
     add_hardware_arguments(parser)
+    add_size_arguments(parser)
     add_adapter_argument(parser)
     add_trust_argument(parser)
 
@@ -54,6 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.adapter,
         arguments.tokens,
         bool(arguments.trust_remote_code),
+        arguments.context,
     )
     if arguments.save_reference:
         print(verifier.save_reference())

@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from iree.compiler import ir
 
+from kvpass.bench.comparison import compare
 from kvpass.cache_types import KL_BOUNDS, OVERFLOWS, WIDER_TYPES, decode, encode, narrowest_type
 from kvpass.ir.attention import Attention, attention_ops
 from kvpass.ir.interpret import attend, logits_of
-from kvpass.runtime.comparison import compare
 
 log = logging.getLogger(__name__)
 

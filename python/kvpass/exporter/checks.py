@@ -1,20 +1,22 @@
 """Holds the config's reading against the traced IR. Neither is trusted alone."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import Interface
+from kvpass.artifact.manifest import CacheTensor, Interface
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.ir.attention import Attention, attention_ops, decoder_function
 from kvpass.ir.builder import device_of
+from kvpass.ir.cache import CacheSizes, CacheWrite, write_ops
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import terminator
 from kvpass.ir.tensors import shape_of
-from kvpass.planning.cache import tokens_kept
 from kvpass.planning.plan import Plan
+from kvpass.targets.target import Target
 
 _COMPARED = {
     "query_heads": "query heads",
@@ -26,7 +28,7 @@ _COMPARED = {
 
 def warnings_of(checkpoint: Checkpoint, plan: Plan) -> list[str]:
     warnings = []
-    if usable_context(plan) < plan.context:
+    if plan.usable_context < plan.context:
         warnings.append(
             f"the model changes its RoPE table beyond {plan.rope_switch} tokens, so sequences stop there"
         )
@@ -62,51 +64,63 @@ def check_against_plan(module: ir.Operation, plan: Plan) -> None:
                 )
 
 
-def check_cache_bytes(module: ir.Operation, plan: Plan) -> None:
-    sizes = [0] * plan.placement.devices
-    for op in attention_ops(module):
-        sizes[device_of(op) or 0] += Attention.read(op).cache_bytes
-    if tuple(sizes) != plan.cache_bytes:
-        raise KVPassError(f"the plan gives caches of {list(plan.cache_bytes)} bytes, but the IR has {sizes}")
+def check_caches(module: ir.Operation, plan: Plan) -> None:
+    layers: Counter[int] = Counter()
+    for op in write_ops(module):
+        device = device_of(op) or 0
+        planned, traced = plan.specs_of(layers[device])[device], CacheWrite.read(op).cache.spec
+        if planned != traced:
+            raise RefusalError(
+                op, f"by the config, layer {layers[device]} has {planned}, but the trace has {traced}"
+            )
+        layers[device] += 1
 
 
-def check_windows(module: ir.Operation, plan: Plan) -> None:
-    """A ring sized for another window would lose keys that are still needed."""
-    for op, layer in zip(attention_ops(module), plan.cached_layers, strict=True):
-        window = Attention.read(op).window
-        if shortest_ring(plan) and tokens_kept(plan.context, window) != tokens_kept(
-            plan.context, layer.window
+def check_reach(caches: list[CacheTensor], sizes: CacheSizes, target: Target) -> None:
+    """Of the default sizes, which stock tools load unchecked."""
+    largest = max(each.byte_size * sizes.pages[each.pool] for each in caches)
+    if 0 < (limit := target.description.largest_buffer) <= largest:
+        raise KVPassError(
+            f"a layer's cache takes {largest / 2**30:.1f} GiB, "
+            f"but a GPU kernel reaches under {limit / 2**30:g}; "
+            "use more --devices, or a smaller --context or --max-sequences"
+        )
+
+
+def with_traced_windows(module: ir.Operation, plan: Plan, longest_context: int) -> Plan:
+    """A window that is never reached may or may not show in the mask. Any other must be the config's."""
+    windows = [Attention.read(op).window for op in attention_ops(module)]
+    for op, layer, window in zip(attention_ops(module), plan.cached_layers, windows, strict=True):
+        own, planned = (min(each or longest_context, longest_context) for each in (window, layer.window))
+        if own != planned and any(
+            each.window and each.window < longest_context for each in plan.cached_layers
         ):
             raise RefusalError(
                 op,
                 f"by the config, layer {layer.index} has window {layer.window}, but its mask has {window}",
             )
+    return plan.with_windows(windows)
 
 
-def shortest_ring(plan: Plan) -> tuple[int, int] | None:
-    """Its tokens and its slack."""
-    window = min(layer.window or plan.context for layer in plan.cached_layers)
-    ring = tokens_kept(plan.context, window)
-    return (ring, ring - window) if ring < plan.context else None
-
-
-def usable_context(plan: Plan) -> int:
-    return min(plan.context, plan.rope_switch or plan.context)
-
-
-def interface_of(module: ir.Operation, model: Any, plan: Plan, largest_shift: int) -> Interface:
+def interface_of(
+    module: ir.Operation, model: Any, plan: Plan, longest_context: int, largest_shift: int
+) -> Interface:
     vocab_size, width = model.get_input_embeddings().weight.shape
-    logit_count = shape_of(terminator(decoder_function(module)).operands[0])[-1]
-    ring, ring_slack = shortest_ring(plan) or (0, 0)
+    context = plan.usable_context
+    rings = [
+        (pool.pages_held(context) * pool.page_tokens, pool.window) for pool in CacheSizes.read(module).pools
+    ]
+    rings = [(tokens, window) for tokens, window in rings if tokens < context]
     return Interface(
         vocab_size,
-        logit_count,
+        shape_of(terminator(decoder_function(module)).operands[0])[-1],
         width,
-        usable_context(plan),
+        context,
         plan.placement.max_sequences,
+        longest_context,
         plan.placement.devices,
-        ring=ring,
-        ring_slack=ring_slack,
+        ring=min((tokens for tokens, _ in rings), default=0),
+        ring_slack=min((tokens - window for tokens, window in rings), default=0),
         rope_switch=plan.rope_switch or 0,
         largest_shift=largest_shift,
         step_weight_bytes=0,  # known once the module is lowered

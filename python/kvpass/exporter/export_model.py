@@ -27,20 +27,9 @@ from kvpass.paths import file_path
 from kvpass.planning.adapter_config import NO_ADAPTER
 from kvpass.planning.placement import Placement
 from kvpass.planning.quantisation import AT_EXPORT
-from kvpass.targets.choice import Hardware, find_hardware
-from kvpass.targets.gpu.architectures import Gpu
+from kvpass.targets.choice import find_target
 
 log = logging.getLogger(__name__)
-
-
-def _uses_kernels(hardware: Hardware, no_kernels: bool) -> bool:
-    if isinstance(hardware, Gpu):
-        if no_kernels:
-            log.info("a GPU module has no C kernels, so --no-kernels changes nothing")
-        return True
-    if not no_kernels and hardware.kernel_object is None:
-        log.warning("this installation has no %s kernels, so the model will be slow", hardware.name)
-    return not no_kernels and hardware.kernel_object is not None
 
 
 def _folder_in_cache(model_name: str, digest: str) -> Path:
@@ -95,16 +84,16 @@ def export_model(
     chosen = None if output is None else file_path(output, "the output")
     check_choice("--compile-to", compile_to, STAGES)
     placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
-    hardware = find_hardware(target, arch)
+    compiled_for = find_target(target, arch)
     options = ExportOptions(
-        placement, hardware, weights, _uses_kernels(hardware, no_kernels), activations=activations
+        placement, compiled_for, weights, compiled_for.uses_kernels(no_kernels), activations=activations
     )
 
     checkpoint = find_checkpoint(
         model, revision, trust_remote_code, adapter, before_download=partial(_rehearse, placement=placement)
     )
     if weights in AT_EXPORT or checkpoint.is_quantised:
-        options = replace(options, hardware=find_hardware(target, arch, has_integers=True))
+        options = replace(options, target=find_target(target, arch, has_integers=True))
     options = replace(
         options,
         trust_remote_code=checkpoint.runs_own_code or checkpoint.runs_tokenizer_code,

@@ -13,9 +13,9 @@ from kvpass.weights.fold import FoldWeights
 
 def lower(module: ir.Operation, weights: StoredWeights, options: ExportOptions) -> FoldWeights:
     """Gives the pass whose archive the module needs."""
-    hardware = options.hardware
+    target = options.target
     packer = WeightPacker(weights.read, options.products)
-    offload = [OffloadWithWeights(hardware.target, hardware.name, packer)] if options.kernels else []
-    fold = FoldWeights(weights.read, widens_late=hardware.target == "cpu")
+    offload = [OffloadWithWeights(target.name, target.arch, packer)] if options.kernels else []
+    fold = FoldWeights(weights.read, widens_late=target.widens_weights)
     run_passes(module, [*offload, fold, LowerAttention()])
     return fold

@@ -11,9 +11,8 @@ import kvpass
 from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.planning.quantisation import WEIGHT_TYPES
-from kvpass.targets.choice import Hardware
-from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.kernels.abi import Products
+from kvpass.targets.target import Target
 
 ACTIVATION_TYPES = ("int16", "f32")
 STAGES = ("torch", "passes", "vmfb")
@@ -24,7 +23,7 @@ _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler",
 @dataclass(frozen=True)
 class ExportOptions:
     placement: Placement
-    hardware: Hardware
+    target: Target
     weights: str
     kernels: bool
     trust_remote_code: bool = False  # and the model has some
@@ -37,12 +36,12 @@ class ExportOptions:
 
     @property
     def products(self) -> Products:
-        if isinstance(self.hardware, Gpu) or not self.kernels or self.activations == "f32":
+        if not self.kernels or self.activations == "f32":
             return Products.FLOATS
-        return self.hardware.best_products
+        return self.target.integer_products
 
     def as_dict(self) -> dict[str, Any]:
-        chosen = {"target": self.hardware.target, "arch": self.hardware.name, "weights": self.weights}
+        chosen = {"target": self.target.name, "arch": self.target.arch, "weights": self.weights}
         return {
             **asdict(self.placement),
             **chosen,
@@ -70,6 +69,6 @@ def export_hash(checkpoint_identity: str, options: ExportOptions) -> str:
         checkpoint_identity,
         options.as_dict() | {"adapter": None},  # the identity covers its files, wherever they are
         tool_versions(),
-        _own_code(getattr(options.hardware, "kernel_object", None)),
+        _own_code(options.target.kernel_object),
     ]
     return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()

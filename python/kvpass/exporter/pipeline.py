@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from iree.compiler import ir
 
 from kvpass.artifact.flag_files import write_flag_files
@@ -17,21 +18,20 @@ from kvpass.artifact.manifest import (
     ENTRY_POINTS,
     IR_FILES,
     MODULE_FILE,
+    SIZES_PARAMETER,
     WEIGHTS_FILE,
     Manifest,
     Source,
-    Target,
     Work,
 )
 from kvpass.exporter.cache_precision import CachePrecision, choose_cache_types, probe_length
 from kvpass.exporter.checks import (
     check_against_plan,
-    check_cache_bytes,
-    check_windows,
+    check_caches,
+    check_reach,
     interface_of,
-    shortest_ring,
-    usable_context,
     warnings_of,
+    with_traced_windows,
 )
 from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions, tool_versions
@@ -51,26 +51,31 @@ from kvpass.frontend.text import TextFormat, load_text_format
 from kvpass.frontend.text_files import save_text_files
 from kvpass.frontend.trace import check_default_positions, trace
 from kvpass.ir.attention import decoder_function
+from kvpass.ir.cache import CacheSizes
+from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.inject_causal_mask import InjectCausalMask
-from kvpass.passes.inject_kv_cache import InjectKVCache, check_cacheable
+from kvpass.passes.inject_kv_cache import InjectKVCache, check_position_tables
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
+from kvpass.passes.token_locality import check_token_locality
+from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
-from kvpass.targets.cache_access import add_cache_access
-from kvpass.targets.choice import Hardware
+from kvpass.targets.cache_access import describe_caches
 from kvpass.targets.compile import compile_module
 from kvpass.targets.entry_points import add_entry_points
-from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.offload import step_weight_bytes
 
 log = logging.getLogger(__name__)
+
+# How far an export is checked unasked: for a model that states no context, and for any.
+_LONGEST_UNSTATED, _LONGEST_CONTEXT = 2**17, 2**24
 
 
 def _make_plan(checkpoint: Checkpoint, placement: Placement) -> Plan:
@@ -79,16 +84,38 @@ def _make_plan(checkpoint: Checkpoint, placement: Placement) -> Plan:
     return plan
 
 
-def _raise_attention(module: ir.Operation, plan: Plan) -> None:
+def _import(hollow: Any, weights: StoredWeights, plan: Plan) -> tuple[ir.Module, int]:
+    """The module, and the longest context that its trace allows."""
+    own = min(plan.model_context or _LONGEST_UNSTATED, plan.rope_switch or MAX_CONTEXT, _LONGEST_CONTEXT)
+    program, longest = trace(hollow, plan.usable_context, max(plan.usable_context, own))
+    return import_text_model(program, weights), longest
+
+
+def _as_far_as(check: Callable[[int], None], context: int, longest: int) -> int:
+    """Gives the length that it passed with: `longest` if it can, and at least `context`."""
+    try:
+        check(longest)
+    except RefusalError as error:
+        if longest <= context:
+            raise
+        shorter = error.limit if isinstance(error, TooLongError) else context
+        return _as_far_as(check, context, max(min(shorter, longest - 1), context))
+    return longest
+
+
+def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> tuple[Plan, int]:
     run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
     check_against_plan(module, plan)
-    run_passes(module, [InjectPositions(), InjectCausalMask(plan.context)])
-    check_windows(module, plan)
-    check_cacheable(decoder_function(module), plan.context)  # before the cache's probe runs it
+    run_passes(module, [InjectPositions()])
+    function, context = decoder_function(module), plan.usable_context
+    longest = _as_far_as(partial(check_position_tables, function), context, longest)
+    longest = _as_far_as(lambda length: run_passes(module, [InjectCausalMask(length)]), context, longest)
+    check_token_locality(function)  # before the cache's probe runs it
+    return with_traced_windows(module, plan, longest), longest
 
 
 def _add_caches(module: ir.Operation, plan: Plan) -> None:
-    placement, rings = plan.placement, shortest_ring(plan) is not None
+    placement = plan.placement
     run_passes(
         module,
         [
@@ -96,16 +123,10 @@ def _add_caches(module: ir.Operation, plan: Plan) -> None:
             InjectRows(),
             ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
             Shard(placement.devices, placement.split),
-            InjectKVCache(plan.context, placement.max_sequences, placement.assumed_dtype, rings),
+            InjectKVCache(plan.usable_context, placement.max_sequences, placement.assumed_dtype, rings=True),
         ],
     )
-    check_cache_bytes(module, plan)
-
-
-def _target_of(hardware: Hardware) -> Target:
-    if isinstance(hardware, Gpu):
-        return Target(hardware.target, hardware.name, machine="", cpu_features=[])
-    return Target(hardware.target, hardware.name, hardware.machine, list(hardware.features))
+    check_caches(module, plan)
 
 
 def _activations(options: ExportOptions, weights: StoredWeights) -> str:
@@ -120,16 +141,15 @@ def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
         stack.callback(passes_log.setLevel, passes_log.level)
         passes_log.setLevel(logging.WARNING)  # the export itself reports
         hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
-        owner = import_text_model(trace(hollow, usable_context(plan)), StoredWeights(hollow, "checkpoint"))
-        _raise_attention(owner.operation, plan)
-        _add_caches(owner.operation, plan)
+        owner, longest = _import(hollow, StoredWeights(hollow, "checkpoint"), plan)
+        _add_caches(owner.operation, _raise_attention(owner.operation, plan, longest)[0])
 
 
 def _probe_cache(
     module: ir.Operation, plan: Plan, model: Any, text: TextFormat, work: Work
 ) -> CachePrecision:
     vocab_size, width = model.get_input_embeddings().weight.shape
-    length = min(probe_length(work.for_each_token + vocab_size * width), usable_context(plan))
+    length = min(probe_length(work.for_each_token + vocab_size * width), plan.usable_context)
     ids = sample_ids(PROBE, text.encode if text.tokenizer else None, vocab_size, length)
     # As the checkpoint has them: rounding them first would take as long again as the rest of the export.
     return choose_cache_types(module, plan.placement.kv_dtype, ids, StoredWeights(model, "checkpoint").read)
@@ -159,33 +179,41 @@ def run_pipeline(
             check_default_positions(model)
             hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model)
             scale_activations_like(hollow, model)
-            owner = import_text_model(trace(hollow, usable_context(plan)), weights)
+            owner, longest = _import(hollow, weights, plan)
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):
-                _raise_attention(module, plan)
+                plan, longest = _raise_attention(module, plan, longest)
+                log.info("the export is valid for a context of up to %d tokens", longest)
                 work = count_work(module)
                 precision = _probe_cache(module, plan, model, text, work)
                 warn(precision.warnings)
                 plan = replace(plan, layer_dtypes=precision.layer_dtypes)
+                shift = largest_shift(module, weights.read)
                 _add_caches(module, plan)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
 
-        interface = interface_of(module, model, plan, largest_shift(module, weights.read))
+        interface, sizes = interface_of(module, model, plan, longest, shift), CacheSizes.read(module)
         with staging(folder) as new:
             text_settings = save_text_files(checkpoint, text, model, new)
             warn(limits := list(filter(None, [refusal_of(text_settings.generation)])))
+            defaults = np.array([sizes.slots, sizes.context, *sizes.pages], "<i8").tobytes()
             with stage("lowering"):
-                write_weights = partial(lower(module, weights, options).write_archive, new / WEIGHTS_FILE)
+                write_weights = partial(
+                    lower(module, weights, options).write_archive,
+                    new / WEIGHTS_FILE,
+                    {SIZES_PARAMETER: defaults},
+                )
                 interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
-                add_entry_points(module, interface, options.hardware)
-                caches = add_cache_access(module, plan)
+                add_entry_points(module, interface, sizes, options.target)
+                caches = describe_caches(module, plan)
+                check_reach(caches, sizes, options.target)
             with stage("compiling"):
-                compile_module(module, options.hardware, new / MODULE_FILE, meanwhile=write_weights)
+                compile_module(module, options.target, new / MODULE_FILE, meanwhile=write_weights)
             export_vision_tower(hollow, weights, options, new)
-            write_flag_files(new, interface, options.hardware.target)
+            write_flag_files(new, interface, options.target.description.device_uri)
             check_unchanged()
             planned = plan.as_dict(weights=False)
             Manifest(
@@ -198,8 +226,9 @@ def run_pipeline(
                 interface=interface,
                 entry_points=ENTRY_POINTS,
                 caches=caches,
+                pools=list(sizes.pools),
                 work=work,
-                target=_target_of(options.hardware),
+                target=options.target.description,
                 text=text_settings,
                 tool_versions=tool_versions(),
                 files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},

@@ -12,7 +12,7 @@ from kvpass.artifact.manifest import MANIFEST_FILE, MODULE_FILE, reading, source
 from kvpass.artifact.replacement import changing, replace_files, scratch_in
 from kvpass.errors import KVPassError
 from kvpass.exporter.progress import stage
-from kvpass.targets.choice import find_hardware
+from kvpass.targets.choice import find_target
 from kvpass.targets.compile import compile_again
 
 _IREE = ("iree-base-compiler", "iree-base-runtime")
@@ -20,15 +20,15 @@ _IREE = ("iree-base-compiler", "iree-base-runtime")
 
 def rebuild(folder: Path) -> None:
     with reading(folder) as manifest:
-        before, target = (folder / MANIFEST_FILE).read_bytes(), manifest.target
+        before, described = (folder / MANIFEST_FILE).read_bytes(), manifest.target
         way_out = f"export the model again: {export_command(folder, manifest)}"
         modules = [name for name in manifest.files if name.endswith(".vmfb")]
         sources = [source_of(Path(name)).name for name in modules]
-        if target.machine not in ("", host_machine()) and target.arch != "neon":
-            raise KVPassError(f"the artifact is for {target.machine}; rebuild it on such a host")
+        if described.machine not in ("", host_machine()) and described.arch != "neon":
+            raise KVPassError(f"the artifact is for {described.machine}; rebuild it on such a host")
         kernels = [name for name in manifest.files if name.endswith(".o")]
         check_files(folder, manifest, [*sources, *kernels])
-    hardware = find_hardware(target.name, target.arch)
+    target = find_target(described.name, described.arch)
 
     with writing_to(folder), scratch_in(folder) as new:
         for name in kernels:  # this installation's own may take other arguments
@@ -36,7 +36,7 @@ def rebuild(folder: Path) -> None:
         for name in modules:
             try:
                 with stage(f"compiling {name}"):
-                    compile_again(folder / name, hardware, new / name, is_decoder=name == MODULE_FILE)
+                    compile_again(folder / name, target, new / name, is_decoder=name == MODULE_FILE)
             except KVPassError as error:
                 raise KVPassError(f"{str(error).splitlines()[0]}\nInstead, {way_out}") from error
         replace(

@@ -13,6 +13,18 @@ import transformers
 from kvpass.artifact.manifest import Manifest, read_manifest
 from kvpass.artifact.reference import Reference
 from kvpass.artifact.vision import VISION_FILE
+from kvpass.bench.comparison import (
+    DECODED_TOKENS,
+    LOGIT_BOUND,
+    Check,
+    Comparison,
+    Verdict,
+    check_greedy_tokens,
+    compare,
+    compare_phases,
+    judge,
+    rounds_activations,
+)
 from kvpass.cache_types import decode, encode
 from kvpass.errors import KVPassError
 from kvpass.exporter.progress import warn
@@ -28,40 +40,27 @@ from kvpass.frontend.text import load_text_format
 from kvpass.frontend.text_files import end_tokens_of, generation_config_of
 from kvpass.frontend.vision import as_pixel_values
 from kvpass.ir.quantised import QuantisedTensor, plain
-from kvpass.planning.cache import tokens_kept
 from kvpass.planning.quantisation import AT_EXPORT
 from kvpass.runtime.arguments import whole_number
-from kvpass.runtime.batch import NotFiniteError, chunk_tokens
-from kvpass.runtime.comparison import (
-    DECODED_TOKENS,
-    LOGIT_BOUND,
-    Check,
-    Comparison,
-    Verdict,
-    check_greedy_tokens,
-    compare,
-    compare_phases,
-    judge,
-    rounds_activations,
-)
+from kvpass.runtime.device.batch import NotFiniteError
+from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.runtime.model import Model, load
 
 log = logging.getLogger(__name__)
 
 _ALLOWANCE = 4  # times an error that the reference shows itself
 _FEWEST_TOKENS = 192
+_BEYOND_A_WINDOW = 96  # a page, and what is kept for a crop
 _LONGEST_WINDOW = 4096  # that is crossed unasked; the reference's time and memory grow with its square
 
 
-def _token_count(manifest: Manifest, asked: int | None) -> int:
-    """By default, the decoded tokens follow a whole chunk of the prefill, and each ring's first lap."""
-    context = manifest.interface.context
+def _token_count(manifest: Manifest, asked: int | None, context: int | None = None) -> int:
+    """By default, the decoded tokens follow a whole chunk of the prefill, and the freeing of a page."""
+    context = choose_sizes(manifest, context, None, None).context
     windows = [each for each in manifest.work.windows if 0 < each < context]
     if asked is None:
-        laps = [tokens_kept(context, each) for each in windows if each <= _LONGEST_WINDOW]
-        asked = max(
-            _FEWEST_TOKENS, *(each + 1 + DECODED_TOKENS for each in [chunk_tokens(manifest.interface), *laps])
-        )
+        laps = [each + _BEYOND_A_WINDOW for each in windows if each <= _LONGEST_WINDOW]
+        asked = max(_FEWEST_TOKENS, *(each + 1 + DECODED_TOKENS for each in [manifest.chunk_tokens, *laps]))
     count = min(whole_number(asked, "--tokens", 1), context)
     if uncrossed := [each for each in windows if each >= count]:
         log.info(
@@ -91,7 +90,7 @@ def _reference_logits(
 
 def _image_phase(model: Model, reference: Any, ids: list[int]) -> dict[str, Comparison]:
     """The text after one tile of noise."""
-    settings = model._images.settings
+    settings = model.images.settings
     text = [token for token in ids if token != settings.image_token][:DECODED_TOKENS]
     prompt = [settings.image_token] * settings.tokens_per_tile + text
     if len(prompt) > model.context:
@@ -99,7 +98,7 @@ def _image_phase(model: Model, reference: Any, ids: list[int]) -> dict[str, Comp
         return {}
     tiles = np.random.default_rng(0).uniform(-1, 1, (1, *settings.tile_shape)).astype(np.float32)
     with model.new_sequence() as sequence:
-        logits = sequence.extend(model._images.embed(prompt, tiles), all_logits=True)
+        logits = sequence.extend(model.images.embed(prompt, tiles), all_logits=True)
     pixels = as_pixel_values(reference.config, torch.from_numpy(tiles))
     with torch.no_grad(), refusing("transformers cannot run the model"):
         expected = reference(input_ids=torch.tensor([prompt]), pixel_values=pixels, use_cache=False).logits[0]
@@ -144,9 +143,10 @@ class Verifier:
         adapter: str | None,
         tokens: int | None,
         trust_remote_code: bool,
+        context: int | None = None,
     ) -> None:
         self._folder, self._manifest = folder, (manifest := read_manifest(folder))
-        self._kv_dtype, count = manifest.kv_dtype, _token_count(manifest, tokens)
+        self._kv_dtype, count = manifest.kv_dtype, _token_count(manifest, tokens, context)
         checkpoint = _find_checkpoint(manifest, model, adapter, trust_remote_code)
         self._reference = load_model(checkpoint, torch.float32)
         if checkpoint.adapter:
@@ -197,7 +197,7 @@ class Verifier:
         ends = end_tokens_of(self._generation, self._text.tokenizer)
         checks["end tokens"] = check_end_tokens(self._manifest.text.end_tokens, ends)
         if self._text.tokenizer is not None:
-            checks["prompt ids"] = check_prompt_ids(loaded._tokenizer, self._text)
+            checks["prompt ids"] = check_prompt_ids(loaded.tokenizer, self._text)
         return checks
 
     def _logit_bound(self) -> float:

@@ -7,11 +7,11 @@ import torch
 
 from kvpass.artifact.chat_template import template_time_limit
 from kvpass.artifact.generation_config import NOT_IMPLEMENTED
+from kvpass.bench.comparison import Check
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.text import TextFormat
-from kvpass.runtime.batch import NotFiniteError
-from kvpass.runtime.comparison import Check
+from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.model import Model
 from kvpass.runtime.text.tokenizer import Tokenizer
 
@@ -93,7 +93,7 @@ def check_greedy_answer(
         own = [token.id for token in model.generate(prompt, max_tokens=count, generation_config=off)]
     except NotFiniteError as error:
         return Check(str(error), False)
-    ends = model._manifest.text.end_tokens
+    ends = model.manifest.text.end_tokens
     settings = off | {
         "num_beams": 1,
         "do_sample": False,

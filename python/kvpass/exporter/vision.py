@@ -34,5 +34,5 @@ def export_vision_tower(hollow: Any, weights: StoredWeights, options: ExportOpti
         tokens, _ = shape_of(terminator(functions(module)[0]).operands[0])
         run_passes(module, [Simplify()])
         lower(module, weights, options).write_archive(folder / VISION_WEIGHTS_FILE)
-        compile_function(module, options.hardware, folder / VISION_MODULE_FILE)
+        compile_function(module, options.target, folder / VISION_MODULE_FILE)
     VisionSettings(config.image_token_id, list(tile_shape(config)), tokens).write(folder)

@@ -86,8 +86,11 @@ def _asked_at(guard: Any) -> str:
     return f" (at {PurePath(frame.filename).name}:{frame.lineno})" if hasattr(frame, "filename") else ""
 
 
-def _check_any_length(program: Any, context: int) -> None:
-    """A trace follows one side of each `if` on the length, and is right only where they all agree."""
+def _longest_traced(program: Any, context: int, longest: int) -> int:
+    """A trace follows one side of each `if` on the length, and is right only where they all agree.
+
+    That must hold up to `context`. Gives how far it does, up to `longest`.
+    """
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in ARGUMENT_ROLES]
     lengths = [each.shape[1] for each in inputs]
     if not all(isinstance(length, torch.SymInt) for length in lengths):
@@ -99,18 +102,28 @@ def _check_any_length(program: Any, context: int) -> None:
             continue
         symbols = list(guard.expr.free_symbols)
         numbers = [abs(int(number)) for number in guard.expr.atoms() if number.is_Integer]
-        candidates = {*range(2, 10), context, *(number + step for number in numbers for step in (-1, 0, 1))}
-        for length in sorted(each for each in candidates if 2 <= each <= context):
-            if not guard.expr.subs(dict.fromkeys(symbols, length)):
+        candidates = {
+            *range(2, 10),
+            context,
+            longest,
+            *(number + step for number in numbers for step in (-1, 0, 1)),
+        }
+        for length in sorted(each for each in candidates if 2 <= each <= longest):
+            if guard.expr.subs(dict.fromkeys(symbols, length)):
+                continue
+            if length > context:
+                longest = min(longest, max(each for each in candidates if each < length))
+            else:
                 raise KVPassError(
                     f"the model's code takes another path for {length} tokens than for {_EXAMPLE_LENGTH}"
                     + _asked_at(guard)
                     + (f"; use --context {length - 1} or less" if length > _EXAMPLE_LENGTH else "")
                 )
+    return longest
 
 
-def trace(model: Any, context: int) -> Any:
-    """An ExportedProgram for one sequence of any length up to `context`."""
+def trace(model: Any, context: int, longest: int) -> tuple[Any, int]:
+    """An ExportedProgram for one sequence, and the most tokens that it holds for: `context` to `longest`."""
     width = model.get_input_embeddings().weight.shape[1]
     example = (
         torch.zeros(1, _EXAMPLE_LENGTH, width),
@@ -118,6 +131,11 @@ def trace(model: Any, context: int) -> Any:
         torch.zeros(1, _EXAMPLE_LENGTH, dtype=torch.int64),
     )
     shapes = [{1: torch.export.Dim.AUTO}] * len(example)
-    return export_program(
-        _CacheLessCall(model), example, shapes, lambda found: _check_any_length(found, context)
+    limits: list[int] = []
+    program = export_program(
+        _CacheLessCall(model),
+        example,
+        shapes,
+        lambda found: limits.append(_longest_traced(found, context, longest)),
     )
+    return program, limits[0]

@@ -1,19 +1,19 @@
-"""`kvpass.attention`: attention on unexpanded keys and values."""
+"""`kvpass.attention`: attention on unexpanded keys and values, or on those in a cache."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from iree.compiler import ir
 
 from kvpass.cache_types import STORAGE
 from kvpass.ir.builder import Builder, from_attribute
+from kvpass.ir.cache import Cache
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, ops_in, replace_op
-from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, is_tensor, shape_of, type_of
-from kvpass.planning.cache import stored_width
+from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 
 ATTENTION = "kvpass.attention"
-_OPTIONAL_OPERANDS = ("mask", "sinks", "indices", "slots")
+_OPTIONAL_OPERANDS = ("mask", "sinks", "indices", "slots", "written")
 _ATTRIBUTES = (
     "head_map",
     "scale",
@@ -32,24 +32,9 @@ _ATTRIBUTES = (
 
 
 @dataclass(frozen=True)
-class Cache:
-    """What a cache holds. Its heads and widths are the op's, and its layout is the target's."""
-
-    name: str
-    slots: int
-    capacity: int
-    dtype: str
-    ring: bool = False  # later tokens take the rows of those that have left the window
-
-    @property
-    def element(self) -> str:
-        return "si8" if self.dtype == "int8" else self.dtype
-
-
-@dataclass(frozen=True)
 class Attention:
     query: ir.Value  # [1, query heads, tokens, key width]
-    key: ir.Value  # [1, KV heads, tokens, key width]
+    key: ir.Value  # [1, KV heads, tokens, key width]; None with a cache, as the value is
     value: ir.Value  # [1, KV heads, tokens, value width]
     head_map: tuple[int, ...]  # each query head's KV head; never decreases
     scale: float
@@ -67,7 +52,8 @@ class Attention:
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
     sinks: ir.Value | None = None  # [query heads]: the score of one more key, whose value is zero
     indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
-    slots: ir.Value | None = None  # [tokens]: each token's sequence
+    slots: ir.Value | None = None  # [tokens]: which page table is each token's
+    written: ir.Value | None = None  # the result of the cache's `kvpass.write_cache`
     cache: Cache | None = None
     returns_lse: bool = False  # a second result: the scores' log-sum-exp, [1, query heads, tokens, 1]
 
@@ -77,31 +63,23 @@ class Attention:
 
     @property
     def kv_heads(self) -> int:
-        return shape_of(self.key)[1]
+        return self.cache.spec.kv_heads if self.cache else shape_of(self.key)[1]
 
     @property
     def key_width(self) -> int:
-        return shape_of(self.key)[3]
+        return self.cache.spec.key_width if self.cache else shape_of(self.key)[3]
 
     @property
     def value_width(self) -> int:
-        return self.latent_width or shape_of(self.value)[3]
+        return self.latent_width or (self.cache.spec.value_width if self.cache else shape_of(self.value)[3])
 
     @property
     def latent(self) -> bool:
         return self.latent_width is not None
 
     @property
-    def cached_widths(self) -> dict[str, int]:
-        return {"key": self.key_width} | ({} if self.latent else {"value": self.value_width})
-
-    @property
-    def cache_bytes(self) -> int:
-        if self.cache is None:
-            return 0
-        columns = sum(stored_width(width, self.cache.dtype) for width in self.cached_widths.values())
-        per_token = self.kv_heads * columns * DTYPE_BYTES[self.cache.element]
-        return self.cache.slots * self.cache.capacity * per_token
+    def _heads(self) -> list[ir.Value]:
+        return [self.query] if self.cache else [self.query, self.key, self.value]
 
     @property
     def result_types(self) -> list[TensorType]:
@@ -110,7 +88,7 @@ class Attention:
 
     def fault(self) -> str | None:
         """Why the op is malformed, if it is."""
-        heads = (self.query, self.key, self.value)
+        heads = self._heads
         if not all(is_tensor(each) and type_of(each).rank == 4 for each in heads):
             return "query, key and value must have rank 4"
         if any(shape_of(each)[0] != 1 or type_of(each).dynamic_axes != [2] for each in heads):
@@ -118,7 +96,7 @@ class Attention:
         if any(type_of(each).dtype != "f32" for each in heads):
             return "query, key and value must be f32"
         if (
-            shape_of(self.value)[:3] != (1, self.kv_heads, DYNAMIC)
+            any(shape_of(each)[1] != self.kv_heads for each in heads[1:])
             or shape_of(self.query)[3] != self.key_width
         ):
             return "the shapes of query, key and value disagree"
@@ -137,10 +115,12 @@ class Attention:
             return "a latent value must be the first columns of the key"
         if self.cache_dtype not in (None, *STORAGE):
             return f"cache_dtype must be one of {', '.join(STORAGE)}"
-        if self.cache and self.cache.ring and not self.window:
-            return "a ring needs a window"
-        if self.cache and (self.indices is None or self.slots is None or self.mask is not None):
-            return "a cache needs indices and slots, and no mask"
+        if self.cache and self.cache.spec.window not in (0, self.window):
+            return "a sliding cache needs the op's window"
+        if self.cache and (
+            any(each is None for each in (self.indices, self.slots, self.written)) or self.mask is not None
+        ):
+            return "a cache needs indices, slots and its write, and no mask"
         return None
 
     def build(self, builder: Builder) -> ir.Operation:
@@ -156,9 +136,9 @@ class Attention:
         return builder.custom(
             ATTENTION,
             self.result_types,
-            [self.query, self.key, self.value, *optional.values()],
+            [*self._heads, *optional.values()],
             optional_operands=list(optional) or None,
-            cache={key: value for key, value in asdict(self.cache).items() if value} if self.cache else None,
+            cache=self.cache.as_attribute() if self.cache else None,
             **attributes,
         )
 
@@ -171,10 +151,14 @@ class Attention:
             return from_attribute(op.attributes[name]) if name in op.attributes else None
 
         try:
-            names = ["query", "key", "value", *(get("optional_operands") or ())]
-            fields = dict(zip(names, op.operands, strict=True))
+            cache = Cache.read(op.attributes["cache"]) if "cache" in op.attributes else None
+            names = ["query", *([] if cache else ["key", "value"]), *(get("optional_operands") or ())]
+            fields: dict[str, Any] = {
+                "key": None,
+                "value": None,
+                **dict(zip(names, op.operands, strict=True)),
+            }
             fields |= {name: get(name) for name in _ATTRIBUTES if name in op.attributes}
-            cache = Cache(**get("cache")) if get("cache") else None
             attention = Attention(**fields, cache=cache, returns_lse=len(op.results) == 2)
             fault = attention.fault()
         except (TypeError, ValueError, AttributeError) as error:

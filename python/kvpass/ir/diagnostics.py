@@ -26,3 +26,11 @@ class RefusalError(KVPassError):
         super().__init__(f"{reason} (at {describe(op.location)})" if source_line(op.location) else reason)
         self.reason = reason
         self.source = source_line(op.location)
+
+
+class TooLongError(RefusalError):
+    """The model would be right with a context of `limit`."""
+
+    def __init__(self, op: ir.Operation, reason: str, limit: int) -> None:
+        super().__init__(op, f"{reason}; use --context {limit} or less")
+        self.limit = limit

@@ -8,15 +8,17 @@ import jinja2
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder, to_attribute
-from kvpass.ir.devices import affinity, device_name
+from kvpass.ir.devices import affinity
+from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import block_of, ops_in
-
-CACHE_DEVICE = "kvpass.cache_device"
 
 
 @cache
-def _template(package: str, name: str) -> jinja2.Template:
-    source = files(package).joinpath("templates", name).read_text(encoding="utf-8")
+def _template(package: str, names: str) -> jinja2.Template:
+    """Several names, with spaces between, are read as one text."""
+    source = "".join(
+        files(package).joinpath("templates", name).read_text(encoding="utf-8") for name in names.split()
+    )
     # Jinja's own `{%` and `{#` are MLIR too.
     delimiters = ("{{%", "%}}", "{{", "}}", "{{#", "#}}")
     return jinja2.Template(
@@ -30,6 +32,13 @@ def render(package: str, name: str, /, **values: Any) -> str:
 
 def symbol_name(op: ir.Operation) -> str | None:
     return str(op.attributes["sym_name"].value) if "sym_name" in op.attributes else None
+
+
+def find_function(module: ir.Operation, name: str) -> ir.Operation:
+    for op in ops_in(module):
+        if symbol_name(op) == name:
+            return op
+    raise RefusalError(module, f"found no function @{name}")
 
 
 def append_symbols(module: ir.Operation, text: str) -> None:
@@ -47,7 +56,6 @@ def declare_global(
     initial_value: ir.Attribute,
     tensor: ir.Type,
     device: int | None,
-    **attributes: Any,
 ) -> ir.Operation:
     named = {
         "sym_name": name,
@@ -55,7 +63,6 @@ def declare_global(
         "type": ir.TypeAttr.get(tensor),
         "initial_value": initial_value,
         "stream.affinity": affinity(device),
-        **attributes,
     }
     converted = {key: to_attribute(value) for key, value in named.items() if value is not None}
     point = ir.InsertionPoint.at_block_begin(block_of(module))
@@ -65,19 +72,3 @@ def declare_global(
 def load_global(builder: Builder, declaration: ir.Operation) -> ir.Value:
     attributes = {"global": ir.FlatSymbolRefAttr.get(symbol_name(declaration))}
     return builder.create("util.global.load", [declaration.attributes["type"].value], [], attributes).result
-
-
-def store_global(builder: Builder, declaration: ir.Operation, value: ir.Value) -> None:
-    attributes = {"global": ir.FlatSymbolRefAttr.get(symbol_name(declaration))}
-    builder.create("util.global.store", [], [value], attributes)
-
-
-def declare_cache(module: ir.Operation, name: str, tensor: ir.Type, device: int | None) -> ir.Operation:
-    """A mutable global: the one form of state that IREE updates without a copy."""
-    zero = (ir.FloatAttr if isinstance(tensor.element_type, ir.FloatType) else ir.IntegerAttr).get(
-        tensor.element_type, 0
-    )
-    zeros = ir.DenseElementsAttr.get_splat(tensor, zero)
-    name = name if device is None else f"{name}.{device_name(device)}"
-    marks = {"is_mutable": ir.UnitAttr.get(), CACHE_DEVICE: device or 0}
-    return declare_global(module, name, zeros, tensor, device, **marks)

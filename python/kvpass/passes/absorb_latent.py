@@ -43,9 +43,11 @@ def _single_head(heads: ir.Value) -> ir.Value | None:
 
 
 def _match(attention: Attention) -> _Latent | None:
+    if attention.cache:
+        return None
     source, value_rows = origin(attention.value)
     expansion = produced_by(source, "aten.linear")
-    if expansion is None or attention.cache or attention.kv_heads != attention.query_heads:
+    if expansion is None or attention.kv_heads != attention.query_heads:
         return None
     latent, weight, bias = expansion.operands
     cat = produced_by(attention.key, "aten.cat")

@@ -1,11 +1,11 @@
-"""Gives each attention op a cache of the KV heads that it has.
+"""Gives each attention op a paged cache of the KV heads that it has.
 
     kvpass.attention(%q, %k, %v, %indices)
-    =>  kvpass.attention(%q, %k, %v, %indices, %slots) {cache = {name, slots, capacity, dtype}}
+    =>  %written = kvpass.write_cache(%indices, %slots, %k, %v) {cache}
+        kvpass.attention(%q, %indices, %slots, %written) {cache}
 
-The op then stores each token's key and value at its index in its slot, and attends to that slot up to there.
-With `rings`, a sliding layer keeps only its window and a slack, and a call may bring only slack + 1 tokens.
-An op's own `cache_dtype` goes before `kv_dtype`.
+The first stores each token where its slot's page table says, and the second attends up to the token's index.
+With `rings`, a sliding layer holds only its window's pages. An op's own `cache_dtype` goes before `kv_dtype`.
 """
 
 import logging
@@ -15,23 +15,24 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
+from kvpass.cache_spec import CacheSpec, pools_of
 from kvpass.cache_types import STORAGE
-from kvpass.ir.attention import ATTENTION, Attention, Cache, decoder_function
-from kvpass.ir.builder import device_of
-from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.attention import ATTENTION, Attention, decoder_function
+from kvpass.ir.builder import Builder, device_of
+from kvpass.ir.cache import Cache, CacheSizes, CacheWrite
+from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import literal, name_of, ops_in
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import carries_tokens, shape_of
 from kvpass.passes.lengths import known_at
 from kvpass.passes.token_locality import check_token_locality
-from kvpass.planning.cache import cache_capacity, tokens_kept
 from kvpass.planning.placement import Placement, check_choice
 
 log = logging.getLogger(__name__)
 
 
-def _check_position_tables(function: ir.Operation, context: int) -> None:
+def check_position_tables(function: ir.Operation, context: int) -> None:
     """A table of positions ends somewhere, and generated code would read on past it."""
     positions = find_argument(function, "positions")
     for op in ops_in(function, "aten.embedding", "aten.index_select") if positions is not None else ():
@@ -45,14 +46,7 @@ def _check_position_tables(function: ir.Operation, context: int) -> None:
             continue  # it looks up something other than positions
         if (excess := last_row + 1 - shape_of(op.operands[0])[axis]) > 0:
             limit = context - excess
-            raise RefusalError(
-                op, f"the model has learned only {limit} positions; use --context {limit} or less"
-            )
-
-
-def check_cacheable(function: ir.Operation, context: int) -> None:
-    check_token_locality(function)
-    _check_position_tables(function, context)
+            raise TooLongError(op, f"the model has learned only {limit} positions", limit)
 
 
 @dataclass(frozen=True)
@@ -80,21 +74,36 @@ class InjectKVCache:
                     f"the mask was checked only up to {attention.checked_length} tokens; "
                     f"give inject-causal-mask context={self.context} too",
                 )
-        check_cacheable(function, self.context)
-        slots = ensure_argument(function, "slots")
-        layers: Counter[int] = Counter()
-        sizes: Counter[int] = Counter()
+        check_token_locality(function)
+        check_position_tables(function, self.context)
+        if any(Attention.read(op).cache for op in ops):
+            return
+        slots, layers, placed = ensure_argument(function, "slots"), Counter[int](), []
         for op in ops:
             attention, device = Attention.read(op), device_of(op) or 0
-            if attention.cache is None:
-                window = attention.window if self.rings else None
-                capacity = cache_capacity(self.context, window, attention.token_parts)
-                is_ring = tokens_kept(self.context, window) < self.context
-                dtype = attention.cache_dtype or self.kv_dtype
-                cache = Cache(f"cache.{layers[device]}", self.max_sequences, capacity, dtype, is_ring)
-                attention = replace(attention, cache=cache, slots=slots, cache_dtype=None)
-                attention.replace(op)
+            cache = Cache(f"cache.{layers[device]}", self._spec_of(attention))
+            value = None if attention.latent else attention.value
+            written = CacheWrite(cache, attention.indices, slots, attention.key, value).build(Builder(op))
+            cached = replace(attention, key=None, value=None, cache=cache, slots=slots, written=written)
+            replace(cached, cache_dtype=None).replace(op)
             layers[device] += 1
-            sizes[device] += attention.cache_bytes
+            placed.append((device, cache.spec))
+        CacheSizes(self.context, self.max_sequences, tuple(pools_of(spec for _, spec in placed))).attach(
+            module
+        )
+        sizes = Counter[int]()
+        for device, spec in placed:
+            sizes[device] += spec.page_bytes * spec.pool.default_pages(self.context, self.max_sequences)
         per_device = " + ".join(f"{size:,}" for _, size in sorted(sizes.items()))
         log.info("%s: %d caches, %s bytes", self.name, len(ops), per_device)
+
+    def _spec_of(self, attention: Attention) -> CacheSpec:
+        return CacheSpec(
+            attention.kv_heads,
+            attention.key_width,
+            0 if attention.latent else attention.value_width,
+            attention.cache_dtype or self.kv_dtype,
+            (attention.window or 0) if self.rings else 0,
+            attention.token_part,
+            attention.token_parts,
+        )

@@ -84,11 +84,9 @@ def _match_slice(op: ir.Operation, known: Known) -> Rewrite | None:
 
 
 def _outside_masks(function: ir.Operation) -> set[ir.Operation]:
-    blocks = map(Attention.read, ops_in(function, ATTENTION))
-    needed = [
-        *terminator(function).operands,
-        *(v for each in blocks for v in (each.query, each.key, each.value)),
-    ]
+    needed = list(terminator(function).operands)
+    for each in map(Attention.read, ops_in(function, ATTENTION)):
+        needed += [v for v in (each.query, each.key, each.value, each.written) if v is not None]
     return set(ancestors(needed, stop=lambda op: name_of(op) == ATTENTION or is_size(op)))
 
 

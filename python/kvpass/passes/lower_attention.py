@@ -1,90 +1,33 @@
 """Turns what is left of our own ops into IR that stock `iree-compile` takes for any target.
 
-    kvpass.attention {cache}    =>    two mutable globals, a scatter into each, and linalg that reads them
+    kvpass.write_cache          =>    two mutable globals of pages, and a scatter into each
+    kvpass.attention {cache}    =>    linalg that reads those, by the page table
     kvpass.attention            =>    matmul, softmax, matmul
     kvpass.parameter            =>    a global that loads from the parameter archive
 
-`lower_experts` and `lower_devices` do the same for a mixture's op, and for those of a sharded module.
+`lower_caches`, `lower_experts` and `lower_devices` have the parts for caches, mixtures and sharded modules.
 """
 
 import logging
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from iree.compiler import ir
 
 from kvpass.artifact.manifest import PARAMETER_SCOPE
-from kvpass.cache_types import OVERFLOWS, SCALED_COLUMNS
 from kvpass.ir.attention import Attention, attention_ops
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.devices import device_name
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, ops_in, replace_op
 from kvpass.ir.parameters import PARAMETER, key_of
-from kvpass.ir.symbols import append_symbols, declare_cache, declare_global, load_global, render, store_global
+from kvpass.ir.symbols import declare_global, load_global
 from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
+from kvpass.passes.lower_caches import lower_caches
 from kvpass.passes.lower_devices import lower_devices
 from kvpass.passes.lower_experts import lower_experts
-from kvpass.planning.cache import stored_width
 
 log = logging.getLogger(__name__)
-
-
-def _kv_head_of_h(head_map: tuple[int, ...]) -> str:
-    """The head map as an affine expression of h, which needs no table on the device."""
-    heads, group = len(head_map), head_map.count(0)
-    if all(kv_head == head // group for head, kv_head in enumerate(head_map)):
-        return f"h floordiv {group}"
-    starts = [head for head, (before, own) in enumerate(pairwise(head_map), 1) if before != own]
-    return " + ".join(f"(h + {heads - start}) floordiv {heads}" for start in starts)
-
-
-def _lower_cached(module: ir.Operation, op: ir.Operation, callees: dict[str, str]) -> None:
-    attention, builder = Attention.read(op), Builder(op)
-    assert attention.cache is not None
-    cache, widths = attention.cache, attention.cached_widths
-    rows = (cache.slots * cache.capacity, attention.kv_heads)
-    types = {
-        part: TensorType((*rows, stored_width(width, cache.dtype)), cache.element).as_builtin()
-        for part, width in widths.items()
-    }
-    per_head = {"slopes": attention.slopes and builder.floats(attention.slopes), "sinks": attention.sinks}
-    per_head = {name: value for name, value in per_head.items() if value is not None}
-    names = "query_heads kv_heads key_width value_width scale soft_cap window token_part token_parts"
-    options: dict[str, Any] = {name: getattr(attention, name) for name in names.split()}
-    options |= {
-        "capacity": cache.capacity,
-        "ring": cache.ring,
-        "dtype": str(types["key"].element_type),
-        "scaled": SCALED_COLUMNS,
-        "overflow": ir.FloatAttr.get_f32(OVERFLOWS.get(cache.dtype, 0.0)),
-        "kv_head_of_h": _kv_head_of_h(attention.head_map),
-        "widths": widths,
-        "stored_widths": {part: each.shape[-1] for part, each in types.items()},
-        "cache_types": {part: str(each) for part, each in types.items()},
-        "per_head": list(per_head),
-    }
-    if str(options) not in callees:
-        callee = callees[str(options)] = f"cached_attention_{len(callees)}"
-        append_symbols(module, render(__package__, "cached_attention.mlir.j2", name=callee, **options))
-
-    caches = [
-        declare_cache(module, f"{cache.name}.{part}s", each, builder.device) for part, each in types.items()
-    ]
-    stored = [getattr(attention, part) for part in widths]
-    inputs = [attention.query, *stored, attention.indices, attention.slots, *per_head.values()]
-    output = attention.result_types[0]
-    call = builder.create(
-        "func.call",
-        [*types.values(), output.as_builtin(), output.with_size(3, 1).as_builtin()],
-        [*map(builder.to_builtin, inputs), *(load_global(builder, each) for each in caches)],
-        {"callee": ir.FlatSymbolRefAttr.get(callees[str(options)])},
-    )
-    results = list(call.results)
-    for declaration, updated in zip(caches, results, strict=False):
-        store_global(builder, declaration, updated)
-    replace_op(op, *map(builder.from_builtin, results[len(caches) :], attention.result_types))
 
 
 def _lower_uncached(op: ir.Operation) -> None:
@@ -156,12 +99,9 @@ class LowerAttention:
 
     def run(self, module: ir.Operation) -> None:
         ops = attention_ops(module)
-        callees: dict[str, str] = {}
-        for op in ops:
-            if Attention.read(op).cache is None:
-                _lower_uncached(op)
-            else:
-                _lower_cached(module, op, callees)
+        lower_caches(module)
+        for op in attention_ops(module):
+            _lower_uncached(op)
         lower_experts(module)
         _lower_parameters(module)
         for function in functions(module):

@@ -7,7 +7,7 @@ import torch
 from iree.compiler import ir
 
 from kvpass.ir.attention import Attention
-from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import ancestors, literal, produced_by
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
@@ -124,9 +124,7 @@ def read_mask(op: ir.Operation, context: int) -> CausalMask:
         return CausalMask(attention.window, attention.slopes)
     lengths = _probe_lengths(attention.mask, context)
     if lengths[-1] > _LONGEST_PROBE:
-        raise RefusalError(
-            op, f"the mask's window is too long to check; use --context {_LONGEST_PROBE} or less"
-        )
+        raise TooLongError(op, "the mask's window is too long to check", _LONGEST_PROBE)
     for length in reversed(lengths):
         reader.check(length)
     slopes = torch.zeros(attention.query_heads, dtype=torch.float64)

@@ -42,6 +42,12 @@ class ReplicateKVHeads:
                 raise RefusalError(ops[0], "the module is already sharded; replicate KV heads before `shard`")
             return
         head_maps = [self._head_map(op) for op in ops]
+        if any(Attention.read(op).cache for op in ops):
+            if head_maps != [Attention.read(op).head_map for op in ops]:
+                raise RefusalError(
+                    ops[0], "attention has a cache already; replicate KV heads before inject-kv-cache"
+                )
+            return
         changes: set[str] = set()
         obstacles: set[str] = set()
         for op, head_map in zip(ops, head_maps, strict=True):

@@ -2,7 +2,9 @@
 
 from iree.compiler import ir
 
+from kvpass.ir.attention import ATTENTION
 from kvpass.ir.axes import operand_axes
+from kvpass.ir.cache import WRITE_CACHE
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import LIST, literal, name_of, ops_in, tensor_operands, users
 from kvpass.ir.signature import find_argument
@@ -25,6 +27,8 @@ def _is_only_a_shape(size: ir.Value) -> bool:
 def _is_token_local(op: ir.Operation, rows: ir.Value | None) -> bool:
     name, operands = name_of(op), tensor_operands(op)
     if name in (LIST, "func.return", *_FILLS) or not any(map(carries_tokens, [*operands, *op.results])):
+        return True
+    if name == WRITE_CACHE or (name == ATTENTION and "cache" in op.attributes):
         return True
     if name == "aten.size.int":
         return shape_of(op.operands[0])[literal(op.operands[1])] != DYNAMIC or _is_only_a_shape(op.result)

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import ceil
+from operator import le
 
-from kvpass.planning.cache import head_bytes, tokens_kept
-from kvpass.planning.footprint import cache_per_device, weights_per_device
+from kvpass.cache_spec import bytes_per_device, pages_within
+from kvpass.cache_types import STORAGE
+from kvpass.planning.footprint import cache_per_device, page_bytes, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
@@ -23,6 +25,7 @@ class Fit:
     fits: bool | None  # None: the cache does, and the weights are unknown
     longest_context: int  # on the plan's devices; 0 if not even one token fits
     fewest_devices: int | None  # at the plan's context; None if no number would do
+    tokens_in_all: int  # of all sequences together, if the cache takes the memory that the weights leave
 
 
 def check_fit(
@@ -37,13 +40,19 @@ def check_fit(
     candidates = (replace(placement, devices=devices) for devices in counts)
     shapes = Counter(layers)
     hopeful = (c for c in candidates if _least_possible(shapes, weights, c, context) <= memory + 1)
-    needed = fullest(placement, context)
+    needed, sizes = fullest(placement, context), page_bytes(layers, placement)
+    spare = [memory - each for each in weights_per_device(weights, layers, placement)]
+
+    def fit(pages: list[int]) -> bool:
+        return all(map(le, bytes_per_device(pages, sizes.values()), spare))
+
     return Fit(
         memory_bytes=memory,
         needed_bytes=needed,
         fits=False if needed > memory else (weights.known or None),
         longest_context=bisect_right(range(1, MAX_CONTEXT + 1), memory, key=lambda n: fullest(placement, n)),
         fewest_devices=next((c.devices for c in hopeful if fullest(c, context) <= memory), None),
+        tokens_in_all=pages_within(list(sizes), context, placement.max_sequences, fit)[0],
     )
 
 
@@ -55,8 +64,8 @@ def _least_possible(
     average = peak = 0.0
     for layer, copies in shapes.items():
         kv_heads = layer.kv_heads * placement.kv_repeat
-        tokens = copies * tokens_kept(context, layer.window) * placement.max_sequences
-        one_head = tokens * head_bytes(layer, placement.assumed_dtype)
+        tokens = copies * min(context, layer.window or context) * placement.max_sequences
+        one_head = tokens * layer.head_elements * STORAGE[placement.assumed_dtype].itemsize
         average += one_head * max(kv_heads / devices, 1 if by_heads else 0)
         peak = max(peak, one_head * ceil(kv_heads / devices) if by_heads else 0)
     return weights.whole + max(average + (weights.total - weights.whole) / devices, peak)

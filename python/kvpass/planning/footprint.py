@@ -1,9 +1,9 @@
 """The bytes that each device holds under a placement."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from kvpass.planning.cache import cache_bytes
+from kvpass.cache_spec import CacheSpec, Pool, bytes_per_device
 from kvpass.planning.heads import HeadShard, place_heads, repeated_kv_heads, split_evenly
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement
@@ -15,15 +15,33 @@ def place_layer(layer: CachedLayer, placement: Placement) -> tuple[HeadShard, ..
     return place_heads(layer.query_heads, kv_heads, placement.devices, placement.split)
 
 
-def cache_per_device(
-    layers: Sequence[CachedLayer], placement: Placement, context: int, dtypes: Sequence[str] = ()
-) -> tuple[int, ...]:
-    totals = [0] * placement.devices
+def cache_spec(layer: CachedLayer, shard: HeadShard, dtype: str) -> CacheSpec:
+    widths = (layer.head_elements, 0) if layer.latent else (layer.key_width, layer.value_width)
+    return CacheSpec(
+        len(shard.kv_heads), *widths, dtype, layer.window or 0, shard.token_part, shard.token_parts
+    )
+
+
+def page_bytes(
+    layers: Sequence[CachedLayer], placement: Placement, dtypes: Sequence[str] = ()
+) -> dict[Pool, list[int]]:
+    """Of one page of each pool, on each device."""
+    sizes: dict[Pool, list[int]] = defaultdict(lambda: [0] * placement.devices)
     typed = zip(layers, dtypes or [placement.assumed_dtype] * len(layers), strict=True)
     for (layer, dtype), copies in Counter(typed).items():
         for device, shard in enumerate(place_layer(layer, placement)):
-            totals[device] += copies * cache_bytes(layer, shard, context, placement.max_sequences, dtype)
-    return tuple(totals)
+            spec = cache_spec(layer, shard, dtype)
+            sizes[spec.pool][device] += copies * spec.page_bytes
+    return dict(sorted(sizes.items()))
+
+
+def cache_per_device(
+    layers: Sequence[CachedLayer], placement: Placement, context: int, dtypes: Sequence[str] = ()
+) -> tuple[int, ...]:
+    sizes = page_bytes(layers, placement, dtypes)
+    return bytes_per_device(
+        [pool.default_pages(context, placement.max_sequences) for pool in sizes], sizes.values()
+    )
 
 
 def weights_per_device(

@@ -1,11 +1,12 @@
 """The plan: which heads, and how many bytes, each device holds."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from kvpass.cache_spec import CacheSpec
 from kvpass.cache_types import WIDER_TYPES
 from kvpass.errors import KVPassError
 from kvpass.planning.adapter_config import (
@@ -15,7 +16,6 @@ from kvpass.planning.adapter_config import (
     base_of,
     check_mergeable,
 )
-from kvpass.planning.cache import cache_capacity, tokens_kept
 from kvpass.planning.config_file import (
     locate_adapter_config,
     locate_config,
@@ -25,13 +25,13 @@ from kvpass.planning.config_file import (
 )
 from kvpass.planning.exportable import check_exportable
 from kvpass.planning.fit import Fit, check_fit
-from kvpass.planning.footprint import cache_per_device, place_layer, weights_per_device
+from kvpass.planning.footprint import cache_per_device, cache_spec, place_layer, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.planning.quantisation import WEIGHT_TYPES
-from kvpass.planning.sizes import parse_size
 from kvpass.planning.topology import Topology, read_topology
 from kvpass.planning.weights import Weights, estimate_weights
+from kvpass.sizes import parse_size
 
 DEFAULT_CONTEXT = 4096
 
@@ -50,7 +50,11 @@ class Plan:
     @cached_property
     def cache_bytes(self) -> tuple[int, ...]:
         """Per device."""
-        return cache_per_device(self.cached_layers, self.placement, self.context, self.layer_dtypes)
+        return cache_per_device(self.cached_layers, self.placement, self.usable_context, self.layer_dtypes)
+
+    @property
+    def usable_context(self) -> int:
+        return min(self.context, self.rope_switch or self.context)
 
     @property
     def kind(self) -> str:
@@ -90,7 +94,10 @@ class Plan:
         """What `kvpass plan --json` prints. `weights=False` leaves out what needs a model built."""
         topology, placement, first = self._topology, self.placement, self.cached_layers[0]
         (one_copy,) = cache_per_device(
-            self.cached_layers, replace(placement, devices=1, kv_repeat=1), self.context, self.layer_dtypes
+            self.cached_layers,
+            replace(placement, devices=1, kv_repeat=1),
+            self.usable_context,
+            self.layer_dtypes,
         )
         result: dict[str, Any] = {
             "model_type": topology.model_type,
@@ -127,12 +134,33 @@ class Plan:
                 result["memory"] = asdict(self.fit)
         return result
 
+    def with_windows(self, windows: Sequence[int | None]) -> "Plan":
+        layers = tuple(
+            replace(layer, window=each) for layer, each in zip(self.cached_layers, windows, strict=True)
+        )
+        return replace(self, _topology=replace(self._topology, cached_layers=layers))
+
+    def specs_of(self, number: int) -> list[CacheSpec]:
+        """Of a cached layer, for each device."""
+        layer = self.cached_layers[number]
+        return [
+            cache_spec(layer, shard, self.layer_dtypes[number])
+            for shard in place_layer(layer, self.placement)
+        ]
+
+    def _rows_held(self, layer: CachedLayer, *, whole: bool) -> int:
+        """Room for this many tokens of a full sequence, on all the devices that share them or on one."""
+        spec = self.specs_of(self.cached_layers.index(layer))[0]
+        return spec.pool.pages_held(self.usable_context) * (
+            spec.pool.page_tokens if whole else spec.page_rows
+        )
+
     def _layer_shapes(self) -> list[dict[str, Any]]:
         indices: dict[CachedLayer, list[int]] = {}
         for layer in self.cached_layers:
             indices.setdefault(layer, []).append(layer.index)
         return [
-            {"layers": layers, "tokens_kept": tokens_kept(self.context, shape.window)}
+            {"layers": layers, "tokens_kept": self._rows_held(shape, whole=True)}
             | {name: value for name, value in asdict(shape).items() if name != "index"}
             for shape, layers in indices.items()
         ]
@@ -144,7 +172,7 @@ class Plan:
                 "kv_heads": list(shard.kv_heads),
                 "token_part": shard.token_part,
                 "token_parts": shard.token_parts,
-                "capacity": cache_capacity(self.context, self.cached_layers[0].window, shard.token_parts),
+                "capacity": self._rows_held(self.cached_layers[0], whole=False),
                 "cache_bytes": size,
             }
             for shard, size in zip(
@@ -158,8 +186,7 @@ class Plan:
             warnings.append(f"a context of {self.context} is beyond the model's own {self.model_context}")
         if self.rope_switch is not None and self.context > self.rope_switch:
             warnings.append(
-                f"the model changes its RoPE table beyond {self.rope_switch} tokens, so sequences stop "
-                f"there; --context {self.rope_switch} saves the rest of the cache"
+                f"the model changes its RoPE table beyond {self.rope_switch} tokens, so sequences stop there"
             )
         for kind, what in _NOT_COUNTED.items():
             if kind in self._topology.uncached:

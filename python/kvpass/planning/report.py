@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvpass.planning.sizes import format_size
+from kvpass.sizes import format_size
 
 
 def format_report(plan: Mapping[str, Any]) -> str:
@@ -92,6 +92,7 @@ def _memory(plan: Mapping[str, Any]) -> list[str]:
         f"{verdict} in {format_size(fit['memory_bytes'])}: "
         f"the fullest device holds {format_size(fit['needed_bytes'])}",
         f"  longest context that fits: {longest}",
+        f"  tokens that fit in all, over any sequences: {fit['tokens_in_all']:,}",
         f"  fewest devices for {_counted(plan['context'], 'token')}: {fewest}",
         "  Not counted: "
         + ("the weights, which are unknown, and " if cache_only else "")

@@ -1,12 +1,13 @@
 """A conversation in one sequence."""
 
 from collections.abc import Iterator
+from contextlib import closing
 
 from kvpass.errors import KVPassError
-from kvpass.runtime.answer import Decoding, Token
-from kvpass.runtime.generation import continue_sequence
-from kvpass.runtime.sequence import Sequence
-from kvpass.runtime.sink_sequence import SinkSequence
+from kvpass.runtime.arguments import token_ids
+from kvpass.runtime.decoding.request import Request
+from kvpass.runtime.model import Model
+from kvpass.runtime.text.answer import Decoding, Token
 from kvpass.runtime.text.tokenizer import Message
 
 # Stands for an answer, to find what a template writes after one.
@@ -14,8 +15,12 @@ _MARK = "\ue000answer\ue001"
 
 
 class Chat:
-    def __init__(self, sequence: Sequence, decoding: Decoding, system: str | None = None) -> None:
-        self._sequence, self._decoding, self._tokenizer = sequence, decoding, sequence._model._tokenizer
+    def __init__(
+        self, model: Model, decoding: Decoding, system: str | None = None, sink_tokens: int | None = None
+    ) -> None:
+        self._model, self._decoding, self._tokenizer = model, decoding, model.tokenizer
+        self.sequence = model.new_sequence(sink_tokens=sink_tokens)
+        self._history = self.sequence.history
         if not self._tokenizer.exists:
             reason = self._tokenizer.settings.refusal or "the artifact has no tokenizer"
             raise KVPassError(f"{reason}, so it cannot chat")
@@ -23,23 +28,29 @@ class Chat:
         self._turns: list[Message] = []
         self._unread: list[int] = []  # the last token of an answer that was cut short
         self.new_tokens = 0  # how many the model had to read for the last turn
+        self.finish_reason: str | None = None  # of the last answer
 
     def answer(self, text: str) -> Iterator[Token]:
-        sequence, question = self._sequence, self._tokenizer.message("user", text)
-        pending = self._after_eviction(question) if sequence._evicted else self._from_transcript(question)
-        self._check_room(len(pending))
-        self.new_tokens, start, tokens = len(pending), len(sequence) + len(pending), []
-        answer = sequence._model._new_answer(sequence._tokens + pending, self._decoding, is_chat=True)
+        model, history, question = self._model, self._history, self._tokenizer.message("user", text)
+        with model.cache.turns.take():
+            pending = self._after_eviction(question) if history.evicted else self._from_transcript(question)
+            pending = token_ids(pending, model.manifest.interface.vocab_size)
+            self._check_room(len(pending))
+            self.new_tokens, start, tokens = len(pending), len(history) + len(pending), []
+            answer = model.new_answer(history.tokens + pending, self._decoding, is_chat=True)
+            request = Request(answer)
+            request.continue_in(history, pending)
         try:
-            for token in continue_sequence(sequence, pending, answer):
-                tokens.append(token)
-                yield token
+            with closing(model.stream(request)) as stream:
+                for token in stream:
+                    tokens.append(token)
+                    yield token
         except KVPassError:
             self._check_room(1)  # says more, if that was the cause
             raise
-        self._unread = answer.ids[len(sequence) - start :]
+        self._unread, self.finish_reason = answer.ids[len(history) - start :], answer.finish
         turn = [question, self._as_message(tokens)]
-        self._turns = turn if sequence._evicted else self._turns + turn
+        self._turns = turn if history.evicted else self._turns + turn
 
     def _as_message(self, tokens: list[Token]) -> Message:
         ids = [token.id for token in tokens]
@@ -54,7 +65,7 @@ class Chat:
 
     def _from_transcript(self, question: Message) -> list[int]:
         """A template may rewrite earlier turns, so the sequence keeps only what is still as it was."""
-        return self._sequence._crop_to(self._tokenizer.encode_chat([*self._opening, *self._turns, question]))
+        return self._history.crop_to(self._tokenizer.encode_chat([*self._opening, *self._turns, question]))
 
     def _after_eviction(self, question: Message) -> list[int]:
         """The past can no longer be rewritten, so only what follows the last answer is added."""
@@ -62,12 +73,14 @@ class Chat:
         _, mark, text = self._tokenizer.render_chat(messages).partition(_MARK)
         if not mark:
             raise KVPassError("the chat template leaves earlier answers out, so --sink-tokens cannot be used")
-        return self._unread + self._tokenizer.encode_after(self._sequence._tokens + self._unread, text)
+        return self._unread + self._tokenizer.encode_after(self._history.tokens + self._unread, text)
 
     def _check_room(self, count: int) -> None:
-        model = self._sequence._model
-        if len(self._sequence) + count > model.context and not isinstance(self._sequence, SinkSequence):
-            other_way = "; with --sink-tokens 4, a chat goes on" if model._interface.largest_shift else ""
+        cache = self._model.cache
+        if len(self._history) + count > cache.capacity and self._history.sinks is None:
+            other_way = (
+                "; with --sink-tokens 4, a chat goes on" if cache.manifest.interface.largest_shift else ""
+            )
             raise KVPassError(
-                f"the context of {model.context} tokens is full; {model._way_to_more_room}{other_way}"
+                f"the context of {cache.capacity} tokens is full; {cache.way_to_more_room}{other_way}"
             )

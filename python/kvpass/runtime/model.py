@@ -1,12 +1,11 @@
 """`kvpass.load`, and the model that it gives."""
 
 import os
-import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import cached_property
+from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,15 +15,22 @@ from kvpass.artifact.manifest import read_manifest, reading
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
-from kvpass.runtime.answer import DEFAULT_MAX_TOKENS, Answer, Decoding
 from kvpass.runtime.arguments import token_ids
-from kvpass.runtime.batch import Batch, NotFiniteError, chunk_tokens
-from kvpass.runtime.cache_file import restore_cache
-from kvpass.runtime.cache_store import CacheStore
-from kvpass.runtime.engine import Engine
-from kvpass.runtime.generation import Generation, Tally, generate_tokens
-from kvpass.runtime.sequence import Sequence
-from kvpass.runtime.sink_sequence import SinkSequence
+from kvpass.runtime.cache.appending import append
+from kvpass.runtime.cache.cache import Cache, Run
+from kvpass.runtime.cache.saved_file import read_cache
+from kvpass.runtime.decoding.drafters import Drafter, PromptLookup
+from kvpass.runtime.decoding.request import Request
+from kvpass.runtime.decoding.scheduler import Scheduler
+from kvpass.runtime.device.batch import NotFiniteError
+from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.device.sizes import choose_sizes, way_to_more_context
+from kvpass.runtime.device.turns import Turns
+from kvpass.runtime.drafting import model_drafter, speculation
+from kvpass.runtime.generation import Generation
+from kvpass.runtime.prompt_cache import read_through_cache
+from kvpass.runtime.sequence import Sequence, open_history
+from kvpass.runtime.text.answer import DEFAULT_MAX_TOKENS, Answer, Decoding
 from kvpass.runtime.text.images import ImagePrompts
 from kvpass.runtime.text.tokenizer import Tokenizer
 
@@ -32,63 +38,79 @@ from kvpass.runtime.text.tokenizer import Tokenizer
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
-def _close(engine: Engine, lock: AbstractContextManager[Any], process: int) -> None:
+def _close(engine: Engine, turns: Turns) -> None:
     """Also at exit, when another thread may still be in a call."""
-    if os.getpid() != process:
+    if turns.is_inherited:
         engine.abandon()
-        return
-    with lock:
-        engine.close()
+    else:
+        turns.close(engine.close)
+
+
+def _listed(image: Any) -> list[Any]:
+    return list(image) if isinstance(image, list | tuple) else [] if image is None else [image]
 
 
 class Model:
-    """A loaded artifact. Calls from several threads take turns."""
+    """A loaded artifact. Answers for several threads are batched; their other calls take turns."""
 
     def __init__(
-        self, folder: Path, threads: int | None, uris: list[str], expects_text: bool = False
+        self,
+        folder: Path,
+        threads: int | None,
+        uris: list[str],
+        context: int | None = None,
+        max_sequences: int | None = None,
+        cache_memory: int | str | None = None,
+        expects_text: bool = False,
     ) -> None:
-        self._folder, self._threads, self._uris = folder, threads, uris
-        with reading(folder) as self._manifest, ThreadPoolExecutor(1) as beside:
-            self._files = SmallFiles(folder, self._manifest)
+        self.folder, self._threads, self._uris = folder, threads, uris
+        with reading(folder) as self.manifest, ThreadPoolExecutor(1) as beside:
+            sizes = choose_sizes(self.manifest, context, max_sequences, cache_memory)
+            self._files = SmallFiles(folder, self.manifest)
             if expects_text:  # while the weights are checked; a fault is met again at the first use
-                beside.submit(lambda: self._tokenizer.render_chat([{"role": "user", "content": ""}]))
-            self._engine = Engine(folder, self._manifest, threads, uris)
-        self._interface = self._manifest.interface
-        self._shortest_window = min(filter(None, self._manifest.work.windows), default=self.context)
-        self._lock, self._process = threading.RLock(), os.getpid()
-        self._close_engine = weakref.finalize(self, _close, self._engine, self._lock, self._process)
-        # Weak, so that a sequence which nobody can use any more frees its slot.
-        self._slots: weakref.WeakValueDictionary[int, Sequence] = weakref.WeakValueDictionary()
+                beside.submit(lambda: self.tokenizer.render_chat([{"role": "user", "content": ""}]))
+            self._engine = Engine(folder, self.manifest, sizes, threads, uris)
+        self.cache = Cache(self._engine, self.manifest, sizes)
+        self.scheduler = Scheduler(self.cache)
+        self._close_engine = weakref.finalize(self, _close, self._engine, self.cache.turns)
 
     @property
     def context(self) -> int:
         """The most tokens that a sequence can hold."""
-        return self._interface.context
+        return self.cache.context
 
     @property
     def cache_bytes(self) -> list[int]:
         """Per device, from the compiled module's own cache tensors."""
-        with self._using():
+        with self.cache.turns.take():
             return self._engine.cache_bytes()
+
+    @property
+    def cache_bytes_used(self) -> list[int]:
+        """Per device, of the pages that open sequences and running answers hold."""
+        with self.cache.turns.take():
+            self.scheduler.tidy()
+            return self.cache.bytes_used
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self._files, self.manifest.text)
+
+    @cached_property
+    def images(self) -> ImagePrompts:
+        return ImagePrompts(self._files, self.tokenizer, self._engine)
 
     def new_sequence(self, *, sink_tokens: int | None = None) -> Sequence:
         """With `sink_tokens`, a full cache keeps that many first tokens, and evicts the oldest others."""
-        with self._using():
-            count = self._interface.max_sequences
-            slot = next((slot for slot in range(count) if slot not in self._slots), None)
-            if slot is None:
-                raise KVPassError(
-                    f"all {count} sequence slots are in use; close one, or export with more --max-sequences"
-                )
-            sequence = Sequence(self, slot) if sink_tokens is None else SinkSequence(self, slot, sink_tokens)
-            self._slots[slot] = sequence
-            return sequence
+        with self.cache.turns.take():
+            self.scheduler.tidy()
+            return Sequence(self.cache, self.cache.open(sink_tokens), self)
 
     def restore(self, path: str | os.PathLike[str]) -> Sequence:
         """A new sequence, from a file that `Sequence.save` wrote for this model on any devices."""
-        with self._using(), ExitStack() as stack:
+        with self.cache.turns.take(), ExitStack() as stack:
             sequence = stack.enter_context(self.new_sequence())
-            restore_cache(sequence, file_path(path, "a saved cache"))
+            sequence.history.load(read_cache(self.cache, file_path(path, "a saved cache")))
             stack.pop_all()
             return sequence
 
@@ -99,11 +121,14 @@ class Model:
         listed, ids = list(sequences), self._token_ids(next_ids)
         if len(listed) != len(ids) or len(set(map(id, listed))) != len(listed):
             raise KVPassError("step needs one token for each sequence, and no sequence twice")
-        try:
-            return self._append([(sequence, [token], 1) for sequence, token in zip(listed, ids, strict=True)])
-        except NotFiniteError as error:
-            places = [f"sequences[{at}]" for at, each in enumerate(listed) if each._slot in error.slots]
-            raise NotFiniteError(error.slots, f"of {' and '.join(places)}, the") from None
+        with self.cache.turns.take():
+            histories = [open_history(self.cache, each) for each in listed]
+            try:
+                return append(self.cache, [Run(each, [t], 1) for each, t in zip(histories, ids, strict=True)])
+            except NotFiniteError as error:
+                places = [at for at, each in enumerate(histories) if each.slot.number in error.slots]
+                whose = " and ".join(f"sequences[{at}]" for at in places)
+                raise NotFiniteError(error.slots, f"of {whose}, the") from None
 
     def generate(
         self,
@@ -123,6 +148,7 @@ class Model:
         prompt_lookup: bool = False,
         prompt_cache: str | os.PathLike[str] | None = None,
         image: Any = None,
+        sink_tokens: int | None = None,
     ) -> Generation:
         """Yields tokens until an end token, which is not yielded, or `max_tokens`.
 
@@ -130,7 +156,7 @@ class Model:
         Penalties that are not given are the checkpoint's; `generation_config` overrides any of its settings.
         A `draft`, which is a loaded model or an artifact's folder, and `prompt_lookup` change only the speed.
         So does `prompt_cache`, a file that keeps the prompt's cache for later prompts that start alike.
-        An `image` is a path or a PIL image, or a list of those.
+        An `image` is a path or a PIL image, or a list of those. `sink_tokens` are as for a sequence.
         """
         decoding = Decoding(
             max_tokens,
@@ -143,21 +169,22 @@ class Model:
             no_repeat_ngram_size=no_repeat_ngram_size,
             min_new_tokens=min_new_tokens,
         )
-        images = list(image) if isinstance(image, list | tuple) else [] if image is None else [image]
-        if images and (draft is not None or prompt_lookup or prompt_cache is not None):
-            raise KVPassError(
-                "--draft, --prompt-lookup and --prompt-cache go by token ids, so they take no --image"
-            )
-        ids = self._image_prompt_ids(prompt, images, raw) if images else self._prompt_ids(prompt, raw)
-        answer = self._new_answer(ids, decoding, is_chat=isinstance(prompt, str) and not raw)
+        sinks = self.cache.check_sinks(sink_tokens)
+        if prompt_cache is not None and _listed(image):
+            raise KVPassError("--prompt-cache goes by token ids, so it takes no --image")
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
-        if draft is not None and not isinstance(draft, Model):
-            draft = self._load_beside(file_path(draft, "--draft"))
-        file = None if prompt_cache is None else file_path(prompt_cache, "--prompt-cache").absolute()
-        tally = Tally()
-        tokens = generate_tokens(self, answer, draft, prompt_lookup, file, tally)
-        return Generation(tokens, tally)
+        ids = self.prompt_ids(prompt, raw, image, is_endless=sinks is not None and prompt_cache is None)
+        answer = self.new_answer(ids, decoding, is_chat=isinstance(prompt, str) and not raw)
+        drafter: Drafter | None = PromptLookup() if prompt_lookup else None
+        if draft is not None:
+            loaded = draft if isinstance(draft, Model) else self.load_beside(file_path(draft, "--draft"))
+            drafter = model_drafter(loaded, self, answer)
+        request = Request(answer, speculation(drafter, self.manifest) if drafter else None, sinks)
+        if prompt_cache is not None:
+            file = file_path(prompt_cache, "--prompt-cache").absolute()
+            request.prepare = partial(read_through_cache, self.cache, file, ids)
+        return self.stream(request)
 
     def close(self) -> None:
         self._close_engine()
@@ -168,126 +195,70 @@ class Model:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @cached_property
-    def _tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files, self._manifest.text)
+    def stream(self, request: Request) -> Generation:
+        return Generation(request, self.scheduler, self.cache.turns, self)
 
-    @cached_property
-    def _images(self) -> ImagePrompts:
-        return ImagePrompts(self._files, self._tokenizer, self._engine)
+    def new_answer(self, prompt: list[int], decoding: Decoding, *, is_chat: bool) -> Answer:
+        return Answer(prompt, decoding, self.tokenizer, self.manifest.interface.logit_count, is_chat=is_chat)
 
-    @property
-    def _way_to_more_room(self) -> str:
-        if self._interface.rope_switch == self.context:
-            return "beyond that the model changes its RoPE table, which would spoil the cached keys"
-        return "export with a larger --context"
-
-    @cached_property
-    def _store(self) -> CacheStore:
-        return CacheStore(self._engine, self._manifest)
-
-    @contextmanager
-    def _using(self, *sequences: Sequence) -> Iterator[None]:
-        with self._own_lock():
-            self._check_open(sequences)
-            yield
-
-    def _own_lock(self) -> AbstractContextManager[Any]:
-        if os.getpid() != self._process:
-            raise KVPassError("the model's threads do not survive a fork; load it in this process")
-        return self._lock
-
-    def _check_open(self, sequences: Iterable[Sequence]) -> None:
-        if not self._close_engine.alive:
-            raise KVPassError("the model is closed")
-        for each in sequences:
-            if not isinstance(each, Sequence) or self._slots.get(each._slot) is not each:
-                raise KVPassError("the sequence is closed, or belongs to another model")
-
-    def _load_beside(self, folder: Path) -> "Model":
-        """On this model's own GPUs, if they were chosen and it can use them."""
+    def load_beside(self, folder: Path, max_sequences: int = 1) -> "Model":
+        """A draft model: on this model's own GPUs, if they were chosen and it can use them."""
         other = read_manifest(folder)
-        uris = (
-            self._uris[: other.interface.devices] if other.target.name == self._manifest.target.name else []
-        )
-        return Model(folder, self._threads, uris)
+        is_alike = other.target.name == self.manifest.target.name
+        uris = self._uris[: other.interface.devices] if is_alike else []
+        return Model(folder, self._threads, uris, max_sequences=max_sequences if other.has_pages else None)
 
-    def _release(self, sequence: Sequence) -> None:
-        with self._lock:
-            if self._slots.get(sequence._slot) is sequence:
-                del self._slots[sequence._slot]
+    def prompt_length(self, prompt: str | Iterable[int], raw: bool, image: Any = None) -> int:
+        """In tokens, also if they do not fit."""
+        return len(self._encode(prompt, raw, _listed(image), self.manifest.interface.longest_context)[0])
 
-    def _new_answer(self, prompt: list[int], decoding: Decoding, *, is_chat: bool) -> Answer:
-        return Answer(prompt, decoding, self._tokenizer, self._interface.logit_count, is_chat=is_chat)
+    def prompt_ids(
+        self, prompt: str | Iterable[int], raw: bool, image: Any = None, *, is_endless: bool = False
+    ) -> list[int]:
+        self.cache.turns.check_open()
+        ids, tiles = self._encode(prompt, raw, _listed(image), self.context)
+        if not is_endless:
+            self.cache.check_room(0, len(ids))
+        if tiles is None:
+            return ids
+        with self.cache.turns.take():
+            return self.images.embed(ids, tiles)
 
-    def _new_batch(self) -> Batch:
-        return Batch(self._shortest_window)
+    def _encode(
+        self, prompt: str | Iterable[int], raw: bool, images: list[Any], context: int
+    ) -> tuple[list[int], np.ndarray | None]:
+        if not isinstance(prompt, str):
+            if images:
+                raise KVPassError("a prompt with an image must be text")
+            return self._token_ids(prompt), None
+        if len(prompt) > _MOST_CHARACTERS_PER_TOKEN * context:
+            raise KVPassError(
+                f"the context of {context} tokens is full: the prompt has {len(prompt):,} characters; "
+                + way_to_more_context(self.manifest, context)
+            )
+        if not images:
+            return self._token_ids(self.tokenizer.encode(prompt, raw=raw)), None
+        ids, tiles = self.images.process(prompt, images, raw)
+        return self._token_ids(ids), tiles
 
     def _token_ids(self, ids: Iterable[int]) -> list[int]:
-        return token_ids(ids, self._interface.vocab_size)
-
-    def _prompt_ids(self, prompt: str | Iterable[int], raw: bool) -> list[int]:
-        if isinstance(prompt, str) and len(prompt) > _MOST_CHARACTERS_PER_TOKEN * self.context:
-            raise KVPassError(
-                f"the context of {self.context} tokens is full: the prompt has {len(prompt):,} characters; "
-                + self._way_to_more_room
-            )
-        ids = self._token_ids(self._tokenizer.encode(prompt, raw=raw) if isinstance(prompt, str) else prompt)
-        with self._using():
-            self._check_room(0, len(ids))
-        return ids
-
-    def _image_prompt_ids(self, prompt: object, images: list[Any], raw: bool) -> list[int]:
-        if not isinstance(prompt, str):
-            raise KVPassError("a prompt with an image must be text")
-        with self._using():
-            ids, tiles = self._images.process(prompt, images, raw)
-            self._check_room(0, len(self._token_ids(ids)))
-            return self._images.embed(ids, tiles)
-
-    def _check_room(self, held: int, new: int) -> None:
-        if held + new > self.context:
-            raise KVPassError(
-                f"the context of {self.context} tokens is full: {held} held and {new} more to add; "
-                + self._way_to_more_room
-            )
-
-    def _append(self, runs: list[tuple[Sequence, list[int], int]], greedy: bool = False) -> np.ndarray:
-        """Runs (sequence, new tokens, how many of their last logits are wanted) as one flat batch.
-
-        Nothing changes unless all of it succeeds.
-        """
-        with self._own_lock():  # as `_using` does, whose generator would be felt in a small model's step
-            self._check_open([sequence for sequence, _, _ in runs])
-            for sequence, new, _ in runs:
-                sequence._check_room(len(new))
-            batch, rollbacks = self._new_batch(), [each._rollback_for(len(new)) for each, new, _ in runs]
-            try:
-                for sequence, new, wanted in runs:
-                    sequence._join(batch, new, wanted)
-                logits = self._run(batch, greedy)
-            except BaseException as error:
-                # After an overflow, any of them may have one that the failed chunk's checks did not see.
-                for (sequence, _, _), roll_back in zip(runs, rollbacks, strict=True):
-                    if roll_back:
-                        roll_back()
-                    elif isinstance(error, NotFiniteError):
-                        sequence._scrub()
-                raise
-            for sequence, new, _ in runs:
-                sequence._commit(new)
-            return logits
-
-    def _run(self, batch: Batch, greedy: bool = False) -> np.ndarray:
-        return batch.run(self._engine, chunk_tokens(self._interface), greedy)
+        return token_ids(ids, self.manifest.interface.vocab_size)
 
 
 def load(
-    path: str | os.PathLike[str], *, threads: int | None = None, device: str | Iterable[str] | None = None
+    path: str | os.PathLike[str],
+    *,
+    threads: int | None = None,
+    device: str | Iterable[str] | None = None,
+    context: int | None = None,
+    max_sequences: int | None = None,
+    cache_memory: int | str | None = None,
 ) -> Model:
     """Loads an artifact. `threads` is the total for all its CPU devices, and defaults to the host's cores.
 
     `device` is a GPU's URI, such as "cuda://0", or a list with one for each of the artifact's devices.
+    `context` and `max_sequences` default to the export's. `cache_memory` is each device's, as bytes or as
+    text such as "1GiB", and defaults to what that many full sequences need.
     """
     uris: list[Any] = [] if device is None else list(device) if isinstance(device, list | tuple) else [device]
-    return Model(file_path(path, "the artifact"), threads, uris)
+    return Model(file_path(path, "the artifact"), threads, uris, context, max_sequences, cache_memory)

@@ -3,8 +3,10 @@
 import logging
 from pathlib import Path
 
-from kvpass.runtime.cache_file import restore_cache
-from kvpass.runtime.sequence import Sequence, common_length
+from kvpass.runtime.cache.appending import append
+from kvpass.runtime.cache.cache import Cache, Run
+from kvpass.runtime.cache.history import History, common_length
+from kvpass.runtime.cache.saved_file import read_cache, save_cache
 
 log = logging.getLogger(__name__)
 
@@ -16,16 +18,18 @@ def _has_content(path: Path) -> bool:
         return False  # saving says why, if it is more than a missing file
 
 
-def read_through_cache(sequence: Sequence, prompt: list[int], path: Path) -> list[int]:
-    """Fills an empty sequence with all but the prompt's last token, which it gives. The file keeps them."""
-    with sequence._model._using(sequence):
-        if _has_content(path):
-            restore_cache(sequence, path)
-        is_saved = common_length(sequence._tokens, prompt) == len(prompt)
-        pending = sequence._crop_to(prompt)
-        reused = 0 if len(sequence) < sequence._floor else len(sequence)
-        log.info("prompt cache: %d of %d tokens reused", reused, len(prompt))
-        if not is_saved:
-            sequence._run(pending, 0)
-            sequence.save(path)
-        return sequence._crop_to(prompt)
+def read_through_cache(cache: Cache, path: Path, prompt: list[int], history: History) -> int:
+    """Fills an empty history with the prompt, which the file then keeps. Gives how much the file had."""
+    common = 0
+    if _has_content(path):
+        saved = read_cache(cache, path)
+        common = common_length(saved.tokens, prompt)
+        history.load(saved.first(common))
+    pending = history.crop_to(prompt)
+    pending[:0] = history.recall()
+    reused = len(history)
+    log.info("prompt cache: %d of %d tokens reused", reused, len(prompt))
+    if common < len(prompt):
+        append(cache, [Run(history, pending, 0)])
+        save_cache(history.snapshot(), cache.manifest, path)
+    return reused

@@ -1,15 +1,15 @@
-"""The entry points that copy a sequence's cache out and in, and the description of what they copy."""
+"""The entry points that copy pages out and in and set page tables, and the description of what they copy."""
 
 import re
-from math import prod
 
 from iree.compiler import ir
 
 from kvpass.artifact.manifest import CacheTensor
+from kvpass.ir.cache import CacheSizes
 from kvpass.ir.devices import affinity
 from kvpass.ir.graph import ops_in
-from kvpass.ir.symbols import CACHE_DEVICE, append_symbols, render, symbol_name
-from kvpass.planning.cache import cache_capacity, stored_width, tokens_kept
+from kvpass.ir.pools import CACHE_DEVICE, CACHE_POOL, PAGE_COUNTS, table_name
+from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.planning.footprint import place_layer
 from kvpass.planning.plan import Plan
 
@@ -17,46 +17,56 @@ from kvpass.planning.plan import Plan
 _NAME = re.compile(r"cache\.(?P<layer>\d+)(?:\.(?P<part>keys|values))?(?:\.d\d+)?")
 
 
-def _describe(declaration: ir.Operation, plan: Plan) -> CacheTensor:
-    name = _NAME.fullmatch(symbol_name(declaration) or "")
-    assert name is not None
-    number, device = int(name["layer"]), declaration.attributes[CACHE_DEVICE].value
-    layer, placement = plan.cached_layers[number], plan.placement
-    shard = place_layer(layer, placement)[device]
-    widths = {"keys": layer.key_width, "values": layer.value_width}
-    widths = {"keys": layer.head_elements} if layer.latent else widths
-    widths = {part: stored_width(width, plan.layer_dtypes[number]) for part, width in widths.items()}
-    is_ring = tokens_kept(plan.context, layer.window) < plan.context
-    tensor = CacheTensor(
-        layer=number,
-        device=device,
-        layout="rows" if name["part"] else "panels",
-        widths={name["part"]: widths[name["part"]]} if name["part"] else widths,
-        kv_heads=[head // placement.kv_repeat for head in shard.kv_heads],
-        capacity=cache_capacity(plan.context, layer.window, shard.token_parts),
-        token_part=shard.token_part,
-        token_parts=shard.token_parts,
-        ring_window=(layer.window or 0) if is_ring else 0,
-        dtype=plan.layer_dtypes[number],
-    )
-    assert placement.max_sequences * tensor.elements == prod(declaration.attributes["type"].value.shape)
-    return tensor
+def _pool_tensors(module: ir.Operation) -> list[tuple[int, int, str, ir.Operation]]:
+    """Each with its layer, device and part, in the order in which the entry points number them."""
+    found = []
+    for op in ops_in(module):
+        if CACHE_DEVICE in op.attributes and (name := _NAME.fullmatch(symbol_name(op) or "")):
+            found.append((int(name["layer"]), op.attributes[CACHE_DEVICE].value, name["part"] or "", op))
+    return sorted(found, key=lambda each: each[:3])
 
 
-def add_cache_access(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
-    """Gives the module's cache tensors, in the order that `read_cache` and `write_cache` number them."""
-    found = [(_describe(op, plan), op) for op in ops_in(module) if CACHE_DEVICE in op.attributes]
-    found.sort(key=lambda pair: (pair[0].layer, pair[0].device, list(pair[0].widths)))
-    slots, caches = plan.placement.max_sequences, []
-    for tensor, declaration in found:
-        whole = declaration.attributes["type"].value
-        part = ir.RankedTensorType.get([whole.shape[0] // slots, *whole.shape[1:]], whole.element_type)
-        device = affinity(tensor.device) if plan.placement.devices > 1 else None
-        rows = ir.RankedTensorType.get(
-            [ir.ShapedType.get_dynamic_size(), *whole.shape[1:]], whole.element_type
+def describe_caches(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
+    """The plan's specs, which the export has held against the IR's, with the model's own head numbers."""
+    tensors = []
+    for layer, device, part, op in _pool_tensors(module):
+        spec, shard = (
+            plan.specs_of(layer)[device],
+            place_layer(plan.cached_layers[layer], plan.placement)[device],
         )
-        caches.append(
-            {"symbol": symbol_name(declaration), "whole": whole, "part": part, "rows": rows, "device": device}
+        tensors.append(
+            CacheTensor(
+                layer=layer,
+                device=device,
+                layout="rows" if part else "panels",
+                widths={part: spec.widths[part]} if part else spec.widths,
+                kv_heads=[head // plan.placement.kv_repeat for head in shard.kv_heads],
+                capacity=spec.page_rows,
+                token_part=spec.token_part,
+                token_parts=spec.token_parts,
+                window=spec.window,
+                dtype=spec.dtype,
+                pool=op.attributes[CACHE_POOL].value,
+            )
         )
-    append_symbols(module, render(__package__, "cache_access.mlir.j2", caches=caches, slots=slots))
-    return [tensor for tensor, _ in found]
+    return tensors
+
+
+def add_cache_access(module: ir.Operation, sizes: CacheSizes, devices: list[int | None]) -> None:
+    caches = [
+        {
+            "symbol": symbol_name(op),
+            "type": op.attributes["type"].value,
+            "pool": op.attributes[CACHE_POOL].value,
+            "device": device,
+            "affinity": affinity(devices[device]),
+        }
+        for _, device, _, op in _pool_tensors(module)
+    ]
+    values = {
+        "caches": caches,
+        "pools": len(sizes.pools),
+        "header": PAGE_COUNTS + len(sizes.pools),
+        "tables": {table_name(device): affinity(device) for device in devices},
+    }
+    append_symbols(module, render(__package__, "cache_access.mlir.j2", **values))

@@ -1,15 +1,14 @@
 """What `--target` and `--arch` choose."""
 
 from kvpass.errors import KVPassError
-from kvpass.targets.cpu.architectures import Architecture, find_architecture
-from kvpass.targets.gpu.architectures import GPU_TARGETS, Gpu, find_gpu
+from kvpass.targets.cpu.target import find_architecture
+from kvpass.targets.gpu.target import GPU_TARGETS, find_gpu
+from kvpass.targets.target import Target
 
 TARGETS = ("cpu", *GPU_TARGETS)
 
-Hardware = Architecture | Gpu
 
-
-def find_hardware(target: object, arch: object, has_integers: bool = False) -> Hardware:
+def find_target(target: object, arch: object, has_integers: bool = False) -> Target:
     if not isinstance(target, str) or target not in TARGETS:
         raise KVPassError(f"--target must be one of {', '.join(TARGETS)}, not {target!r}")
     if not isinstance(arch, str | None):

@@ -1,4 +1,4 @@
-"""Runs `iree-compile`, in two halves with one pass of ours between them."""
+"""Runs `iree-compile`, in two halves with two passes of ours between them."""
 
 import gzip
 import io
@@ -20,17 +20,21 @@ from kvpass.artifact.manifest import source_of
 from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import mlir_context, run_passes
-from kvpass.targets.choice import Hardware
+from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.scratch import PreallocateScratch
+from kvpass.targets.target import Target
 
 _OBJECTS = "--iree-hal-executable-object-search-path"
 
 
-def compile_flags(hardware: Hardware, devices: int, input_type: str = "none") -> list[str]:
-    kind = "local" if hardware.target == "cpu" else hardware.target
+def compile_flags(target: Target, devices: int, input_type: str = "none") -> list[str]:
     return [
-        *(f"--iree-hal-target-device={device_name(device)}={kind}[{device}]" for device in range(devices)),
-        *hardware.flags,
+        *(
+            f"--iree-hal-target-device={device_name(device)}={target.hal_device}[{device}]"
+            for device in range(devices)
+        ),
+        *target.flags,
         f"--iree-input-type={input_type}",
         # Hoisting would widen 16-bit weights at load, and keep the f32 copy.
         "--iree-opt-const-expr-hoisting=false",
@@ -96,7 +100,7 @@ def _iree_compile(
 
 def _compile_decoder(
     module: ir.Operation,
-    hardware: Hardware,
+    target: Target,
     flags: list[str],
     output: Path,
     meanwhile: Callable[[], None] = _nothing,
@@ -104,35 +108,34 @@ def _compile_decoder(
     _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output, meanwhile)
     scheduled = ir.Module.parse(output.read_bytes())
     run_passes(
-        scheduled.operation, [PreallocateScratch("forward_one" if hardware.target == "cpu" else "step")]
+        scheduled.operation,
+        [AwaitWrites(), HoistSizes(target.step_function), PreallocateScratch(target.step_function)],
     )
     _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
 
 
-def _keep_source(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+def _keep_source(module: ir.Operation, target: Target, output: Path) -> None:
     """As text, which can be mended if a later IREE spells an op otherwise; and the kernels that it calls."""
     text = module.get_asm()
     source_of(output).write_bytes(gzip.compress(text.encode(), compresslevel=6, mtime=0))
-    kernels = getattr(hardware, "kernel_object", None)
+    kernels = target.kernel_object
     if kernels and f'"{kernels.name}"' in text:
         shutil.copyfile(kernels, output.with_name(kernels.name))
 
 
-def compile_function(module: ir.Operation, hardware: Hardware, output: Path) -> None:
+def compile_function(module: ir.Operation, target: Target, output: Path) -> None:
     """For one device, and with the torch function itself as the entry point."""
-    _keep_source(module, hardware, output)
-    _iree_compile(module, compile_flags(hardware, 1, "torch"), output)
+    _keep_source(module, target, output)
+    _iree_compile(module, compile_flags(target, 1, "torch"), output)
 
 
-def compile_module(
-    module: ir.Operation, hardware: Hardware, output: Path, meanwhile: Callable[[], None]
-) -> None:
+def compile_module(module: ir.Operation, target: Target, output: Path, meanwhile: Callable[[], None]) -> None:
     """Calls `meanwhile` while the compiler runs, which mostly keeps only one core busy."""
-    _keep_source(module, hardware, output)
-    _compile_decoder(module, hardware, compile_flags(hardware, device_count(module)), output, meanwhile)
+    _keep_source(module, target, output)
+    _compile_decoder(module, target, compile_flags(target, device_count(module)), output, meanwhile)
 
 
-def compile_again(compiled: Path, hardware: Hardware, output: Path, *, is_decoder: bool) -> None:
+def compile_again(compiled: Path, target: Target, output: Path, *, is_decoder: bool) -> None:
     """From the IR that was kept beside `compiled`."""
     with mlir_context():
         try:
@@ -140,8 +143,8 @@ def compile_again(compiled: Path, hardware: Hardware, output: Path, *, is_decode
         except ir.MLIRError as error:
             raise KVPassError(f"this IREE does not read {source_of(compiled)}: {one_line(error)}") from error
         module = owner.operation
-        flags = compile_flags(hardware, device_count(module), "none" if is_decoder else "torch")
+        flags = compile_flags(target, device_count(module), "none" if is_decoder else "torch")
         if is_decoder:
-            _compile_decoder(module, hardware, flags, output)
+            _compile_decoder(module, target, flags, output)
         else:
             _iree_compile(module, flags, output)

@@ -2,16 +2,18 @@
 
 from iree.compiler import ir, passmanager
 
-from kvpass.artifact.manifest import Interface
+from kvpass.artifact.manifest import PARAMETER_SCOPE, SIZES_PARAMETER, Interface
 from kvpass.errors import KVPassError
 from kvpass.ir.builder import to_attribute
+from kvpass.ir.cache import CacheSizes
+from kvpass.ir.devices import affinity
 from kvpass.ir.diagnostics import describe
 from kvpass.ir.graph import functions, ops_in
+from kvpass.ir.pools import table_devices, table_name
 from kvpass.ir.signature import DECODER, EMBEDDER, roles
-from kvpass.ir.symbols import CACHE_DEVICE, append_symbols, render, symbol_name
-from kvpass.targets.choice import Hardware
-from kvpass.targets.gpu.architectures import Gpu
-from kvpass.targets.gpu.entry_points import define_step_kernels
+from kvpass.ir.symbols import append_symbols, render, symbol_name
+from kvpass.targets.cache_access import add_cache_access
+from kvpass.targets.target import Target
 
 
 def _lower_torch(module: ir.Operation) -> None:
@@ -28,30 +30,37 @@ def _lower_torch(module: ir.Operation) -> None:
         ) from error
 
 
-def add_entry_points(module: ir.Operation, interface: Interface, hardware: Hardware) -> None:
+def _take_sizes_from_loader(module: ir.Operation, pools: int, device: ir.Attribute | None) -> None:
+    default = next(op for op in ops_in(module) if "kvpass.default_sizes" in op.attributes)
+    values = {"pools": pools, "device": device, "scope": PARAMETER_SCOPE, "key": SIZES_PARAMETER}
+    count = len(ops_in(module))
+    append_symbols(module, render(__package__, "loaded_sizes.mlir.j2", **values))
+    for op in ops_in(module)[count:]:
+        op.move_before(default)  # initializers run in order
+    default.erase()
+
+
+def add_entry_points(module: ir.Operation, interface: Interface, sizes: CacheSizes, target: Target) -> None:
     decoder = next(function for function in functions(module) if symbol_name(function) == DECODER)
     assert roles(decoder) == ["embeddings", "positions", "indices", "rows", "slots"]
+    devices = table_devices(module)
     _lower_torch(module)
-    caches = []
+    _take_sizes_from_loader(module, len(sizes.pools), affinity(devices[0]))
     for op in ops_in(module):
         if symbol_name(op) in (DECODER, EMBEDDER):
             op.attributes["sym_visibility"] = to_attribute("private")
-        if CACHE_DEVICE in op.attributes:
-            device, tensor = op.attributes[CACHE_DEVICE].value, op.attributes["type"].value
-            caches.append({"symbol": symbol_name(op), "type": tensor, "device": device})
     values = {
         "width": interface.embedding_width,
         "vocabulary": interface.logit_count,
         "token_limit": interface.vocab_size,
-        "context": interface.context,
-        "position_limit": interface.context + interface.largest_shift,
-        "slots": interface.max_sequences,
+        "largest_shift": interface.largest_shift,
         "devices": interface.devices,
         "shared": "attributes {iree.abi.stub, inlining_policy = #util.inline.never}",
-        "longest_call": interface.ring_slack + 1 if interface.ring else None,
+        "ring_chunk": interface.ring_slack + 1 if interface.ring else None,
+        "table": table_name(devices[0]),
+        "table_device": affinity(devices[0]),
     }
-    package = "gpu" if isinstance(hardware, Gpu) else "cpu"
-    calls = render(f"{__package__}.{package}", "forward.mlir.j2", **values)
-    if isinstance(hardware, Gpu):
-        calls += define_step_kernels(module, interface, hardware)
-    append_symbols(module, render(__package__, "entry_points.mlir.j2", caches=caches, calls=calls, **values))
+    values["check_rings"] = render(__package__, "check_rings.mlir.j2", **values)
+    calls = target.decoder_calls(module, interface, values)
+    append_symbols(module, render(__package__, "entry_points.mlir.j2", calls=calls, **values))
+    add_cache_access(module, sizes, devices)

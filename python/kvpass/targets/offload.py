@@ -7,18 +7,15 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
-from kvpass.ir.attention import ATTENTION, attention_ops
+from kvpass.ir.attention import ATTENTION
 from kvpass.ir.builder import to_attribute
+from kvpass.ir.cache import write_ops
 from kvpass.ir.devices import LOOKUP
-from kvpass.ir.diagnostics import RefusalError, describe
+from kvpass.ir.diagnostics import describe
 from kvpass.ir.experts import PROJECTIONS
 from kvpass.ir.graph import erase_if_dead, functions, name_of, ops_in
-from kvpass.ir.tensors import carries_tokens, type_of
-from kvpass.targets.choice import find_hardware
-from kvpass.targets.cpu import executable as cpu_executable
-from kvpass.targets.gpu import executable as gpu_executable
-from kvpass.targets.gpu.architectures import Gpu
-from kvpass.targets.kernels.abi import MAX_HEAD_WIDTH
+from kvpass.ir.pools import Pools
+from kvpass.targets.choice import find_target
 from kvpass.targets.kernels.dispatch import EXECUTABLE, KernelCalls
 from kvpass.targets.kernels.offload_attention import offload_attention
 from kvpass.targets.kernels.offload_experts import offload_experts
@@ -32,17 +29,6 @@ STEP_WEIGHT_BYTES = "kvpass.step_weight_bytes"
 _HEAVY_OPS = (ATTENTION, *PROJECTIONS, "aten.matmul", "aten.mm", "aten.bmm")
 
 
-def _check_what_is_left(module: ir.Operation) -> None:
-    """Generated code for these would wait for the host, or be silently wrong on some Vulkan devices."""
-    for op in (op for function in functions(module) for op in ops_in(function)):
-        if name_of(op) == ATTENTION:
-            raise RefusalError(
-                op, f"on a GPU, attention needs a cache and heads of at most {MAX_HEAD_WIDTH} columns"
-            )
-        if any(carries_tokens(each) and type_of(each).dtype in ("f16", "bf16") for each in op.results):
-            raise RefusalError(op, "the model computes in 16 bits, which only the CPU target does")
-
-
 @dataclass(frozen=True)
 class OffloadToKernels:
     name: ClassVar[str] = "offload-to-kernels"
@@ -53,9 +39,12 @@ class OffloadToKernels:
         return WeightPacker()
 
     def run(self, module: ir.Operation) -> None:
-        hardware = find_hardware(self.target, self.arch)
-        calls = KernelCalls(not isinstance(hardware, Gpu), self.packer())
-        blocks = sum(offload_attention(op, calls) for op in attention_ops(module))
+        target = find_target(self.target, self.arch)
+        calls, blocks = KernelCalls(target, self.packer()), 0
+        if writes := write_ops(module):
+            pools = Pools(module)
+            blocks = sum(offload_attention(op, calls, pools) for op in writes)
+            pools.finish()
         projections = 0
         for function in functions(module):
             # Backwards, so that a projection is met at the last op that fuses with it.
@@ -67,19 +56,15 @@ class OffloadToKernels:
                 else:
                     projections += offload_linear(op, calls) or offload_experts(op, calls)
         module.attributes[STEP_WEIGHT_BYTES] = to_attribute(calls.weight_bytes)
-        if isinstance(hardware, Gpu):
-            _check_what_is_left(module)
+        target.check_generated_code(module)
         if entries := list(calls.entries.values()):
-            if isinstance(hardware, Gpu):
-                gpu_executable.define_kernels(module, EXECUTABLE, entries, hardware)
-            else:
-                cpu_executable.define_kernels(module, EXECUTABLE, entries, hardware)
+            target.define_kernels(module, EXECUTABLE, entries)
         log.info(
             "%s: %d attention blocks and %d projections use %s kernels",
             self.name,
             blocks,
             projections,
-            self.target if isinstance(hardware, Gpu) else hardware.name,
+            target.kernels_name,
         )
         heavy = [op for function in functions(module) for op in ops_in(function, *_HEAVY_OPS)]
         for what, count in sorted(

@@ -14,9 +14,8 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
-from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import block_of, ops_in, produced_by, replace_op, users
-from kvpass.ir.symbols import append_symbols, load_global, render, symbol_name
+from kvpass.ir.symbols import append_symbols, find_function, load_global, render, symbol_name
 
 _TIMEPOINT = "!stream.timepoint"
 
@@ -36,9 +35,7 @@ class PreallocateScratch:
     function: str = "forward_one"
 
     def run(self, module: ir.Operation) -> None:
-        function = next((op for op in ops_in(module) if symbol_name(op) == self.function), None)
-        if function is None:
-            raise RefusalError(module, f"found no function @{self.function}")
+        function = find_function(module, self.function)
         allocations, buffers = [], []
         for op in ops_in(function, "stream.resource.alloca"):
             size = produced_by(op.operands[0], "arith.constant")

@@ -10,7 +10,7 @@ took becomes a few parameters, and the ops that unpack them.
 import hashlib
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -126,9 +126,12 @@ class FoldWeights:
         sizes = self._sizes()
         log.info("%s: %d tensors, %s bytes", self.name, len(sizes), f"{sum(sizes.values()):,}")
 
-    def write_archive(self, path: Path) -> None:
+    def write_archive(self, path: Path, others: Mapping[str, bytes] | None = None) -> None:
+        others = others or {}
         hides_bar = None if log.isEnabledFor(logging.INFO) else True  # None: unless on a terminal
-        with ArchiveWriter(path, self._sizes()) as writer:
+        with ArchiveWriter(path, self._sizes() | {key: len(data) for key, data in others.items()}) as writer:
+            for key, data in others.items():
+                writer.write(key, memoryview(data))
             for key, folded in tqdm(self._folded.items(), "weights", leave=False, disable=hides_bar):
                 tensor = evaluate(folded.value, read_parameter=self.read_parameter)
                 assert tensor.shape == shape_of(folded.value), key

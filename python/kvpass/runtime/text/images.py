@@ -10,7 +10,7 @@ from kvpass.artifact.vision import read_vision_settings
 from kvpass.errors import KVPassError, one_line
 from kvpass.paths import file_path
 from kvpass.runtime.arguments import ImageToken
-from kvpass.runtime.engine import Engine
+from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.text.tokenizer import Tokenizer
 
 

@@ -1,6 +1,6 @@
 """Text to tokens and back, from the artifact's own files."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sized
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -8,10 +8,12 @@ from typing import Any
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSettings
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError, one_line
+from kvpass.runtime.arguments import token_ids
 from kvpass.runtime.text.backends import Backend, Stream, TokenizersBackend, TransformersBackend
 from kvpass.runtime.text.control_tokens import ControlTokens, without_markers
 
 # Enough of the prompt for a decoder to tell whether the next token starts a word.
+_MOST_IDS = 2**31
 _DECODING_CONTEXT = 8
 
 Message = dict[str, str]
@@ -66,14 +68,25 @@ class Tokenizer:
         """Equal for two tokenizers whose ids mean the same."""
         return hash(frozenset(self.backend.vocabulary().items()))
 
-    def encode(self, prompt: str, *, raw: bool) -> list[int]:
+    def encode(self, prompt: str | list[Message], *, raw: bool = True) -> list[int]:
+        """Text as it is, or unless `raw` as a user's turn; or messages, through the chat template."""
         backend = self.backend
+        if not isinstance(prompt, str):
+            return self.encode_chat(self._checked(prompt))
         if not prompt:
             raise KVPassError("the prompt is empty")
         if not raw:
             return self.encode_chat([self.message("user", prompt)])
         with _encoding(prompt):
             return backend.encode(prompt, add_special_tokens=True)
+
+    def _checked(self, messages: object) -> list[Message]:
+        if not (isinstance(messages, list) and messages) or not all(
+            isinstance(each, dict) and all(isinstance(each.get(key), str) for key in ("role", "content"))
+            for each in messages
+        ):
+            raise KVPassError("give text, or a list of messages that each have a role and a content")
+        return [self.message(each["role"], each["content"]) for each in messages]
 
     def message(self, role: str, content: str, reasoning: str = "", ids: Collection[int] = ()) -> Message:
         """Control marks in it stay text, but for those among `ids`, which the model itself wrote."""
@@ -118,8 +131,9 @@ class Tokenizer:
                 else self.control_tokens.encode(text, False)
             )
 
-    def decode(self, tokens: list[int], *, special_tokens: bool = False) -> str:
-        return self.backend.decode(tokens, special_tokens)
+    def decode(self, tokens: Iterable[int], *, special_tokens: bool = False) -> str:
+        ids = [] if isinstance(tokens, Sized) and not len(tokens) else token_ids(tokens, _MOST_IDS)
+        return self.backend.decode(ids, special_tokens)
 
     def stream(self, prompt: list[int], *, special_tokens: bool = False) -> Stream:
         if not self.exists:

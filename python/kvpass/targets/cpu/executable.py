@@ -5,21 +5,20 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from kvpass.ir.symbols import append_symbols, render
-from kvpass.targets.cpu.architectures import Architecture
 from kvpass.targets.kernels.abi import KERNELS, ROUNDS, ROUNDS_FOR_ONE_TOKEN
 from kvpass.targets.kernels.dispatch import Entry
 
 
 def define_kernels(
-    module: ir.Operation, name: str, entries: Sequence[Entry], architecture: Architecture
+    module: ir.Operation, name: str, entries: Sequence[Entry], executable_format: str, object_name: str
 ) -> None:
     values = {
         "name": name,
         "entries": entries,
         "kernels": KERNELS,
-        "executable_format": architecture.executable_format,
+        "executable_format": executable_format,
         "rounds": ROUNDS,
         "rounds_for_one_token": ROUNDS_FOR_ONE_TOKEN,
-        "object": architecture.object_name,
+        "object": object_name,
     }
     append_symbols(module, render(__package__, "kernels.mlir.j2", **values))

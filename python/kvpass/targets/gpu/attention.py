@@ -1,58 +1,85 @@
-"""Attention over the in-place cache of lib/kernels.h. A workgroup takes one head of one token.
+"""Attention over the paged cache of lib/kernels.h. A workgroup takes one head of one token.
 
 It reads the token's index itself and loops over the keys up to there, so the host need not know how many.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from iree.compiler.dialects import arith
 
+from kvpass.cache_spec import stored_width
 from kvpass.cache_types import OVERFLOWS
-from kvpass.planning.cache import stored_width
+from kvpass.ir.pools import CONTEXT, PAGE_COUNTS, SLOTS, STRIDE
 from kvpass.targets.gpu.functions import narrow, signed_top, tanh, widen
 from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, scalar, total
-from kvpass.targets.gpu.workgroup import THREADS, Workgroup
+from kvpass.targets.gpu.workgroup import THREADS, Array, Workgroup
 from kvpass.targets.kernels.abi import PANEL, Element
 
 LOWEST = -3.4028234663852886e38
 _SLICES = THREADS // PANEL
 
 
+class _Row(NamedTuple):
+    """Where a sequence's row is. Without a page, it reads as page 0."""
+
+    has_page: Scalar
+    head_start: Scalar
+    in_page: Scalar
+
+
+def page_table(group: Workgroup, pools: int) -> Array:
+    header = group.sized_buffer("table", "i32", PAGE_COUNTS)
+    return group.sized_buffer("table", "i32", header[SLOTS] * header[STRIDE] * pools + (PAGE_COUNTS + pools))
+
+
 class _Token:
-    """The workgroup's token, and one KV head of its slot in the cache."""
+    """The workgroup's token, and one KV head of its sequence's pages."""
 
     def __init__(self, group: Workgroup, kv_head: Scalar) -> None:
-        self.group, self.given = group, (given := group.constants)
+        self.group, self.given, self._kv_head = group, (given := group.constants), kv_head
+        self._table = page_table(group, given.pools)
         slot, self.index = group.listed("slots", group.y), group.listed("indices", group.y)
-        limit = 2**30 if given.ring else given.capacity * given.token_parts
-        self.is_in_cache = (slot < given.slot_count) & (self.index < limit)
+        self.is_in_cache = (slot < self._table[SLOTS]) & (self.index < self._table[CONTEXT])
+        self._stride, self._pages = self._table[STRIDE], self._table[PAGE_COUNTS + given.pool]
+        run = self.is_in_cache.select(slot, 0) * given.pools + given.pool
+        self._first_entry = run * self._stride + (PAGE_COUNTS + given.pools)
         widths = given.key_width, 0 if given.latent else given.value_width
         self.row = group.y * (given.query_heads * given.key_width + given.kv_heads * sum(widths))
         self.is_int8 = given.cache_type == Element.INT8
         self.key_columns, self.value_columns = (
             stored_width(each, "int8") if self.is_int8 else each for each in widths
         )
-        self._keys = (slot * given.kv_heads + kv_head) * (
-            given.capacity * (self.key_columns + self.value_columns)
-        )
-        self._cache = group.buffer(
-            "cache", {Element.F32: "f32", Element.INT8: "i8"}.get(given.cache_type, "i16")
+        self._head_elements = given.page_rows * (self.key_columns + self.value_columns)
+        element = {Element.F32: "f32", Element.INT8: "i8"}.get(given.cache_type, "i16")
+        self._cache = group.sized_buffer(
+            "cache", element, self._pages * (given.kv_heads * self._head_elements)
         )
 
-    def key_at(self, row: Scalar, column: Scalar) -> Scalar:
-        block = row - row % PANEL
-        block_tokens = (self.given.capacity - block).at_most(PANEL)
-        return self._keys + block * self.key_columns + column * block_tokens + row % PANEL
+    def find(self, row: Scalar) -> _Row:
+        page = self._table[self._first_entry + (row // self.given.page_rows).at_most(self._stride - 1)]
+        has_page = page < self._pages
+        head = has_page.select(page, 0) * self.given.kv_heads + self._kv_head
+        return _Row(has_page, head * self._head_elements, row % self.given.page_rows)
 
-    def value_at(self, row: Scalar, column: Scalar) -> Scalar:
+    def key_at(self, row: _Row, column: Scalar) -> Scalar:
+        in_block = row.in_page % PANEL
+        return row.head_start + (row.in_page - in_block) * self.key_columns + column * PANEL + in_block
+
+    def value_at(self, row: _Row, column: Scalar) -> Scalar:
         given, panel = self.given, column - column % PANEL
         if given.latent:
             return self.key_at(row, column)
         columns = (self.value_columns - panel).at_most(PANEL)
-        return self._keys + (panel + self.key_columns) * given.capacity + row * columns + column % PANEL
+        return (
+            row.head_start
+            + (panel + self.key_columns) * given.page_rows
+            + row.in_page * columns
+            + column % PANEL
+        )
 
-    def load(self, row: Scalar, column: Scalar, *, is_key: bool) -> Scalar:
+    def load(self, row: _Row, column: Scalar, *, is_key: bool) -> Scalar:
         given, place = self.given, self.key_at if is_key else self.value_at
         if given.cache_type == Element.F32:
             return self._cache[place(row, column)]
@@ -121,8 +148,10 @@ class _Token:
 def write_cache(group: Workgroup) -> None:
     given, token = group.constants, _Token(group, group.x)
     key = token.prepared(group.x + given.query_heads, is_key=True)
-    with only_if(token.is_in_cache & (token.index % given.token_parts).equals(given.token_part)):
-        row = token.index // given.token_parts % given.capacity
+    row = token.find(token.index // given.token_parts)
+    with only_if(
+        token.is_in_cache & row.has_page & (token.index % given.token_parts).equals(given.token_part)
+    ):
         values = (
             token.row + (given.query_heads + given.kv_heads) * given.key_width + group.x * given.value_width
         )
@@ -144,7 +173,7 @@ def write_cache(group: Workgroup) -> None:
 
 def _score(token: _Token, row: Scalar) -> Scalar:
     group, given = token.group, token.given
-    query, stored = group.shared("query", given.key_width), row % given.capacity
+    query, stored = group.shared("query", given.key_width), token.find(row)
     score = total(0, given.key_width, 1, lambda at: query[at] * token.load(stored, at, is_key=True))
     if given.soft_cap:
         score = tanh(score / float(given.soft_cap)) * float(given.soft_cap)
@@ -179,7 +208,7 @@ def attend(group: Workgroup) -> None:
         new_mass = mass * decay + group.reduce(weight)
 
         def add_value(at: Scalar, *so_far: Scalar) -> list[Scalar]:
-            row = (start + at) % given.capacity
+            row = token.find(start + at)
             values = (
                 token.load(row, column.at_most(given.value_width - 1), is_key=False) for column in columns
             )

@@ -1,26 +1,28 @@
 """The entry points that run a GPU module's decoder. The host reads none of their arguments."""
 
+from typing import Any
+
 from iree.compiler import ir
 
 from kvpass.artifact.manifest import Interface
 from kvpass.ir.graph import ops_in
-from kvpass.ir.symbols import symbol_name
-from kvpass.targets.gpu.architectures import Gpu
+from kvpass.ir.symbols import render, symbol_name
 from kvpass.targets.gpu.executable import define_kernels
 from kvpass.targets.kernels.dispatch import Binding, Entry
 
 
-def define_step_kernels(module: ir.Operation, interface: Interface, gpu: Gpu) -> str:
+def _define_step_kernels(module: ir.Operation, interface: Interface, converts_f16: bool) -> str:
     """Gives their text too, without which the calls of them would not parse."""
     per_token, per_row = Binding(8, per=0), Binding(8, per=1)
-    lists = {"slots": per_token, "indices": per_token, "positions": per_token, "rows": per_row}
-    lists |= {"safe_slots": per_token, "safe_positions": per_token, "safe_rows": per_row, "flaw": Binding(4)}
-    limits = {
-        "tokens": interface.vocab_size,
-        "slots": interface.max_sequences,
-        "indices": interface.context,
-        "positions": interface.context + interface.largest_shift,
+    lists = {
+        "slots": per_token,
+        "indices": per_token,
+        "positions": per_token,
+        "rows": per_row,
+        "table": Binding(4),
     }
+    lists |= {"safe_slots": per_token, "safe_positions": per_token, "safe_rows": per_row, "flaw": Binding(4)}
+    limits = {"tokens": interface.vocab_size, "largest_shift": interface.largest_shift}
     row = {"logits": Binding(4 * interface.logit_count, per=0), "token": per_token}
     # Apart, because the entries of one SPIR-V executable must take the same number of sizes.
     executables = {
@@ -31,7 +33,15 @@ def define_step_kernels(module: ir.Operation, interface: Interface, gpu: Gpu) ->
         "choosing": [Entry("greedy", "greedy", row, {"count": interface.logit_count})],
     }
     for name, entries in executables.items():
-        define_kernels(module, name, entries, gpu)
+        define_kernels(module, name, entries, converts_f16)
     return "\n".join(
         op.get_asm(use_local_scope=True) for op in ops_in(module) if symbol_name(op) in executables
+    )
+
+
+def decoder_calls(
+    module: ir.Operation, interface: Interface, values: dict[str, Any], converts_f16: bool
+) -> str:
+    return render(__package__, "forward.mlir.j2", **values) + _define_step_kernels(
+        module, interface, converts_f16
     )

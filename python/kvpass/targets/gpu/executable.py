@@ -6,14 +6,15 @@ from typing import Any
 from iree.compiler import ir
 
 from kvpass.errors import KVPassError
-from kvpass.ir.graph import functions, ops_in, terminator
+from kvpass.ir.attention import ATTENTION
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import functions, name_of, ops_in, terminator
 from kvpass.ir.symbols import append_symbols, render, symbol_name
+from kvpass.ir.tensors import carries_tokens, type_of
 from kvpass.targets.gpu import attention, linear, steps
-from kvpass.targets.gpu.architectures import Gpu
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
+from kvpass.targets.kernels.abi import LARGEST_BUFFER, MAX_HEAD_WIDTH
 from kvpass.targets.kernels.dispatch import Entry
-
-_LARGEST_BUFFER = 2**31  # the kernels count in 32 bits
 
 
 def _panels(given: Any) -> int:
@@ -32,12 +33,22 @@ _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int
 }
 
 
-def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], gpu: Gpu) -> None:
+def check_what_is_left(module: ir.Operation) -> None:
+    """Generated code for these would wait for the host, or be silently wrong on some Vulkan devices."""
+    for op in (op for function in functions(module) for op in ops_in(function)):
+        if name_of(op) == ATTENTION:
+            raise RefusalError(
+                op, f"on a GPU, attention needs a cache and heads of at most {MAX_HEAD_WIDTH} columns"
+            )
+        if any(carries_tokens(each) and type_of(each).dtype in ("f16", "bf16") for each in op.results):
+            raise RefusalError(op, "the model computes in 16 bits, which only the CPU target does")
+
+
+def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], converts_f16: bool) -> None:
     largest = max(binding.size for entry in entries for binding in entry.bindings.values())
-    if largest >= _LARGEST_BUFFER:
+    if largest >= LARGEST_BUFFER:
         raise KVPassError(
-            f"a weight or a layer's cache takes {largest / 2**30:.1f} GiB, but a GPU kernel reaches under 2; "
-            "use more --devices, or a smaller --context or --max-sequences"
+            f"a weight takes {largest / 2**30:.1f} GiB, but a GPU kernel reaches under 2; use more --devices"
         )
     grids = [_KERNELS[entry.kernel][1](entry.constants) for entry in entries]
     values = {"name": name, "entries": list(zip(entries, grids, strict=True)), "threads": THREADS}
@@ -45,4 +56,4 @@ def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], gp
     executable = next(op for op in ops_in(module) if symbol_name(op) == name)
     for function, entry in zip(functions(ops_in(executable, "builtin.module")[0]), entries, strict=True):
         with ir.InsertionPoint(terminator(function)):
-            _KERNELS[entry.kernel][0](Workgroup(function, entry.bindings, entry.constants, gpu.converts_f16))
+            _KERNELS[entry.kernel][0](Workgroup(function, entry.bindings, entry.constants, converts_f16))

@@ -1,5 +1,6 @@
 """The kernels around a call, which do on the device what a CPU module does on the host."""
 
+from kvpass.ir.pools import CONTEXT, PAGE_COUNTS, SLOTS
 from kvpass.targets.gpu.attention import LOWEST
 from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
@@ -8,9 +9,13 @@ from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 def screen(group: Workgroup) -> None:
     """If a number is out of range, gives lists with which nothing is written or misread, and a NaN flaw."""
     given, (tokens, rows) = group.constants, group.sizes
+    table = group.sized_buffer("table", "i32", PAGE_COUNTS)
     limits = {
-        name: getattr(given, name) for name in ("tokens", "slots", "indices", "positions") if group.has(name)
+        "slots": table[SLOTS],
+        "indices": table[CONTEXT],
+        "positions": table[CONTEXT] + given.largest_shift,
     }
+    limits |= {"tokens": given.tokens} if group.has("tokens") else {}
 
     def faults(name: str, count: Scalar, limit: Scalar | int) -> Scalar:
         return total(

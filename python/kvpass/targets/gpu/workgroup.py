@@ -66,15 +66,21 @@ class Workgroup:
 
     def buffer(self, name: str, element: str = "f32") -> Array:
         if name not in self._arrays:
-            argument, binding = self._bindings[name]
+            _, binding = self._bindings[name]
             with self._prologue:
                 count = scalar(binding.size // _ELEMENT_BYTES[element])
                 count = count if binding.per is None else count * self.sizes[binding.per]
-                operands = [argument, scalar(0).as_index(), count.as_index()]
-                memory = mlir_type(f"memref<?x{element}>")
-                made = ir.Operation.create("stream.binding.subspan", [memory], operands)
-            self._arrays[name] = Array(made.result)
+                self._arrays[name] = self.sized_buffer(name, element, count)
         return self._arrays[name]
+
+    def sized_buffer(self, name: str, element: str, count: Scalar | int) -> Array:
+        """One whose size was chosen at load."""
+        operands = [self._bindings[name][0], scalar(0).as_index(), scalar(count).as_index()]
+        return Array(
+            ir.Operation.create(
+                "stream.binding.subspan", [mlir_type(f"memref<?x{element}>")], operands
+            ).result
+        )
 
     def listed(self, name: str, index: Any) -> Scalar:
         """An element of a list of i64; the largest i32 if it does not fit one."""

@@ -8,6 +8,7 @@ ROUNDS_FOR_ONE_TOKEN = 4
 PANEL = 32
 MAX_HEAD_WIDTH = 576
 KEY_PARTS = 8
+LARGEST_BUFFER = 2**31  # on a GPU, whose kernels count in 32 bits
 
 
 class Element(IntEnum):
@@ -71,10 +72,10 @@ class Kernel:
 
 
 _WEIGHT = [field.name for field in fields(WeightFormat)]
-_HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "cache", "partials"]
+_HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "table", "cache", "partials"]
 _HEAD_INTEGERS = [
     *("query_heads", "kv_heads", "key_width", "value_width", "has_norm", "rotary_width"),
-    *("cache_type", "slot_count", "capacity", "token_part", "token_parts", "ring", "latent", "parts"),
+    *("cache_type", "pool", "pools", "page_rows", "token_part", "token_parts", "latent", "parts"),
 ]
 
 LINEAR = Kernel(

@@ -11,6 +11,7 @@ from kvpass.ir.devices import affinity
 from kvpass.ir.tensors import TensorType, is_tensor
 from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, Kernel
 from kvpass.targets.kernels.packing import WeightPacker
+from kvpass.targets.target import Target
 
 EXECUTABLE = "kernels"
 
@@ -40,8 +41,8 @@ class Entry:
 class KernelCalls:
     """Builds dispatches, and lists the entries of the one executable that they all refer to."""
 
-    def __init__(self, is_cpu: bool, packer: WeightPacker) -> None:
-        self.is_cpu, self.packer = is_cpu, packer
+    def __init__(self, target: Target, packer: WeightPacker) -> None:
+        self.target, self.packer = target, packer
         self.entries: dict[str, Entry] = {}
         self.weight_bytes = 0  # that the projections read for one token
 
@@ -53,14 +54,18 @@ class KernelCalls:
         constants: Mapping[str, float],
         outputs: Mapping[str, TensorType],
         changed: Sequence[str] = (),
+        sizes: Mapping[str, ir.Value] | None = None,
     ) -> list[ir.Value]:
-        """Gives the outputs, then the inputs `changed` in place. The first input has a row per token."""
+        """Gives the outputs, then the inputs `changed` in place. The first input has a row per token.
+
+        A dynamic size is the token count, unless `sizes` has it under the input's name.
+        """
         bound = {name: value for name, value in inputs.items() if value is not None}
         bound = {
             name: builder.to_builtin(value) if is_tensor(value) else value for name, value in bound.items()
         }
         made = {name: output.as_builtin() for name, output in outputs.items()}
-        results = list(self._dispatch(builder, kernel, bound, constants, made, changed).results)
+        results = list(self._dispatch(builder, kernel, bound, constants, made, changed, sizes or {}).results)
         return [*map(builder.from_builtin, results, outputs.values()), *results[len(outputs) :]]
 
     def _dispatch(
@@ -71,17 +76,21 @@ class KernelCalls:
         constants: Mapping[str, float],
         made: Mapping[str, ir.Type],
         changed: Sequence[str],
+        sizes: Mapping[str, ir.Value],
     ) -> ir.Operation:
         arguments, types = list(bound.values()), [*made.values(), *(bound[name].type for name in changed)]
         tied = [-1] * len(made) + [list(bound).index(name) for name in changed]
         (tokens,) = builder.dynamic_sizes(arguments[0]) or [builder.index(prod(arguments[0].type.shape[:-1]))]
         index = ir.IndexType.get()
         workload = [tokens]
-        if self.is_cpu:  # its workgroups are counted from its workers too
+        if self.target.counts_workers:
             symbol = {"global": ir.FlatSymbolRefAttr.get("workers")}
             workload.insert(0, builder.create("util.global.load", [index], [], symbol).result)
-        argument_sizes = [tokens for argument in arguments if not argument.type.has_static_shape]
-        result_sizes = [tokens for result in types if not result.has_static_shape]
+        argument_sizes = [
+            sizes.get(name, tokens) for name, each in bound.items() if not each.type.has_static_shape
+        ]
+        results = zip([*made, *changed], types, strict=True)
+        result_sizes = [sizes.get(name, tokens) for name, each in results if not each.has_static_shape]
         groups = [workload, [*arguments, tokens], argument_sizes, result_sizes]
         tensors = zip([*bound, *made], [*(each.type for each in arguments), *types], strict=False)
         entry = self._entry(kernel, {name: Binding.of(each) for name, each in tensors}, constants)

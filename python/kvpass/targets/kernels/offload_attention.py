@@ -4,13 +4,14 @@ from iree.compiler import ir
 
 from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder, device_of
-from kvpass.ir.graph import module_of, produced_by, replace_op
+from kvpass.ir.cache import CacheWrite
+from kvpass.ir.graph import produced_by, replace_op, users
 from kvpass.ir.layout import numbered
 from kvpass.ir.parameters import are_quantised_alike
-from kvpass.ir.symbols import declare_cache, load_global, store_global
-from kvpass.ir.tensors import DTYPE_BYTES, DYNAMIC, TensorType, shape_of, type_of
+from kvpass.ir.pools import Pools
+from kvpass.ir.tensors import DYNAMIC, TensorType, shape_of, type_of
 from kvpass.targets.kernels import abi
-from kvpass.targets.kernels.abi import CACHE_ELEMENTS, KEY_PARTS, MAX_HEAD_WIDTH, NormKind
+from kvpass.targets.kernels.abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH, NormKind
 from kvpass.targets.kernels.dispatch import KernelCalls
 from kvpass.targets.kernels.offload_linear import fits_kernel
 from kvpass.targets.kernels.packing import biases_of, weight_of
@@ -49,13 +50,14 @@ def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
     return builder.linear(parts[0][0].operands[0], weight, builder.cat(biases, 0) if biases else None)
 
 
-def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
-    attention, builder = Attention.read(op), Builder(op)
-    cache = attention.cache
-    if cache is None or max(attention.key_width, attention.value_width) > MAX_HEAD_WIDTH:
+def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) -> bool:
+    """A write, and the one attention op that reads it."""
+    write, (op, *others) = CacheWrite.read(write_op), users(write_op.result)
+    attention, builder, cache = Attention.read(op), Builder(op), write.cache
+    if others or max(attention.key_width, attention.value_width) > MAX_HEAD_WIDTH:
         return False
 
-    query, key, cos, sin = Heads.of(attention.query), Heads.of(attention.key), None, None
+    query, key, cos, sin = Heads.of(attention.query), Heads.of(write.key), None, None
     first, second = match_rotation(query), match_rotation(key)
     if first and second and (first.cos, first.sin) == (second.cos, second.sin):
         query, key, cos, sin = first.heads, second.heads, first.cos, first.sin
@@ -64,35 +66,39 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         query, key, epsilon = Heads.of(query_norm.source), Heads.of(key_norm.source), key_norm.epsilon
         norm_weights = builder.cat([*query_norm.weights, *key_norm.weights], 0)
 
-    elements = TensorType((attention.cache_bytes // DTYPE_BYTES[cache.element],), cache.element)
-    declaration = declare_cache(module_of(op), cache.name, elements.as_builtin(), builder.device)
+    pages = pools.pages(
+        builder, cache, TensorType((DYNAMIC, cache.spec.page_elements), cache.element).as_builtin()
+    )
+    table = pools.table(builder)
     inputs = {
         "qkv": _side_by_side(
-            builder, [query, key, *([] if attention.latent else [Heads.of(attention.value)])]
+            builder, [query, key, *([] if write.value is None else [Heads.of(write.value)])]
         ),
         "norm_weights": norm_weights,
         "cos": cos,
         "sin": sin,
         "slots": attention.slots,
         "indices": attention.indices,
-        "cache": load_global(builder, declaration),
+        "table": table.tensor,
+        "cache": pages.tensor,
     }
+    sizes, parts = {"table": table.size, "cache": pages.size}, calls.target.key_parts
     shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts", "latent")
     constants = {name: getattr(attention, name) for name in shared} | {
         "has_norm": norm_weights is not None,
         "rotary_width": 0 if cos is None else shape_of(cos)[-1],
-        "cache_type": CACHE_ELEMENTS[cache.dtype],
-        "slot_count": cache.slots,
-        "capacity": cache.capacity,
-        "ring": cache.ring,
-        "parts": KEY_PARTS if calls.is_cpu else 1,
+        "cache_type": CACHE_ELEMENTS[cache.spec.dtype],
+        "pool": pools.number_of(cache),
+        "pools": len(pools.sizes.pools),
+        "page_rows": cache.spec.page_rows,
+        "parts": parts,
         "epsilon": epsilon,
     }
-    floats = attention.query_heads * (1 + KEY_PARTS * (attention.value_width + 2))
-    scratch = {"partials": TensorType((floats,))} if calls.is_cpu else {}
-    written = calls.call(builder, abi.WRITE_CACHE, inputs, constants, scratch, ["cache"])
+    floats = attention.query_heads * (1 + parts * (attention.value_width + 2))
+    scratch = {"partials": TensorType((floats,))} if parts > 1 else {}
+    written = calls.call(builder, abi.WRITE_CACHE, inputs, constants, scratch, ["cache"], sizes)
     inputs |= zip([*scratch, "cache"], written, strict=True)
-    store_global(builder, declaration, written[-1])
+    pages.store(builder, written[-1])
 
     inputs["head_map"] = builder.integers(attention.head_map)
     inputs["slopes"] = builder.floats(attention.slopes) if attention.slopes else None
@@ -110,9 +116,10 @@ def offload_attention(op: ir.Operation, calls: KernelCalls) -> bool:
         name: TensorType((1, DYNAMIC, heads * width))
         for name, width in zip(("out", "lse"), widths, strict=False)
     }
-    rows = calls.call(builder, abi.ATTEND, inputs, constants, outputs, list(scratch))[: len(outputs)]
+    rows = calls.call(builder, abi.ATTEND, inputs, constants, outputs, list(scratch), sizes)[: len(outputs)]
     by_token = [
         builder.view(row, (1, DYNAMIC, heads, width)) for row, width in zip(rows, widths, strict=True)
     ]
     replace_op(op, *(builder.permute(each, [0, 2, 1, 3]) for each in by_token))
+    write_op.erase()
     return True

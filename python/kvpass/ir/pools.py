@@ -1,0 +1,92 @@
+"""The globals of a paged cache, which kernels and generated code share.
+
+Sizes are immutable globals, so that IREE can replay a decode step's commands. Each device has a page table:
+
+    slots, context, stride, the pages of each pool; then [slots][pools][stride] page numbers
+
+It starts with fixed tables, in which a sliding layer's pages form a ring.
+"""
+
+from dataclasses import dataclass
+
+from iree.compiler import ir
+
+from kvpass.ir.builder import Builder
+from kvpass.ir.cache import Cache, CacheSizes
+from kvpass.ir.devices import affinity, device_count, device_name
+from kvpass.ir.graph import ops_in
+from kvpass.ir.symbols import append_symbols, render, symbol_name
+
+CACHE_DEVICE, CACHE_POOL = "kvpass.cache_device", "kvpass.cache_pool"
+# Where a page table has them.
+SLOTS, CONTEXT, STRIDE, PAGE_COUNTS = range(4)
+TABLE_TYPE = "tensor<?xi32>"
+
+
+def table_name(device: int | None) -> str:
+    return "pages.table" if device is None else f"pages.table.{device_name(device)}"
+
+
+def table_devices(module: ir.Operation) -> list[int | None]:
+    return [None] if device_count(module) == 1 else list(range(device_count(module)))
+
+
+@dataclass(frozen=True)
+class Sized:
+    """A global tensor, loaded, and its one dynamic size."""
+
+    name: str
+    tensor: ir.Value
+    size: ir.Value
+
+    def store(self, builder: Builder, value: ir.Value) -> None:
+        builder.create("util.global.store", [], [value], {"global": ir.FlatSymbolRefAttr.get(self.name)})
+
+
+def _load(builder: Builder, name: str, tensor: ir.Type, size_name: str) -> Sized:
+    def load(symbol: str, result: ir.Type) -> ir.Value:
+        return builder.create(
+            "util.global.load", [result], [], {"global": ir.FlatSymbolRefAttr.get(symbol)}
+        ).result
+
+    return Sized(name, load(name, tensor), load(size_name, ir.IndexType.get()))
+
+
+class Pools:
+    """Declares each global once. Call `finish` when all caches have been asked for."""
+
+    def __init__(self, module: ir.Operation) -> None:
+        self._module, self.sizes = module, CacheSizes.read(module)
+        self._tensors: list[dict[str, object]] = []
+
+    def number_of(self, cache: Cache) -> int:
+        return self.sizes.pools.index(cache.spec.pool)
+
+    def table(self, builder: Builder) -> Sized:
+        return _load(builder, table_name(builder.device), ir.Type.parse(TABLE_TYPE), "pages.table_length")
+
+    def pages(self, builder: Builder, cache: Cache, tensor: ir.Type, part: str = "") -> Sized:
+        """`tensor` is [pages, ...]."""
+        device, pool = builder.device, self.number_of(cache)
+        name = ".".join(filter(None, [cache.name, part, None if device is None else device_name(device)]))
+        self._tensors.append(
+            {"name": name, "type": tensor, "pool": pool, "device": device or 0, "affinity": affinity(device)}
+        )
+        return _load(builder, name, tensor, f"pages.count.{pool}")
+
+    def finish(self) -> None:
+        sizes, before = self.sizes, ops_in(self._module)
+        if "pages.slots" not in map(symbol_name, before):
+            values = {
+                "sizes": sizes,
+                "ring_pages": [pool.pages_held(sizes.context) for pool in sizes.pools],
+                "page_tokens": min(pool.page_tokens for pool in sizes.pools),
+                "header": PAGE_COUNTS + len(sizes.pools),
+                "tables": {table_name(each): affinity(each) for each in table_devices(self._module)},
+            }
+            append_symbols(self._module, render(__package__, "page_tables.mlir.j2", **values))
+        append_symbols(self._module, render(__package__, "pools.mlir.j2", tensors=self._tensors, sizes=sizes))
+        # IREE fails on a function that uses a dynamic global before its definition.
+        first_function = next(op for op in before if op.name in ("func.func", "util.func"))
+        for op in ops_in(self._module)[len(before) :]:
+            op.move_before(first_function)

@@ -1,0 +1,1 @@
+"""Pages, who holds them, the index of prefixes, and saved caches."""

@@ -1,0 +1,182 @@
+"""A loaded model's cache: its slots, its pools, and the calls that write to them."""
+
+from collections import deque
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from kvpass.artifact.manifest import Manifest
+from kvpass.cache_spec import bytes_per_device
+from kvpass.errors import KVPassError
+from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.cache.history import History
+from kvpass.runtime.cache.pages import PagePool
+from kvpass.runtime.cache.prefixes import Prefix, PrefixIndex, Text
+from kvpass.runtime.cache.slots import FixedSlot, PagedSlot
+from kvpass.runtime.cache.store import CacheStore
+from kvpass.runtime.device.batch import Batch, NotFiniteError
+from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.device.sizes import Sizes, way_to_more_context
+from kvpass.runtime.device.turns import Turns
+
+
+class ContextFullError(KVPassError):
+    pass
+
+
+class Run(NamedTuple):
+    history: History
+    tokens: list[int]
+    wanted: int  # how many of their last logits
+
+
+class Cache:
+    """All but `abandon` is for one who has a turn."""
+
+    def __init__(self, engine: Engine, manifest: Manifest, sizes: Sizes) -> None:
+        self.manifest, self.context, self.slots = manifest, sizes.context, sizes.slots
+        self.turns, self.store = Turns(), CacheStore(engine, manifest)
+        self._engine = engine
+        self._pools = [PagePool(*each) for each in zip(manifest.pools, sizes.pages, strict=True)]
+        self._prefixes = PrefixIndex(self._pools)
+        self._open: dict[int, History] = {}
+        self._abandoned: deque[History] = deque()
+        self._shortest_window = min(filter(None, manifest.work.windows), default=self.context)
+        self.chunk_tokens = manifest.chunk_tokens
+        # The most tokens that one sequence can have, with the pools to itself.
+        self.capacity = self.context
+        for pool, pages in zip(manifest.pools, sizes.pages, strict=True):
+            if pages <= pool.pages_held(self.context):
+                self.capacity = min(self.capacity, pages * pool.page_tokens)
+
+    @property
+    def bytes_used(self) -> list[int]:
+        self.tidy()
+        held = [pool.held for pool in self._pools] if self.manifest.has_pages else [len(self._open)]
+        return list(bytes_per_device(held, self.manifest.page_bytes))
+
+    @property
+    def has_free_slot(self) -> bool:
+        self.tidy()
+        return len(self._open) < self.slots
+
+    @property
+    def way_to_more_room(self) -> str:
+        if self.capacity < self.context:
+            return f"give a larger --cache-memory, as this one holds {self.capacity} tokens"
+        return way_to_more_context(self.manifest, self.context)
+
+    def check_room(self, held: int, new: int) -> None:
+        if held + new > self.capacity:
+            what = f"context of {self.context} tokens" if held + new > self.context else "cache"
+            raise ContextFullError(
+                f"the {what} is full: {held} held and {new} more to add; {self.way_to_more_room}"
+            )
+
+    def check_sinks(self, sinks: int | None) -> int | None:
+        if sinks is None:
+            return None
+        sinks = whole_number(sinks, "--sink-tokens", 0, self.context - 2)
+        if not self.manifest.interface.largest_shift:
+            raise KVPassError(
+                "--sink-tokens needs positions that can be shifted, as RoPE's can, and this model's cannot"
+            )
+        if self.capacity < self.context:
+            raise KVPassError(f"--sink-tokens needs room for a whole context; {self.way_to_more_room}")
+        return sinks
+
+    def open(self, sinks: int | None = None, owner: object = None) -> History:
+        if not self.has_free_slot:
+            way_out = "give" if self.manifest.has_pages else "export with"
+            raise KVPassError(
+                f"all {self.slots} sequence slots are in use; close one, or {way_out} more --max-sequences"
+            )
+        number = next(number for number in range(self.slots) if number not in self._open)
+        slot = (
+            PagedSlot(number, self._pools, self._engine)
+            if self.manifest.has_pages
+            else FixedSlot(number, self.manifest.interface)
+        )
+        history = self._open[number] = History(slot, self.store, self.context, self.check_sinks(sinks), owner)
+        return history
+
+    def owns(self, history: History) -> bool:
+        return not history.is_closed and self._open.get(history.slot.number) is history
+
+    def abandon(self, history: History) -> None:
+        """Closes it. The garbage collector may call this in the middle of anything, so `tidy` frees it."""
+        history.is_closed = True
+        self._abandoned.append(history)
+
+    def tidy(self) -> None:
+        while self._abandoned:
+            history = self._abandoned[0]
+            if self._open.get(history.slot.number) is history:
+                history.truncate(0)
+                del self._open[history.slot.number]
+            self._abandoned.popleft()
+
+    def abandon_all(self, owner: object) -> None:
+        for history in self._open.values():
+            if history.owner is owner:
+                self.abandon(history)
+
+    def recount(self) -> None:
+        """After an interrupt, which may have come between taking a page and entering it in a table."""
+        self._prefixes = PrefixIndex(self._pools)
+        slots = [each.slot for each in self._open.values() if isinstance(each.slot, PagedSlot)]
+        for number, pool in enumerate(self._pools):
+            pool.recount([page for slot in slots for page in slot.forget_unheld(number)])
+
+    def fork(self, history: History) -> History:
+        """All its tokens must be stored. One that evicts rewrites its pages, so it is copied at once."""
+        twin, slot = self.open(history.sinks), history.slot
+        try:
+            if isinstance(slot, PagedSlot) and isinstance(twin.slot, PagedSlot) and history.sinks is None:
+                twin.slot.share(slot.seal(history.stored), history.stored, slot.written_floor)
+                twin.commit(history.tokens)
+            else:
+                twin.load(history.snapshot())
+        except BaseException:
+            self.abandon(twin)
+            raise
+        return twin
+
+    def publish(self, history: History) -> None:
+        """Offers its pages to later prompts that start alike."""
+        if isinstance(slot := history.slot, PagedSlot) and history.stored and history.sinks is None:
+            text = Text(history.tokens[: history.stored])
+            self._prefixes.add(Prefix(text, slot.seal(history.stored), slot.written_floor))
+
+    def adopt(self, history: History, tokens: list[int]) -> int:
+        """Gives an empty history as many of `tokens` as earlier prompts have left in the cache."""
+        prefix, length = self._prefixes.longest(tokens)
+        if prefix is None or history.sinks is not None or not isinstance(history.slot, PagedSlot):
+            return 0
+        history.slot.share(prefix.pages, length, prefix.floor)
+        history.commit(tokens[:length])
+        return length
+
+    def call(self, runs: list[Run], greedy: bool) -> np.ndarray:
+        """One call of the module, for tokens whose pages are reserved. It commits all of them, or none.
+
+        Gives the wanted logits in order; if `greedy`, only the best token of each.
+        """
+        batch = Batch(self._shortest_window)
+        for history, tokens, wanted in runs:
+            batch.add(tokens, history.slot.number, history.stored, history.stored + history.shift, wanted)
+        try:
+            results = self._engine.run(batch, greedy)
+        except NotFiniteError as error:
+            self._scrub([run.history for run in runs], error.slots)
+            raise
+        for history, tokens, _ in runs:
+            history.commit(tokens)
+        return results
+
+    def _scrub(self, histories: list[History], faulty: Collection[int]) -> None:
+        """Kernels read a ring's rows beside the window too, and a weight of 0 keeps a NaN."""
+        for history in histories:
+            if isinstance(history.slot, FixedSlot) and history.slot.number in faulty:
+                history.load(history.snapshot())

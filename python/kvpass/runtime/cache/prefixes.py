@@ -1,0 +1,79 @@
+"""Earlier prompts, whose pages later ones can use. They match by every token, and never by a hash."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from kvpass.cache_spec import ceil_div
+from kvpass.runtime.arguments import ImageToken
+from kvpass.runtime.cache.page_table import first_page
+from kvpass.runtime.cache.pages import Page, PagePool
+
+_MOST_PREFIXES = 1024  # each request is compared with all of them
+
+
+class Text:
+    """Token ids, and the embeddings of those that come from images."""
+
+    def __init__(self, tokens: list[int]) -> None:
+        self.ids = np.array(tokens, np.int32)
+        self.images = {at: each.embedding for at, each in enumerate(tokens) if isinstance(each, ImageToken)}
+
+    def common_length(self, other: "Text") -> int:
+        length = min(len(self.ids), len(other.ids))
+        differences = np.flatnonzero(self.ids[:length] != other.ids[:length])
+        length = int(differences[0]) if len(differences) else length
+        for at in sorted(at for at in self.images.keys() | other.images.keys() if at < length):
+            if not np.array_equal(self.images.get(at, ()), other.images.get(at, ())):
+                return at
+        return length
+
+
+@dataclass(eq=False)
+class Prefix:
+    """It holds no page, so it keeps no memory from anyone."""
+
+    text: Text
+    pages: list[list[Page]]  # of each pool
+    floor: int  # a restored sequence never had what a shorter one attends to
+
+
+class PrefixIndex:
+    def __init__(self, pools: list[PagePool]) -> None:
+        self._pools = pools
+        self._prefixes: list[Prefix] = []  # the latest last
+
+    def add(self, new: Prefix) -> None:
+        def is_covered(old: Prefix) -> bool:
+            length = len(old.text.ids)
+            return old.text.common_length(new.text) == length == self._usable(new, length)
+
+        def is_lost(old: Prefix) -> bool:
+            return any(pages[0].is_lost and pages[-1].is_lost for pages in old.pages)
+
+        kept = [old for old in self._prefixes if not is_lost(old) and not is_covered(old)]
+        self._prefixes = [*kept[1 - _MOST_PREFIXES :], new]
+
+    def longest(self, tokens: list[int]) -> tuple[Prefix | None, int]:
+        """The prefix that has the most of `tokens` in the cache, and how many that is."""
+        text, best, most = Text(tokens), None, 0
+        for prefix in reversed(self._prefixes):
+            if (common := text.common_length(prefix.text)) > most and (
+                length := self._usable(prefix, common)
+            ) > most:
+                best, most = prefix, length
+        return best, most
+
+    def _usable(self, prefix: Prefix, length: int) -> int:
+        """The longest start, up to `length`, from which a sequence can go on."""
+        while length >= max(prefix.floor, 1):
+            lost = [
+                at * pool.page_tokens
+                for pool, pages in zip(self._pools, prefix.pages, strict=True)
+                for at in range(first_page(pool, length), ceil_div(length, pool.page_tokens))
+                if pages[at].is_lost
+            ]
+            if not lost:
+                return length
+            length = min(lost)
+        return 0

@@ -1,0 +1,108 @@
+"""A sequence's keys and values as plain arrays, whatever devices and layouts the module keeps them in."""
+
+from collections.abc import Iterator
+from itertools import product
+
+import numpy as np
+
+from kvpass.artifact.manifest import CacheTensor, Manifest
+from kvpass.cache_types import STORAGE
+from kvpass.runtime.cache.slots import Slot
+from kvpass.runtime.device.engine import Engine
+
+# "keys" and, unless the layer is latent, "values": [the model's own KV heads, tokens, width]
+States = dict[str, np.ndarray]
+
+_PANEL = 32
+
+
+def _counterparts(tensor: CacheTensor, flat: np.ndarray, plain: States) -> Iterator[tuple[np.ndarray, ...]]:
+    """Pairs of views with the same elements: of the module's layout, and of [heads, capacity, width]."""
+    heads, capacity = len(tensor.kv_heads), tensor.capacity
+    if tensor.layout == "rows":
+        (array,) = plain.values()
+        yield flat.reshape(capacity, heads, -1).swapaxes(0, 1), array
+        return
+    width, whole = tensor.widths["keys"], capacity - capacity % _PANEL
+    blocks, last_block, values = np.split(flat.reshape(heads, -1), [whole * width, capacity * width], axis=1)
+    yield (
+        blocks.reshape(heads, whole // _PANEL, width, _PANEL).swapaxes(2, 3),
+        plain["keys"][:, :whole].reshape(heads, whole // _PANEL, _PANEL, width),
+    )
+    yield last_block.reshape(heads, width, capacity - whole).swapaxes(1, 2), plain["keys"][:, whole:]
+    for column in range(0, tensor.widths.get("values", 0), _PANEL):
+        panel = values[:, column * capacity : (column + _PANEL) * capacity]
+        yield panel.reshape(heads, capacity, -1), plain["values"][..., column : column + _PANEL]
+
+
+def _runs(tensor: CacheTensor, indices: range) -> Iterator[tuple[int, slice, slice]]:
+    """For each page of the sequence in turn: its place, its rows, and which of `indices` they are for."""
+    parts = tensor.token_parts
+    own = indices[(tensor.token_part - indices.start) % parts :: parts]
+    while own:
+        at, row = divmod(own[0] // parts, tensor.capacity)
+        run, own = own[: tensor.capacity - row], own[tensor.capacity - row :]
+        yield (
+            at,
+            slice(row, row + len(run)),
+            slice(run[0] - indices.start, run[-1] - indices.start + 1, parts),
+        )
+
+
+def _by_page(slot: Slot, tensor: CacheTensor, indices: range) -> dict[int, list[tuple[slice, slice]]]:
+    """The runs of each page that is held. A format 1 ring has one for each lap."""
+    pages: dict[int, list[tuple[slice, slice]]] = {}
+    for at, rows, tokens in _runs(tensor, indices):
+        if (page := slot.page_number(tensor.pool, at)) is not None:
+            pages.setdefault(page, []).append((rows, tokens))
+    return pages
+
+
+def _plain(tensor: CacheTensor) -> States:
+    rows = (len(tensor.kv_heads), tensor.capacity)
+    return {part: np.zeros((*rows, width), STORAGE[tensor.dtype]) for part, width in tensor.widths.items()}
+
+
+class CacheStore:
+    def __init__(self, engine: Engine, manifest: Manifest) -> None:
+        self._engine = engine
+        self.layers = range(manifest.caches[-1].layer + 1)
+        self._tensors: list[dict[int, CacheTensor]] = [{} for _ in self.layers]
+        for number, tensor in enumerate(manifest.caches):
+            self._tensors[tensor.layer][number] = tensor
+
+    def window(self, layer: int) -> int:
+        return next(iter(self._tensors[layer].values())).window
+
+    def dtype(self, layer: int) -> str:
+        return next(iter(self._tensors[layer].values())).dtype
+
+    def shapes(self, layer: int, tokens: int) -> dict[str, tuple[int, int, int]]:
+        tensors = self._tensors[layer].values()
+        heads = max(tensor.kv_heads[-1] for tensor in tensors) + 1
+        return {part: (heads, tokens, width) for each in tensors for part, width in each.widths.items()}
+
+    def read(self, slot: Slot, layer: int, indices: range) -> States:
+        shapes = self.shapes(layer, len(indices))
+        states = {part: np.zeros(shape, STORAGE[self.dtype(layer)]) for part, shape in shapes.items()}
+        for number, tensor in self._tensors[layer].items():
+            plain = _plain(tensor)
+            for page, runs in _by_page(slot, tensor, indices).items():
+                for packed, unpacked in _counterparts(tensor, self._engine.read_page(number, page), plain):
+                    unpacked[...] = packed
+                for (rows, tokens), (part, array) in product(runs, plain.items()):
+                    states[part][tensor.kv_heads, tokens] = array[:, rows]
+        return states
+
+    def write(self, slot: Slot, layer: int, end: int, states: States) -> None:
+        """`states` are of the last tokens before `end`. All other rows of the slot's pages become 0."""
+        indices = range(end - states["keys"].shape[1], end)
+        for number, tensor in self._tensors[layer].items():
+            given = _by_page(slot, tensor, indices)
+            for page in _by_page(slot, tensor, range(end)):
+                flat, plain = np.empty(tensor.elements, STORAGE[tensor.dtype]), _plain(tensor)
+                for (rows, tokens), (part, array) in product(given.get(page, []), plain.items()):
+                    array[:, rows] = states[part][tensor.kv_heads, tokens]
+                for packed, unpacked in _counterparts(tensor, flat, plain):
+                    packed[...] = unpacked
+                self._engine.write_page(number, page, flat)

@@ -1,0 +1,1 @@
+"""Requests, the scheduler that runs them, and how their tokens are chosen and guessed."""

@@ -1,0 +1,46 @@
+"""A request for logits, by a client that chooses its own tokens."""
+
+from typing import Any
+
+import numpy as np
+
+from kvpass.runtime.cache.history import History
+from kvpass.runtime.decoding.request import Request
+from kvpass.runtime.decoding.sampling import Sampler
+
+
+class _NoAnswer:
+    tokens_left, needs_logits = 0, True
+
+    def __init__(self, prompt: list[int]) -> None:
+        self.prompt, self.sampler = prompt, Sampler()
+        self.ids: list[int] = []
+        self.finish: str | None = None
+
+    def scores(self, logits: np.ndarray, draft: list[int]) -> np.ndarray:
+        return logits
+
+    def choose(self, row: Any) -> int:
+        return self.sampler.choose(row)
+
+    def add(self, token: int) -> list[Any]:
+        return []
+
+    def end(self, reason: str) -> list[Any]:
+        self.finish = reason
+        return []
+
+
+class LogitsRequest(Request):
+    """Brings a history to `tokens`. What is ready are the logits of the last `wanted`, in runs of rows."""
+
+    def __init__(self, history: History, tokens: list[int], wanted: int) -> None:
+        super().__init__(_NoAnswer(tokens))
+        self.wanted = wanted
+        self.continue_in(history, history.crop_to(tokens, wanted))
+
+    def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
+        del self.pending[:count]
+        self.ready.append(rows)
+        if not self.pending:
+            self.answer.end("end")

@@ -1,0 +1,105 @@
+"""One prompt's way through the scheduler."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+
+from kvpass.errors import KVPassError
+from kvpass.runtime.cache.history import History
+from kvpass.runtime.decoding.sampling import Sampler
+
+
+class Chooser(Protocol):
+    """Chooses an answer's tokens, and says where it ends."""
+
+    prompt: list[int]
+    ids: list[int]
+    finish: str | None
+    sampler: Sampler
+
+    @property
+    def tokens_left(self) -> int: ...
+    @property
+    def needs_logits(self) -> bool: ...
+    def scores(self, logits: np.ndarray, draft: list[int]) -> np.ndarray: ...
+    def choose(self, row: Any) -> int: ...
+    def add(self, token: int) -> list[Any]: ...
+    def end(self, reason: str) -> list[Any]: ...
+
+
+class Guesser(Protocol):
+    def propose(self, tokens: list[int], most: int) -> list[int]: ...
+    def learn(self, accepted: int) -> None: ...
+    def close(self) -> None: ...
+
+
+class Request:
+    def __init__(self, answer: Chooser, guesser: Guesser | None = None, sinks: int | None = None) -> None:
+        self.answer, self.guesser, self.sinks = answer, guesser, sinks
+        self.history: History | None = None  # while it runs
+        self.is_lent = False  # the history is a client's, so it is neither preempted nor closed
+        self.pending = list(answer.prompt)  # the tokens that come next in the history
+        self.prepare: Callable[[History], int] | None = None  # fills its history, in place of a prefix
+        self.wanted = 1  # of the last of those, the logits are needed
+        self.last_step = 0
+        self.is_cancelled = False
+
+        # For the client, who reads them without a turn.
+        self.ready: deque[Any] = deque()
+        self.error: KVPassError | None = None
+        self.is_done = False  # nothing more will be ready
+        self.cached_tokens = self.drafted = self.accepted = 0
+
+    @property
+    def is_decoding(self) -> bool:
+        return len(self.pending) == 1
+
+    @property
+    def is_over(self) -> bool:
+        """An answer of no tokens still has its prompt cache to write."""
+        return self.is_cancelled or bool(self.error or (self.answer.finish and not self.prepare))
+
+    def continue_in(self, history: History, pending: list[int]) -> None:
+        """The history, which the client lends, has the prompt, but for `pending`."""
+        self.history, self.is_lent = history, True
+        self.pending = history.recall() + pending
+        self.cached_tokens = len(history)
+
+    def cancel(self) -> None:
+        """From any thread, at any time."""
+        self.is_cancelled = True
+
+    def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
+        """After a call ran `count` of its tokens, and gave any `rows` that it wanted.
+
+        Every token is the answer's choice from the model's own logits. A draft only had those logits computed
+        early, for as long as it foresaw the choices.
+        """
+        if not len(rows):
+            del self.pending[:count]
+            return
+        assert self.history is not None
+        answer, accepted = self.answer, 0
+        for row, guess in zip(rows, [*draft, None], strict=True):
+            self.ready += answer.add(token := answer.choose(row))
+            if token != guess or answer.finish:
+                break
+            accepted += 1
+        self.pending = [token]
+        if accepted < len(draft):
+            self.history.truncate(len(self.history) - len(draft) + accepted)
+            self.pending[:0] = self.history.recall()
+        self.drafted, self.accepted = self.drafted + len(draft), self.accepted + accepted
+        if self.guesser:
+            self.guesser.learn(accepted)
+
+    def stop_guessing(self) -> None:
+        if guesser := self.guesser:
+            self.guesser = None
+            guesser.close()
+
+    def fail(self, error: KVPassError, reason: str = "error") -> None:
+        self.error = error
+        self.ready += self.answer.end(reason)

@@ -1,0 +1,1 @@
+"""The module on its devices, and the calls that it takes."""

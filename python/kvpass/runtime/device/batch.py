@@ -1,0 +1,41 @@
+"""The flat batch of tokens that one call of the module takes."""
+
+from collections.abc import Collection, Sequence
+
+from kvpass.errors import KVPassError
+
+
+class NotFiniteError(KVPassError):
+    def __init__(self, slots: Collection[int], whose: str = "the") -> None:
+        super().__init__(
+            f"{whose} logits are not numbers; if the cache's type overflowed, export with --kv-dtype f32"
+        )
+        self.slots = set(slots)
+
+
+class Batch:
+    """An overflow is stored as a NaN, which reaches the logits of each token that sees it.
+
+    So in every run of `window` tokens, which is the model's shortest, the last one's logits are checked.
+    """
+
+    def __init__(self, window: int) -> None:
+        self._window = window
+        self.tokens: list[int] = []
+        self.slots: list[int] = []
+        self.indices: list[int] = []
+        self.positions: list[int] = []
+        self.rows: list[int] = []  # the tokens whose logits are computed, to be checked or given
+        self.wanted: list[int] = []  # which of the rows are given
+
+    def add(self, tokens: Sequence[int], slot: int, index: int, position: int, wanted: int) -> None:
+        """Consecutive tokens of one sequence. The logits of the last `wanted` will be given."""
+        start = len(self.tokens)
+        self.tokens += tokens
+        self.slots += [slot] * len(tokens)
+        self.indices += range(index, index + len(tokens))
+        self.positions += range(position, position + len(tokens))
+        end = len(self.tokens)
+        first = end - max(wanted, 1)
+        self.rows += [*range(start + self._window - 1, first, self._window), *range(first, end)]
+        self.wanted += range(len(self.rows) - wanted, len(self.rows))

@@ -1,0 +1,117 @@
+"""The CPU target, and the instruction sets that it builds for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kvpass.artifact.host import host_cpu_features, host_machine
+from kvpass.artifact.manifest import Interface, TargetDescription
+from kvpass.errors import KVPassError
+from kvpass.targets.kernels.abi import KEY_PARTS, Products
+from kvpass.targets.target import Target
+
+if TYPE_CHECKING:
+    from iree.compiler import ir
+
+    from kvpass.targets.kernels.dispatch import Entry
+
+log = logging.getLogger(__name__)
+
+_X86_64_V3 = ("avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe")
+_X86_64_V4 = (*_X86_64_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+
+@dataclass(frozen=True)
+class CpuTarget(Target):
+    arch: str
+    machine: str
+    llvm_cpu: str
+    features: tuple[str, ...]
+    name: str = "cpu"
+
+    step_function, key_parts, counts_workers, widens_weights = "forward_one", KEY_PARTS, True, True
+
+    @property
+    def description(self) -> TargetDescription:
+        return TargetDescription(self.name, self.arch, self.machine, list(self.features), "local-task")
+
+    @property
+    def hal_device(self) -> str:
+        return "local"
+
+    @property
+    def kernels_name(self) -> str:
+        return self.arch
+
+    @property
+    def flags(self) -> list[str]:
+        flags = [
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            f"--iree-llvmcpu-target-triple={self.machine}-unknown-unknown-eabi-elf",
+            f"--iree-llvmcpu-target-cpu={self.llvm_cpu}",
+            "--iree-llvmcpu-debug-symbols=false",
+        ]
+        if kernels := self.kernel_object:
+            flags.append(f"--iree-hal-executable-object-search-path={kernels.parent}")
+        return flags
+
+    @property
+    def executable_format(self) -> str:
+        return f"embedded-elf-{'arm_64' if self.machine == 'aarch64' else self.machine}"
+
+    @property
+    def integer_products(self) -> Products:
+        if "avx512_vnni" in self.features:
+            return Products.FUSED_PAIRS
+        return Products.PAIRS if "avx2" in self.features else Products.FLOATS
+
+    @property
+    def object_name(self) -> str:
+        return f"{self.arch.removesuffix('vnni')}.o"  # a constant has the kernels use VNNI
+
+    @property
+    def kernel_object(self) -> Path | None:
+        """None where the package was built without kernels."""
+        found = files("kvpass").joinpath("targets", "cpu", "objects", self.object_name)
+        return Path(str(found)) if found.is_file() else None
+
+    def uses_kernels(self, no_kernels: bool) -> bool:
+        if not no_kernels and self.kernel_object is None:
+            log.warning("this installation has no %s kernels, so the model will be slow", self.arch)
+        return not no_kernels and self.kernel_object is not None
+
+    def define_kernels(self, module: ir.Operation, name: str, entries: Sequence[Entry]) -> None:
+        from kvpass.targets.cpu.executable import define_kernels
+
+        define_kernels(module, name, entries, self.executable_format, self.object_name)
+
+    def check_generated_code(self, module: ir.Operation) -> None:
+        """It is the kernels' reference."""
+
+    def decoder_calls(self, module: ir.Operation, interface: Interface, values: dict[str, Any]) -> str:
+        from kvpass.ir.symbols import render
+
+        return render(__package__, "forward.mlir.j2", **values)
+
+
+def find_architecture(name: str | None, has_integers: bool = False) -> CpuTarget:
+    """The named instruction set, or the best that this host runs. Only integer weights gain by VNNI."""
+    best_first = [
+        CpuTarget("avx512vnni", "x86_64", "x86-64-v4", (*_X86_64_V4, "avx512_vnni")),
+        CpuTarget("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
+        CpuTarget("avx2", "x86_64", "x86-64-v3", _X86_64_V3),
+        CpuTarget("neon", "aarch64", "generic", ("fp", "asimd")),
+        CpuTarget("portable", host_machine(), "generic", ()),
+    ]
+    choices = {each.arch: each for each in best_first if each.machine in (host_machine(), "aarch64")}
+    if name is None:
+        features = host_cpu_features() - (set() if has_integers else {"avx512_vnni"})
+        return next(each for each in choices.values() if features.issuperset(each.features))
+    if name not in choices:
+        raise KVPassError(f"--arch must be one of {', '.join(choices)}, not {name!r}")
+    return choices[name]

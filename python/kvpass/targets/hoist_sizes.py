@@ -1,0 +1,67 @@
+"""Moves a function's arithmetic on sizes that are fixed at load into an initializer, in IREE's `stream` IR.
+
+    %offset = util.global.load immutable @offset
+    %low = arith.index_castui %offset                =>    %low = util.global.load immutable @hoisted.0
+    stream.cmd.execute { dispatch(%low) }                  stream.cmd.execute { dispatch(%low) }
+
+IREE records commands once and replays them only if each number in them is a constant or an immutable global.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from iree.compiler import ir
+
+from kvpass.ir.builder import Builder
+from kvpass.ir.graph import ancestors, block_of, ops_in, users
+from kvpass.ir.symbols import append_symbols, find_function, render
+
+
+def _is_number(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.IndexType | ir.IntegerType)
+
+
+def _fixed_arithmetic(function: ir.Operation) -> list[ir.Value]:
+    """The numbers that are computed from constants and immutable globals alone."""
+    fixed: set[ir.Value] = set()
+    computed = []
+    for op in ops_in(function):
+        if len(op.results) != 1 or not _is_number(op.result):
+            continue
+        if op.name == "arith.constant" or (op.name == "util.global.load" and "is_immutable" in op.attributes):
+            fixed.add(op.result)
+        elif op.name.startswith(("arith.", "util.align")) and fixed.issuperset(op.operands):
+            fixed.add(op.result)
+            computed.append(op.result)
+    return computed
+
+
+@dataclass(frozen=True)
+class HoistSizes:
+    name: ClassVar[str] = "hoist-sizes"
+    function: str = "forward_one"
+
+    def run(self, module: ir.Operation) -> None:
+        function = find_function(module, self.function)
+        sizes = [
+            value
+            for value in _fixed_arithmetic(function)
+            if any(user.name.startswith("stream.cmd.") for user in users(value))
+        ]
+        if not sizes:
+            return
+        append_symbols(module, render(__package__, "hoisted_sizes.mlir.j2", types=[v.type for v in sizes]))
+        builder = Builder(ops_in(ops_in(module)[-1])[-1])
+        block_of(module).append(function)  # IREE records its commands where it stands, so after the sizes
+        copies: dict[ir.Value, ir.Value] = {}
+        for op in ancestors(sizes):
+            copy = op.clone(builder.point).operation
+            for number, operand in enumerate(op.operands):
+                copy.operands[number] = copies[operand]
+            copies[op.result] = copy.result
+        for number, size in enumerate(sizes):
+            symbol = {"global": ir.FlatSymbolRefAttr.get(f"hoisted.{number}")}
+            builder.create("util.global.store", [], [copies[size]], symbol)
+            attributes = symbol | {"is_immutable": ir.UnitAttr.get()}
+            load = Builder(size.owner.operation).create("util.global.load", [size.type], [], attributes)
+            size.replace_all_uses_with(load.result)

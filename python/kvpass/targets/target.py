@@ -1,0 +1,70 @@
+"""What differs from one kind of device to another. Code outside `targets` has only this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from kvpass.artifact.manifest import TargetDescription
+from kvpass.targets.kernels.abi import Products
+
+if TYPE_CHECKING:  # choosing a target must not import the compiler
+    from iree.compiler import ir
+
+    from kvpass.artifact.manifest import Interface
+    from kvpass.targets.kernels.dispatch import Entry
+
+
+class Target(ABC):
+    name: str  # as --target has it
+    arch: str
+
+    step_function: ClassVar[str]  # the entry point whose commands are replayed
+    key_parts: ClassVar[int]  # into how many runs attention may divide one token's keys
+    counts_workers: ClassVar[bool]  # a kernel's workgroups depend on the device's workers
+    widens_weights: ClassVar[bool]  # generated code may be given 16-bit weights
+
+    @property
+    @abstractmethod
+    def description(self) -> TargetDescription:
+        """What the runtime and the flag files need to know."""
+
+    @property
+    @abstractmethod
+    def hal_device(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def flags(self) -> list[str]:
+        """For `iree-compile`."""
+
+    @property
+    @abstractmethod
+    def kernels_name(self) -> str:
+        """For the log."""
+
+    @property
+    def kernel_object(self) -> Path | None:
+        """What is linked into the module."""
+        return None
+
+    @property
+    def integer_products(self) -> Products:
+        """The best way to multiply by integer weights."""
+        return Products.FLOATS
+
+    @abstractmethod
+    def uses_kernels(self, no_kernels: bool) -> bool: ...
+
+    @abstractmethod
+    def define_kernels(self, module: ir.Operation, name: str, entries: Sequence[Entry]) -> None: ...
+
+    @abstractmethod
+    def check_generated_code(self, module: ir.Operation) -> None:
+        """Refuses ops that no kernel took, if IREE's code for them would be wrong."""
+
+    @abstractmethod
+    def decoder_calls(self, module: ir.Operation, interface: Interface, values: dict[str, Any]) -> str:
+        """The text of the entry points that run the decoder."""

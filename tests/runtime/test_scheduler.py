@@ -1,0 +1,251 @@
+"""The scheduler on a fake engine, whose next token depends on all that it reads through the page tables."""
+
+import itertools
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kvpass.artifact.manifest import TextSettings
+from kvpass.cache_spec import Pool
+from kvpass.errors import KVPassError
+from kvpass.runtime.arguments import ImageToken
+from kvpass.runtime.cache.appending import append
+from kvpass.runtime.cache.cache import Cache, Run
+from kvpass.runtime.decoding.drafters import PromptLookup
+from kvpass.runtime.decoding.request import Request
+from kvpass.runtime.decoding.scheduler import PROMPT_TOKENS_BESIDE_DECODING, Scheduler
+from kvpass.runtime.decoding.speculation import Speculation
+from kvpass.runtime.device.batch import NotFiniteError
+from kvpass.runtime.device.sizes import Sizes
+from kvpass.runtime.generation import Generation
+from kvpass.runtime.text.answer import Answer, Decoding
+
+PAGE, WINDOW, VOCABULARY, BAD = 8, 5, 7, 99
+POOLS = [Pool(0, PAGE), Pool(WINDOW, PAGE)]
+
+
+def value_of(token):
+    return token + int(token.embedding.sum()) if isinstance(token, ImageToken) else token
+
+
+def next_token(everything, latest):
+    return hash((*everything, *latest)) % VOCABULARY
+
+
+def expected(prompt, count):
+    text = list(map(value_of, prompt))
+    for _ in range(count):
+        text.append(next_token(text, text[-WINDOW:]))
+    return text[len(prompt) :]
+
+
+class FakeEngine:
+    def __init__(self, pages):
+        self.pools = [[[None] * PAGE for _ in range(count)] for count in pages]
+        self.tables, self.calls = {}, []
+
+    def write_table(self, slot, pages):
+        self.tables[slot] = pages
+
+    def copy_page(self, pool, source, destination):
+        self.pools[pool][destination] = list(self.pools[pool][source])
+
+    def page(self, pool, slot, index):
+        return self.pools[pool][self.tables[slot][pool][index // PAGE]]
+
+    def run(self, batch, greedy):
+        self.calls.append(batch.slots)
+        for token, slot, index in zip(batch.tokens, batch.slots, batch.indices, strict=True):
+            for pool in range(len(POOLS)):
+                self.page(pool, slot, index)[index % PAGE] = value_of(token)
+        if faulty := [slot for token, slot in zip(batch.tokens, batch.slots, strict=True) if token == BAD]:
+            raise NotFiniteError(faulty)
+        tokens = []
+        for row in (batch.rows[each] for each in batch.wanted):
+            slot, seen = batch.slots[row], range(batch.indices[row] + 1)
+            tokens.append(
+                next_token(
+                    [self.page(0, slot, at)[at % PAGE] for at in seen],
+                    [self.page(1, slot, at)[at % PAGE] for at in seen[-WINDOW:]],
+                )
+            )
+        return np.array(tokens, int) if greedy else np.eye(VOCABULARY, dtype=np.float32)[tokens]
+
+
+class Rig:
+    def __init__(self, slots=4, pages=(400, 100), context=2000):
+        manifest = SimpleNamespace(
+            pools=POOLS,
+            caches=[SimpleNamespace(layer=0)],
+            page_bytes=[[1], [1]],
+            has_pages=True,
+            chunk_tokens=512,
+            work=SimpleNamespace(windows=[0, WINDOW]),
+            interface=SimpleNamespace(vocab_size=100, logit_count=VOCABULARY),
+        )
+        self.engine = FakeEngine(pages)
+        self.cache = Cache(self.engine, manifest, Sizes(context, slots, list(pages)))
+        self.scheduler = Scheduler(self.cache)
+
+    def ask(self, prompt, count, lookup=False, **settings):
+        tokenizer = SimpleNamespace(settings=TextSettings([], {}, False), stream=lambda _: lambda _: "")
+        answer = Answer(prompt, Decoding(count, **settings), tokenizer, VOCABULARY, is_chat=False)
+        guesser = Speculation(PromptLookup(), lambda _: True) if lookup else None
+        stream = Generation(Request(answer, guesser), self.scheduler, self.cache.turns, self)
+        stream.start()
+        return stream
+
+    def assert_nothing_is_held(self):
+        self.scheduler.tidy()
+        assert self.cache.bytes_used == [0] and self.cache.has_free_slot
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(VOCABULARY), k=length)
+
+
+def ids(stream):
+    return [token.id for token in stream]
+
+
+def test_a_long_prompt_does_not_stop_the_others_tokens():
+    rig = Rig()
+    short = rig.ask(text(3), 30)
+    first = next(short).id
+    long = rig.ask(text(1000, 1), 2)
+    assert ids(long) == expected(text(1000, 1), 2)
+    assert all(call.count(0) == 1 for call in rig.engine.calls[1:])
+    assert max(call.count(1) for call in rig.engine.calls) == PROMPT_TOKENS_BESIDE_DECODING
+    assert [first, *ids(short)] == expected(text(3), 30)
+
+
+def test_requests_wait_for_a_slot_in_their_order():
+    rig = Rig(slots=2)
+    streams = [rig.ask(text(5, seed), 4) for seed in range(6)]
+    assert ids(streams[3]) == expected(text(5, 3), 4)
+    assert [each.finish_reason for each in streams] == ["length"] * 4 + [None] * 2
+    assert [ids(streams[at]) for at in (5, 0)] == [expected(text(5, at), 4) for at in (5, 0)]
+
+
+@pytest.mark.parametrize("settings", [{}, {"temperature": 0.5, "seed": 3}], ids=str)
+def test_the_latest_are_preempted_and_recomputed(settings):
+    rig = Rig(pages=(12, 20))
+    streams = [rig.ask(text(10, seed), 70, **settings) for seed in range(4)]
+    found = [ids(streams[0])]
+    assert rig.scheduler.preemptions and streams[3].finish_reason is None
+    found += map(ids, streams[1:])
+    assert found == [ids(Rig().ask(text(10, seed), 70, **settings)) for seed in range(4)]
+    rig.assert_nothing_is_held()
+
+
+def test_closing_or_dropping_a_stream_frees_its_slot():
+    rig = Rig(slots=1)
+    running, waiting, last = (rig.ask(text(5, seed), 500) for seed in range(3))
+    next(running)
+    waiting.close()
+    del running
+    assert next(last).id == expected(text(5, 2), 1)[0] and len(rig.engine.calls) == 2
+    last.close()
+    assert (ids(last), last.finish_reason, waiting.finish_reason) == ([], "cancelled", "cancelled")
+    rig.assert_nothing_is_held()
+
+
+def test_one_request_fails_alone():
+    rig = Rig()
+    before, bad, after = (rig.ask(prompt, 9) for prompt in (text(5), [1, BAD, 2], text(6, 1)))
+    assert (ids(before), ids(after)) == (expected(text(5), 9), expected(text(6, 1), 9))
+    with pytest.raises(NotFiniteError):
+        next(bad)
+    assert bad.finish_reason == "error"
+    rig.assert_nothing_is_held()
+
+
+def test_what_can_never_fit_is_refused_and_an_answer_ends_with_the_cache():
+    rig, found = Rig(pages=(4, 20)), []
+    with pytest.raises(KVPassError, match="larger --cache-memory"):
+        rig.cache.check_room(0, 33)
+    stream = rig.ask(text(30), 9)
+    with pytest.raises(KVPassError, match="cache is full"):
+        found.extend(token.id for token in stream)
+    assert (found, stream.finish_reason) == (expected(text(30), 3), "context")
+
+
+@pytest.mark.parametrize(("slots", "message"), [(1, "slots are in use"), (2, "no free page")])
+def test_nobody_waits_for_a_sequence_that_is_not_the_schedulers(slots, message):
+    rig = Rig(slots=slots, pages=(4, 20))
+    append(rig.cache, [Run(rig.cache.open(), text(30), 0)])
+    with pytest.raises(KVPassError, match=message):
+        next(rig.ask(text(5), 1))
+
+
+@pytest.mark.parametrize("last", range(0, 1500, 7))
+def test_an_interrupt_anywhere_leaks_nothing_and_spares_the_neighbours(last):
+    """A profile function stands for the signal, and raises at that call or return."""
+    rig, events = Rig(slots=2, pages=(12, 20)), itertools.count()
+    first, *others = (rig.ask(text(10 + seed), 12) for seed in range(3))
+
+    def interrupt(frame, event, argument):
+        is_ours = "kvpass" in frame.f_code.co_filename and not frame.f_code.co_name.startswith("<")
+        if is_ours and event in ("call", "c_return") and next(events) == last:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        ids(first)
+    sys.setprofile(None)
+    first.close()
+    lost = 0
+    for seed, stream in enumerate(others, 1):
+        try:
+            assert ids(stream) == expected(text(10 + seed), 12)
+        except KVPassError as error:
+            lost += 1
+            assert "interrupted" in str(error)
+    assert lost <= 1
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(rig.cache.turns.if_free, rig.assert_nothing_is_held).result()
+
+
+def test_a_prefix_is_reused_until_its_memory_is_needed():
+    rig = Rig(pages=(12, 20))
+    for prompt, cached in [
+        (text(50), 0),
+        (text(50), 49),
+        ([*text(21), 50], 21),
+        (text(95, 1), 0),
+        (text(50), 0),
+    ]:
+        stream = rig.ask(prompt, 1)
+        assert (ids(stream), stream.cached_tokens) == (expected(prompt, 1), cached)
+
+
+def test_images_match_by_their_contents():
+    rig = Rig()
+    for shade, cached in [(1, 0), (2, 10), (1, 30), (None, 10)]:
+        image = 6 if shade is None else ImageToken(6, np.full(4, shade))
+        stream = rig.ask(prompt := [*text(10), image, *text(20, 1)], 5)
+        assert (ids(stream), stream.cached_tokens) == (expected(prompt, 5), cached)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_load_gives_each_request_its_own_tokens(seed):
+    chance = random.Random(seed)
+    rig = Rig(slots=chance.randint(1, 5), pages=(chance.randint(13, 30), chance.randint(5, 16)))
+    asked = []
+    for _ in range(25):
+        prompt = text(chance.randint(1, 60), chance.randint(0, 2)) + text(
+            chance.randint(0, 5), chance.random()
+        )
+        count = chance.randint(1, 35)
+        asked.append((rig.ask(prompt, count, lookup=chance.random() < 0.4), expected(prompt, count)))
+        for _ in range(chance.randint(0, 12)):
+            rig.scheduler.step()
+        if chance.random() < 0.2:
+            asked.pop(chance.randrange(len(asked)))[0].close()
+    chance.shuffle(asked)
+    assert [ids(stream) for stream, _ in asked] == [tokens for _, tokens in asked]
+    rig.assert_nothing_is_held()
