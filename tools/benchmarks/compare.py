@@ -9,6 +9,7 @@ from pathlib import Path
 import processes
 import throughput
 from scale import at_scale
+from scheduling import scheduling
 from systems import HERE, PEER_SYSTEMS, WORK, peers_python
 
 SUITES = {
@@ -23,6 +24,8 @@ SUITES = {
     "useless-draft": throughput.with_a_useless_draft,
     "lookup": throughput.with_prompt_lookup,
     "sequences": throughput.several_sequences,
+    "scheduler": scheduling,
+    "release": throughput.against_a_release,
     "export": processes.exporting,
     "first-token": processes.first_token,
     "memory": processes.memory,
@@ -37,11 +40,14 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--peers", nargs="+", choices=PEER_SYSTEMS, default=list(PEER_SYSTEMS))
+    parser.add_argument("--release", type=Path, metavar="VENV", help="another kvpass, for the release suite")
     parser.add_argument("--json", type=Path, metavar="FILE", help="adds every round's figures to this file")
     parser.add_argument("--chart", type=Path, metavar="SVG", help="draws the peers' figures of the JSON file")
     arguments = parser.parse_args()
     if not set(arguments.suites) <= set(SUITES) or arguments.rounds < 2:
         parser.error(f"choose suites among {', '.join(SUITES)}, and at least 2 rounds")
+    if "release" in arguments.suites and not arguments.release:
+        parser.error("the release suite needs --release")
     if arguments.chart and not arguments.json:
         parser.error("--chart needs --json")
     return arguments

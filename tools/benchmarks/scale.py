@@ -16,7 +16,7 @@ from untrained import llama_3_8b_widths
 
 import kvpass
 from kvpass.artifact.manifest import read_manifest
-from kvpass.runtime.timing import prefill_operations, step_bytes
+from kvpass.bench.timing import prefill_operations, step_bytes
 
 LAYERS, DEVICES, CONTEXT, STEPS = 8, 8, 8192, 8
 LARGEST_KL = 1e-4  # that of an f16 cache

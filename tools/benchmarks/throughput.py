@@ -1,5 +1,6 @@
 """The suites that count tokens a second."""
 
+import subprocess
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import replace
@@ -26,8 +27,8 @@ from systems import (
 from untrained import untrained
 
 from kvpass.artifact.manifest import read_manifest
-from kvpass.runtime.machine import Machine
-from kvpass.runtime.timing import prefill_operations, step_bytes
+from kvpass.bench.machine import Machine
+from kvpass.bench.timing import prefill_operations, step_bytes
 
 LARGEST_QUANTISED_KL = 1.0
 
@@ -102,6 +103,20 @@ def with_an_int8_cache(arguments: Namespace) -> Results:
     print(f"the int8 cache takes {caches['int8 cache'] / caches['f16 cache']:.1%} of the f16 one's bytes")
     losses = measure_loss(systems, model) | {"cache bytes": caches}
     return losses | measure(systems, [prefill(512), decode(2048)], arguments.rounds)
+
+
+def against_a_release(arguments: Namespace) -> Results:
+    model, threads, programs = arguments.model or SMALL, arguments.threads, arguments.release / "bin"
+    folder = WORK / "release"
+    subprocess.run(
+        [programs / "kvpass", "export", model, "-o", folder], check=True, stdout=subprocess.DEVNULL
+    )
+    settings = {"path": str(folder), "threads": threads}
+    systems = [
+        exported("kvpass", model, threads),
+        System("the release", "kvpass", settings, programs / "python", True),
+    ]
+    return measure(systems, [decode(64), decode(2048), prefill(512), prefill(2048)], arguments.rounds)
 
 
 def against_context(arguments: Namespace) -> Results:

@@ -4,6 +4,7 @@ import ctypes
 import json
 import sys
 import time
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,8 @@ class Kvpass:
     ) -> None:
         import kvpass
 
-        self._model = kvpass.load(path, threads=threads)
+        self._load = partial(kvpass.load, path, threads=threads)
+        self._model = self._load()
         self._drafting = {
             "draft": draft and kvpass.load(draft, threads=threads),
             "prompt_lookup": prompt_lookup,
@@ -45,6 +47,12 @@ class Kvpass:
     def truncate(self, keep: int) -> None:
         for sequence in self._held:
             sequence.truncate(keep)
+
+    def forget_prompts(self) -> None:
+        """Or later rounds would find theirs in the cache."""
+        self._model.close()
+        self._model, self._held = self._load(), []
+        list(self._model.generate(WAKING, max_tokens=1))
 
     def generate(self, prompt: str, max_tokens: int) -> list[int]:
         return [token.id for token in self._model.generate(prompt, max_tokens=max_tokens, **self._drafting)]
@@ -173,7 +181,9 @@ def main() -> None:
             print(json.dumps(session.answer(request)), flush=True)
             continue
         work, ids = request["do"], request.get("ids")
-        if work != "generate":
+        if work == "generate":
+            session.forget_prompts()
+        else:
             session.truncate(depth := request.get("depth", 0))
             session.extend(WAKING)
             session.truncate(depth)
