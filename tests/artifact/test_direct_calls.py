@@ -173,10 +173,10 @@ def test_a_page_table_may_hold_any_numbers(caller, two_pools):
 
 def test_a_page_table_of_another_size_or_slot_is_refused(two_pools):
     pages, stride = table_sizes(folder := two_pools[1])
-    count = len(pages) * stride
-    assert call(folder, [], "write_table", "1", f"{count}xi32=0")
+    count, devices = len(pages) * stride, read_manifest(folder).interface.devices
+    assert call(folder, [], "write_table", "1", *[f"{count}xi32=0"] * devices)
     for slot in (-1, 2, 2**32):
-        assert not call(folder, [], "write_table", str(slot), f"{count}xi32=0")
+        assert not call(folder, [], "write_table", str(slot), *[f"{count}xi32=0"] * devices)
     for entries in (
         f"{count - 1}xi32=0",
         f"{count + 1}xi32=0",
@@ -184,7 +184,7 @@ def test_a_page_table_of_another_size_or_slot_is_refused(two_pools):
         f"{count}xi8=0",
         f"1x{count}xi32=0",
     ):
-        assert not call(folder, [], "write_table", "1", entries)
+        assert not call(folder, [], "write_table", "1", *[entries] * devices)
 
 
 def test_pages_outside_their_pool_are_not_copied(two_pools):

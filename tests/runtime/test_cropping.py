@@ -63,9 +63,9 @@ def test_a_reused_page_shows_nothing_of_its_last_user(mixed, compiled, options):
             for _ in range(SLOTS):
                 sequence, store = stack.enter_context(model.new_sequence()), model.cache.store
                 layers = [
-                    {part: np.full(shape, np.nan) for part, shape in store.shapes(layer, 128).items()}
+                    {part: np.full(shape, np.nan) for part, shape in store.shapes(layer, 96).items()}
                     for layer in store.layers
                 ]
-                sequence.history.load(Snapshot([0] * 128, 0, layers))
+                sequence.history.load(Snapshot([0] * 96, 0, layers))
         logits = logits_in_phases(model, ids, prefill=1)
     np.testing.assert_allclose(logits, reference_logits(load_reference(mixed), ids), rtol=0, atol=TINY_BOUND)
