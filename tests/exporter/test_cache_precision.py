@@ -9,7 +9,7 @@ import torch
 import kvpass
 from kvpass.artifact.manifest import read_manifest
 from kvpass.exporter import pipeline
-from kvpass.ir.interpret import attend, logits_of
+from kvpass.ir.interpret import Variant, attend, logits_of
 from support.commands import run_kvpass
 from support.families import FAMILIES
 from support.matching import KL_BOUNDS, TINY_BOUND, mean_kl
@@ -107,13 +107,13 @@ QUICK = ("gemma2", "bloom", "gpt2", "deepseek_v3", "gpt_oss")
 def test_the_probe_runs_the_model_that_transformers_runs(tiny, tmp_path, monkeypatch, name):
     checkpoint, found = tiny(FAMILIES[name][0], **FAMILIES[name][1]), []
 
-    def measuring(module, kv_dtype, ids, read):
-        variants = [lambda layer, *inputs: attend(*inputs)] * 2
+    def measuring(module, options, ids, read_stored, read):
+        variants = [Variant(lambda layer, *inputs: attend(*inputs))] * 2
         found.extend(logits_of(module, IDS, read, variants))
-        return choose(module, kv_dtype, ids, read)
+        return choose(module, options, ids, read_stored, read)
 
-    choose = pipeline.choose_cache_types
-    monkeypatch.setattr(pipeline, "choose_cache_types", measuring)
+    choose = pipeline.choose_precision
+    monkeypatch.setattr(pipeline, "choose_precision", measuring)
     kvpass.export_model(checkpoint, tmp_path, compile_to="passes")
     expected = reference_logits(load_reference(checkpoint), IDS)
     np.testing.assert_allclose(torch.stack(found), [expected] * 2, rtol=0, atol=TINY_BOUND)

@@ -17,6 +17,7 @@ def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...]
     """A manifest cannot consent to --trust-remote-code, so that is left for the export to ask."""
     words = ["kvpass", "export", _as_argument(manifest.source.model)]
     options = {"revision": manifest.source.revision or None} | manifest.options
+    options["activations"] = manifest.asked_activations or options.get("activations")
     for name, value in options.items():
         is_given = value is not None and value is not False and re.fullmatch("[a-z_]+", name)
         if is_given and name not in without and not "trust_remote_code".startswith(name):

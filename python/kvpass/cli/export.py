@@ -34,7 +34,8 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--activations",
         metavar="|".join(ACTIVATION_TYPES),
-        help="what a CPU multiplies integer weights by; f32 is exact, and slower (default: int16)",
+        help="the narrowest type that a CPU's kernels round their inputs to; f32 is exact, and slower "
+        "(default: auto, the fastest that the model bears)",
     )
     group.add_argument(
         "--no-kernels", action="store_true", default=None, help="use IREE's generated code alone"

@@ -26,7 +26,6 @@ from kvpass.installation import check_can_export
 from kvpass.paths import file_path
 from kvpass.planning.adapter_config import NO_ADAPTER
 from kvpass.planning.placement import Placement
-from kvpass.planning.quantisation import AT_EXPORT
 from kvpass.targets.choice import find_target
 
 log = logging.getLogger(__name__)
@@ -69,7 +68,7 @@ def export_model(
     target: str = "cpu",
     arch: str | None = None,
     weights: str = "checkpoint",
-    activations: str = "int16",
+    activations: str = "auto",
     no_kernels: bool = False,
     compile_to: str = "vmfb",
     trust_remote_code: bool = False,
@@ -92,8 +91,6 @@ def export_model(
     checkpoint = find_checkpoint(
         model, revision, trust_remote_code, adapter, before_download=partial(_rehearse, placement=placement)
     )
-    if weights in AT_EXPORT or checkpoint.is_quantised:
-        options = replace(options, target=find_target(target, arch, has_integers=True))
     options = replace(
         options,
         trust_remote_code=checkpoint.runs_own_code or checkpoint.runs_tokenizer_code,

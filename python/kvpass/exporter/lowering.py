@@ -6,15 +6,18 @@ from kvpass.exporter.options import ExportOptions
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.ir.pass_manager import run_passes
 from kvpass.passes.lower_attention import LowerAttention
+from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.packing import WeightPacker
 from kvpass.targets.offload import OffloadWithWeights
 from kvpass.weights.fold import FoldWeights
 
 
-def lower(module: ir.Operation, weights: StoredWeights, options: ExportOptions) -> FoldWeights:
+def lower(
+    module: ir.Operation, weights: StoredWeights, options: ExportOptions, arithmetic: Arithmetic
+) -> FoldWeights:
     """Gives the pass whose archive the module needs."""
     target = options.target
-    packer = WeightPacker(weights.read, options.products)
+    packer = WeightPacker(weights.read, arithmetic)
     offload = [OffloadWithWeights(target.name, target.arch, packer)] if options.kernels else []
     fold = FoldWeights(weights.read, widens_late=target.widens_weights)
     run_passes(module, [*offload, fold, LowerAttention()])

@@ -11,10 +11,9 @@ import kvpass
 from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.planning.quantisation import WEIGHT_TYPES
-from kvpass.targets.kernels.abi import Products
 from kvpass.targets.target import Target
 
-ACTIVATION_TYPES = ("int16", "f32")
+ACTIVATION_TYPES = ("auto", "int8", "int16", "f32")
 STAGES = ("torch", "passes", "vmfb")
 
 _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler", "iree-base-runtime")
@@ -27,18 +26,12 @@ class ExportOptions:
     weights: str
     kernels: bool
     trust_remote_code: bool = False  # and the model has some
-    activations: str = "int16"  # where they meet integer weights in a CPU kernel
+    activations: str = "auto"  # the narrowest that a kernel may round its inputs to
     adapter: str | None = None  # as --adapter finds it again
 
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
         check_choice("--activations", self.activations, ACTIVATION_TYPES)
-
-    @property
-    def products(self) -> Products:
-        if not self.kernels or self.activations == "f32":
-            return Products.FLOATS
-        return self.target.integer_products
 
     def as_dict(self) -> dict[str, Any]:
         chosen = {"target": self.target.name, "arch": self.target.arch, "weights": self.weights}

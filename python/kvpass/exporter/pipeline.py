@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,6 @@ from kvpass.artifact.manifest import (
     Source,
     Work,
 )
-from kvpass.exporter.cache_precision import CachePrecision, choose_cache_types, probe_length
 from kvpass.exporter.checks import (
     check_against_plan,
     check_caches,
@@ -36,6 +35,8 @@ from kvpass.exporter.checks import (
 from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.position_shift import largest_shift
+from kvpass.exporter.precision import choose_precision
+from kvpass.exporter.probe import probe_length
 from kvpass.exporter.progress import stage, warn
 from kvpass.exporter.sample_texts import PROBE, sample_ids
 from kvpass.exporter.vision import export_vision_tower
@@ -110,7 +111,7 @@ def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> tuple[Pl
     function, context = decoder_function(module), plan.usable_context
     longest = _as_far_as(partial(check_position_tables, function), context, longest)
     longest = _as_far_as(lambda length: run_passes(module, [InjectCausalMask(length)]), context, longest)
-    check_token_locality(function)  # before the cache's probe runs it
+    check_token_locality(function)  # before the probe runs it
     return with_traced_windows(module, plan, longest), longest
 
 
@@ -129,11 +130,6 @@ def _add_caches(module: ir.Operation, plan: Plan) -> None:
     check_caches(module, plan)
 
 
-def _activations(options: ExportOptions, weights: StoredWeights) -> str:
-    """What the module computes with, which is f32 unless a CPU kernel meets integer weights."""
-    return options.activations if options.products and weights.has_integers else "f32"
-
-
 def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
     """Refuses what an export would, as far as that takes no weights. It is quicker than downloading them."""
     plan, passes_log = _make_plan(checkpoint, placement), logging.getLogger("kvpass.passes")
@@ -145,14 +141,10 @@ def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
         _add_caches(owner.operation, _raise_attention(owner.operation, plan, longest)[0])
 
 
-def _probe_cache(
-    module: ir.Operation, plan: Plan, model: Any, text: TextFormat, work: Work
-) -> CachePrecision:
+def _probe_ids(plan: Plan, model: Any, text: TextFormat, work: Work) -> list[int]:
     vocab_size, width = model.get_input_embeddings().weight.shape
     length = min(probe_length(work.for_each_token + vocab_size * width), plan.usable_context)
-    ids = sample_ids(PROBE, text.encode if text.tokenizer else None, vocab_size, length)
-    # As the checkpoint has them: rounding them first would take as long again as the rest of the export.
-    return choose_cache_types(module, plan.placement.kv_dtype, ids, StoredWeights(model, "checkpoint").read)
+    return sample_ids(PROBE, text.encode if text.tokenizer else None, vocab_size, length)
 
 
 def run_pipeline(
@@ -186,7 +178,9 @@ def run_pipeline(
                 plan, longest = _raise_attention(module, plan, longest)
                 log.info("the export is valid for a context of up to %d tokens", longest)
                 work = count_work(module)
-                precision = _probe_cache(module, plan, model, text, work)
+                # The probe runs on the checkpoint's weights: rounding them first would double that work.
+                ids, originals = _probe_ids(plan, model, text, work), StoredWeights(model, "checkpoint")
+                precision = choose_precision(module, options, ids, weights.read, originals.read)
                 warn(precision.warnings)
                 plan = replace(plan, layer_dtypes=precision.layer_dtypes)
                 shift = largest_shift(module, weights.read)
@@ -202,7 +196,7 @@ def run_pipeline(
             defaults = np.array([sizes.slots, sizes.context, *sizes.pages], "<i8").tobytes()
             with stage("lowering"):
                 write_weights = partial(
-                    lower(module, weights, options).write_archive,
+                    lower(module, weights, options, precision.arithmetic).write_archive,
                     new / WEIGHTS_FILE,
                     {SIZES_PARAMETER: defaults},
                 )
@@ -219,7 +213,9 @@ def run_pipeline(
             Manifest(
                 hash=digest,
                 source=source,
-                options=options.as_dict() | {"activations": _activations(options, weights)},
+                options=options.as_dict() | {"activations": precision.activations},
+                asked_activations=options.activations,
+                arithmetic=asdict(precision.arithmetic),
                 original_kv_heads=planned["kv_heads"],
                 effective_kv_heads=planned["effective_kv_heads"],
                 plan=planned,

@@ -23,11 +23,11 @@ from kvpass.bench.comparison import (
     compare,
     compare_phases,
     judge,
-    rounds_activations,
+    rounded_types,
 )
-from kvpass.cache_types import decode, encode
 from kvpass.errors import KVPassError
 from kvpass.exporter.progress import warn
+from kvpass.exporter.rounding import as_cached
 from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
 from kvpass.exporter.verify_text import check_end_tokens, check_greedy_answer, check_prompt_ids
 from kvpass.frontend.adapter import merge_adapter
@@ -52,6 +52,7 @@ _ALLOWANCE = 4  # times an error that the reference shows itself
 _FEWEST_TOKENS = 192
 _BEYOND_A_WINDOW = 96  # a page, and what is kept for a crop
 _LONGEST_WINDOW = 4096  # that is crossed unasked; the reference's time and memory grow with its square
+_ROUNDED_ACTIVATIONS = "the kernels round activations; --activations f32 rules that out"
 
 
 def _token_count(manifest: Manifest, asked: int | None, context: int | None = None) -> int:
@@ -69,16 +70,12 @@ def _token_count(manifest: Manifest, asked: int | None, context: int | None = No
     return count
 
 
-def _as_cached(heads: torch.Tensor, kv_dtype: str) -> torch.Tensor:
-    return torch.from_numpy(decode(encode(heads.contiguous().numpy(), kv_dtype)))
-
-
 def _reference_logits(
     reference: Any, ids: list[int], layer_dtypes: dict[int, str] | None = None
 ) -> np.ndarray:
     class RoundingCache(transformers.DynamicCache):
         def update(self, keys: Any, values: Any, layer: int, *rest: Any, **more: Any) -> Any:
-            rounded = (_as_cached(each, (layer_dtypes or {}).get(layer, "f32")) for each in (keys, values))
+            rounded = (as_cached(each, (layer_dtypes or {}).get(layer, "f32")) for each in (keys, values))
             return super().update(*rounded, layer, *rest, **more)
 
     cache = (
@@ -179,10 +176,8 @@ class Verifier:
         verdict = judge(phases, self._manifest)
         if not verdict.logits_match and self._kv_dtype != "f32":
             verdict = replace(verdict, advice=self._advice(phases))
-        elif not verdict.logits_match and rounds_activations(self._manifest):
-            verdict = replace(
-                verdict, advice="the kernels round activations; --activations f32 rules that out"
-            )
+        elif not verdict.logits_match and rounded_types(self._manifest):
+            verdict = replace(verdict, advice=_ROUNDED_ACTIVATIONS)
         elif not verdict.logits_match:
             verdict = judge(phases, self._manifest, self._logit_bound())
         return replace(verdict, checks=checks, loss=loss)
@@ -215,4 +210,5 @@ class Verifier:
             f"so this model does not bear a cache in {kv_dtype}: export it with --kv-dtype f32"
             if np.isnan(own) or np.max([each.mean_kl for each in phases.values()]) <= _ALLOWANCE * own
             else "so the cache's type does not explain the mismatch"
+            + (f"; {_ROUNDED_ACTIVATIONS}" if rounded_types(self._manifest) else "")
         )

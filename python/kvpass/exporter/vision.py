@@ -15,6 +15,7 @@ from kvpass.ir.graph import functions, terminator
 from kvpass.ir.pass_manager import run_passes
 from kvpass.ir.tensors import shape_of
 from kvpass.passes.simplify import Simplify
+from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.compile import compile_function
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def export_vision_tower(hollow: Any, weights: StoredWeights, options: ExportOpti
         module = owner.operation
         tokens, _ = shape_of(terminator(functions(module)[0]).operands[0])
         run_passes(module, [Simplify()])
-        lower(module, weights, options).write_archive(folder / VISION_WEIGHTS_FILE)
+        # In f32, as no probe measures the tower.
+        lower(module, weights, options, Arithmetic()).write_archive(folder / VISION_WEIGHTS_FILE)
         compile_function(module, options.target, folder / VISION_MODULE_FILE)
     VisionSettings(config.image_token_id, list(tile_shape(config)), tokens).write(folder)

@@ -54,13 +54,6 @@ class StoredWeights:
                 made[key] = quantised.mT if is_turned else quantised
         self._tensors = {key: made.get(self._canonical[key], each) for key, each in self._tensors.items()}
 
-    @property
-    def has_integers(self) -> bool:
-        return any(
-            isinstance(each, QuantisedTensor) and each.scheme.codes != "fp8"
-            for each in self._tensors.values()
-        )
-
     def canonical_key(self, key: str) -> str | None:
         """The same for tied weights; None for a tensor that is not saved."""
         return self._canonical.get(key)

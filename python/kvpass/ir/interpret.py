@@ -1,10 +1,11 @@
 """Runs a module in PyTorch, an op at a time, with only one block of weights in f32 at once.
 
-Several variants go through together, and differ in what each attention op makes of its inputs. A value that
-is the same in all of them is computed once.
+Several variants go through together, and differ in what attention and projections make of their inputs. A
+value that is the same in all of them is computed once.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,21 +13,26 @@ from iree.compiler import ir
 
 from kvpass.ir.attention import ATTENTION, Attention, decoder_function
 from kvpass.ir.evaluate import evaluate_op
-from kvpass.ir.experts import EXPERT_LINEAR
+from kvpass.ir.experts import EXPERT_LINEAR, PROJECTIONS
 from kvpass.ir.graph import ancestors, block_of, functions, name_of, ops_in, terminator
 from kvpass.ir.parameters import PARAMETER, key_of
 from kvpass.ir.quantised import plain
 from kvpass.ir.signature import EMBEDDER, roles
 from kvpass.ir.symbols import symbol_name
 
-# (layer, op, query, key, value, sinks) gives the op's result.
-Attend = Callable[[int, Attention, Any, Any, Any, Any], torch.Tensor]
-
 _BLOCK_ELEMENTS = 2**20  # of a weight; in f32, they stay in a CPU's cache
 
 
-def attend(attention: Attention, query: Any, key: Any, value: Any, sinks: Any) -> torch.Tensor:
-    """Causal attention within one sequence."""
+@dataclass(frozen=True)
+class Variant:
+    # (layer, op, query, key, value, sinks) gives the op's result.
+    attend: Callable[[int, Attention, Any, Any, Any, Any], torch.Tensor]
+    # (op, first operand) gives what a projection or a matmul takes in that operand's place.
+    projection_input: Callable[[ir.Operation, torch.Tensor], torch.Tensor] = lambda op, rows: rows
+
+
+def attention_weights(attention: Attention, query: Any, key: Any, sinks: Any) -> torch.Tensor:
+    """The softmax of causal attention within one sequence."""
     heads, places = list(attention.head_map), torch.arange(query.shape[2])
     scores, distance = query @ key[:, heads].mT * attention.scale, places[:, None] - places
     if attention.soft_cap:
@@ -36,7 +42,12 @@ def attend(attention: Attention, query: Any, key: Any, value: Any, sinks: Any) -
     scores = scores.masked_fill((distance < 0) | (distance >= (attention.window or len(places))), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
-    return scores.softmax(-1)[..., : len(places)] @ value[:, heads, :, : attention.value_width]
+    return torch.softmax(scores, -1)[..., : len(places)]
+
+
+def attend(attention: Attention, query: Any, key: Any, value: Any, sinks: Any) -> torch.Tensor:
+    values: torch.Tensor = value[:, list(attention.head_map), :, : attention.value_width]
+    return attention_weights(attention, query, key, sinks) @ values
 
 
 def _project(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
@@ -79,7 +90,7 @@ def _run_function(
     function: ir.Operation,
     arguments: dict[str | None, torch.Tensor],
     read_parameter: Callable[[str], torch.Tensor],
-    variants: Sequence[Attend],
+    variants: Sequence[Variant],
 ) -> list[torch.Tensor]:
     (result,), layer = terminator(function).operands, 0
     needed = set(ancestors([result]))
@@ -94,10 +105,14 @@ def _run_function(
             attention = Attention.read(op)
             inputs = [values.get(each, [None]) for each in (*list(op.operands)[:3], attention.sinks)]
             found = [
-                variant(layer, attention, *(each[number % len(each)] for each in inputs))
+                variant.attend(layer, attention, *(each[number % len(each)] for each in inputs))
                 for number, variant in enumerate(variants)
             ]
             layer += 1
+        elif name_of(op) in (*PROJECTIONS, "aten.matmul") and variants:
+            rows, *others = (values[operand] for operand in op.operands)
+            taken = [each.projection_input(op, rows[at % len(rows)]) for at, each in enumerate(variants)]
+            found = _run(op, [taken[:1] if all(each is taken[0] for each in taken) else taken, *others])
         else:
             found = _run(op, [values[operand] for operand in op.operands])
         by_result = map(list, zip(*found, strict=True)) if len(op.results) > 1 else [found]
@@ -113,7 +128,7 @@ def logits_of(
     module: ir.Operation,
     ids: list[int],
     read_parameter: Callable[[str], torch.Tensor],
-    variants: Sequence[Attend],
+    variants: Sequence[Variant],
 ) -> list[torch.Tensor]:
     """`[tokens, vocabulary]` for each variant, of a module on one device whose masks have been replaced."""
     embedder = next(each for each in functions(module) if symbol_name(each) == EMBEDDER)

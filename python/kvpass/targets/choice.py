@@ -8,9 +8,9 @@ from kvpass.targets.target import Target
 TARGETS = ("cpu", *GPU_TARGETS)
 
 
-def find_target(target: object, arch: object, has_integers: bool = False) -> Target:
+def find_target(target: object, arch: object) -> Target:
     if not isinstance(target, str) or target not in TARGETS:
         raise KVPassError(f"--target must be one of {', '.join(TARGETS)}, not {target!r}")
     if not isinstance(arch, str | None):
         raise KVPassError(f"--arch must be a name, not {arch!r}")
-    return find_architecture(arch, has_integers) if target == "cpu" else find_gpu(target, arch)
+    return find_architecture(arch) if target == "cpu" else find_gpu(target, arch)

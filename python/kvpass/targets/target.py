@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvpass.artifact.manifest import TargetDescription
-from kvpass.targets.kernels.abi import Products
+from kvpass.targets.arithmetic import Arithmetic
 
 if TYPE_CHECKING:  # choosing a target must not import the compiler
     from iree.compiler import ir
@@ -51,9 +51,9 @@ class Target(ABC):
         return None
 
     @property
-    def integer_products(self) -> Products:
-        """The best way to multiply by integer weights."""
-        return Products.FLOATS
+    def fastest_arithmetic(self) -> Arithmetic:
+        """The export's probe decides how much of it a model gets."""
+        return Arithmetic()
 
     @abstractmethod
     def uses_kernels(self, no_kernels: bool) -> bool: ...

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.manifest import Interface, TargetDescription
 from kvpass.errors import KVPassError
-from kvpass.targets.kernels.abi import KEY_PARTS, Products
+from kvpass.targets.arithmetic import Arithmetic
+from kvpass.targets.kernels.abi import KEY_PARTS
 from kvpass.targets.target import Target
 
 if TYPE_CHECKING:
@@ -65,10 +66,10 @@ class CpuTarget(Target):
         return f"embedded-elf-{'arm_64' if self.machine == 'aarch64' else self.machine}"
 
     @property
-    def integer_products(self) -> Products:
+    def fastest_arithmetic(self) -> Arithmetic:
         if "avx512_vnni" in self.features:
-            return Products.FUSED_PAIRS
-        return Products.PAIRS if "avx2" in self.features else Products.FLOATS
+            return Arithmetic("int16", "int16", "int8", "int8")
+        return Arithmetic("int16", "int16", "int16", "int8") if "avx2" in self.features else Arithmetic()
 
     @property
     def object_name(self) -> str:
@@ -99,8 +100,8 @@ class CpuTarget(Target):
         return render(__package__, "forward.mlir.j2", **values)
 
 
-def find_architecture(name: str | None, has_integers: bool = False) -> CpuTarget:
-    """The named instruction set, or the best that this host runs. Only integer weights gain by VNNI."""
+def find_architecture(name: str | None) -> CpuTarget:
+    """The named instruction set, or the best that this host runs."""
     best_first = [
         CpuTarget("avx512vnni", "x86_64", "x86-64-v4", (*_X86_64_V4, "avx512_vnni")),
         CpuTarget("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
@@ -110,7 +111,7 @@ def find_architecture(name: str | None, has_integers: bool = False) -> CpuTarget
     ]
     choices = {each.arch: each for each in best_first if each.machine in (host_machine(), "aarch64")}
     if name is None:
-        features = host_cpu_features() - (set() if has_integers else {"avx512_vnni"})
+        features = host_cpu_features()
         return next(each for each in choices.values() if features.issuperset(each.features))
     if name not in choices:
         raise KVPassError(f"--arch must be one of {', '.join(choices)}, not {name!r}")

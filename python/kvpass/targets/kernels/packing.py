@@ -17,6 +17,7 @@ from kvpass.ir.packing import Layout, arrange, build_pack
 from kvpass.ir.parameters import stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.quantisation import CODE_BITS
+from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element, Products, WeightFormat
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ def format_of(layout: Layout, products: Products) -> dict[str, Any]:
 @dataclass(frozen=True)
 class WeightPacker:
     read_parameter: Callable[[str], Any] | None = None  # a quantised weight's layout depends on its groups
-    products: Products = Products.FLOATS
+    arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
 
     def would_widen(self, matrices: ir.Value) -> bool:
         """Whether they are quantised in groups that a product along their last axis cuts across."""
@@ -99,7 +100,8 @@ class WeightPacker:
                 describe(builder.location),
             )
             return None
-        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, self.products)
+        products = Products(getattr(self.arithmetic, arrangement.layout.codes, "f32") != "f32")
+        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, products)
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:
