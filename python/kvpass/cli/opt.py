@@ -18,12 +18,13 @@ from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.offload import OffloadToKernels
 from kvpass.targets.scratch import PreallocateScratch
 
-PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
-PASSES |= {each.name: each for each in (OffloadToKernels, AwaitWrites, HoistSizes, PreallocateScratch)}
+_STREAM_PASSES = (AwaitWrites, ElideStaging, HoistSizes, PreallocateScratch)
+PASSES: dict[str, Any] = {each.name: each for each in (*NEUTRAL_PASSES, OffloadToKernels, *_STREAM_PASSES)}
 
 _SPLIT_MARKER = "// -----"
 _TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}

@@ -79,6 +79,19 @@ def ops_in(parent: ir.Operation, *names: str) -> list[ir.Operation]:
     return [op for op in ops if name_of(op) in names] if names else ops
 
 
+def nested_ops(parent: ir.Operation, name: str) -> list[ir.Operation]:
+    """A snapshot of the operations of that name, in any block and at any depth."""
+    found = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name == name:
+            found.append(op)
+        return ir.WalkResult.ADVANCE
+
+    parent.walk(visit)
+    return found
+
+
 def terminator(function: ir.Operation) -> ir.Operation:
     return block_of(function).operations[-1].operation
 

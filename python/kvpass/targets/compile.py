@@ -1,4 +1,4 @@
-"""Runs `iree-compile`, in two halves with two passes of ours between them."""
+"""Runs `iree-compile`, in two halves with passes of ours between them."""
 
 import gzip
 import io
@@ -21,6 +21,7 @@ from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.scratch import PreallocateScratch
 from kvpass.targets.target import Target
@@ -107,9 +108,9 @@ def _compile_decoder(
 ) -> None:
     _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output, meanwhile)
     scheduled = ir.Module.parse(output.read_bytes())
+    step = target.step_function
     run_passes(
-        scheduled.operation,
-        [AwaitWrites(), HoistSizes(target.step_function), PreallocateScratch(target.step_function)],
+        scheduled.operation, [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
     )
     _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
 
