@@ -10,14 +10,6 @@
 #define MAX_TILES 4
 #define TOKENS_FOR_A_TILE 128  // a call takes a tile more at a time for each so many, which leaves enough to share out
 
-struct attention {
-  struct heads heads;
-  const float *slopes, *sinks;
-  float *out, *lse, *partials;
-  int64_t window;
-  float scale, soft_cap;
-};
-
 // Queries [first, first + rows) of those that share a KV head, which are numbered token by token. All are of one run.
 struct queries {
   int64_t kv_head, first_head, heads, first, rows;
@@ -57,10 +49,10 @@ static void write_output(const struct attention *attention, int64_t token, int64
 static void write_part(const struct attention *attention, int64_t head, int64_t part, int64_t parts, float *sums,
                        float peak, float total) {
   int64_t heads = attention->heads.query_heads, width = attention->heads.value_width, stride = heads * (width + 2);
-  float *first = attention->partials + heads + head * (width + 2), *own = first + part * stride;
+  float *first = attention->heads.partials + heads + head * (width + 2), *own = first + part * stride;
   for (int64_t at = 0; at < width; at++) own[at] = sums[at], sums[at] = 0;
   own[width] = peak, own[width + 1] = total;
-  if (__atomic_add_fetch((int32_t *)attention->partials + head, 1, __ATOMIC_ACQ_REL) != parts) return;
+  if (__atomic_add_fetch((int32_t *)attention->heads.partials + head, 1, __ATOMIC_ACQ_REL) != parts) return;
   for (own = first; own < first + parts * stride; own += stride) peak = own[width] > peak ? own[width] : peak;
   for (own = first, total = 0; own < first + parts * stride; own += stride) {
     float decay = exp_of_negative(splat(own[width] - peak))[0];
@@ -177,11 +169,11 @@ INLINE void prefetch_queries(const struct attention *attention, const struct que
 
 // One token has too few queries to keep the workers equally busy, so its keys are divided too. A workgroup's runs follow
 // each other in memory.
-static void attend_one_token(const struct attention *attention, const int64_t *head_map, int64_t most_parts,
-                             int64_t workgroup, int64_t workgroups) {
+static void attend_one_token(const struct attention *attention) {
+  const int64_t *head_map = attention->head_map;
   struct share seen = rows_seen(attention, 0);
-  int64_t parts = max(min((seen.end - seen.first) / PART_ROWS, most_parts), 1), heads = attention->heads.query_heads;
-  struct share own = share_of(heads * parts, 1, workgroup, workgroups);
+  int64_t parts = max(min((seen.end - seen.first) / PART_ROWS, attention->heads.parts), 1), heads = attention->heads.query_heads;
+  struct share own = share_of(heads * parts, attention->heads.work);
   for (int64_t head = 0; head * parts < own.end;) {
     struct queries queries = {.kv_head = head_map[head], .first_head = head};
     while (head < heads && head_map[head] == queries.kv_head && queries.rows < TILE_ROWS) head++, queries.heads = ++queries.rows;
@@ -197,21 +189,19 @@ INLINE int continues(const struct heads *op, int64_t token) {
   return op->slots[token] == op->slots[token - 1] && (uint64_t)op->indices[token] == (uint64_t)op->indices[token - 1] + 1;
 }
 
-void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks), BUFFER(out), BUFFER(lse), WORK,
-                   HEAD_CONSTANTS, int64_t window, int64_t has_slopes, int64_t has_sinks, int64_t has_lse,
-                   float epsilon, float scale, float soft_cap) {
-  const struct attention op = {HEADS, has_slopes ? DATA(float, slopes) : 0, has_sinks ? DATA(float, sinks) : 0,
-                               DATA(float, out), has_lse ? DATA(float, lse) : 0, DATA(float, partials), window, scale, soft_cap};
-  const int64_t *head_map = DATA(int64_t, head_map);
+void kvpass_attend(const struct attention *attention) {
+  const struct attention op = *attention;
+  const struct work work = op.heads.work;
+  const int64_t *head_map = op.head_map, tokens = work.tokens, query_heads = op.heads.query_heads;
   if (tokens == 1) {
-    attend_one_token(&op, head_map, parts, workgroup, workgroups);
+    attend_one_token(&op);
     return;
   }
   int64_t tiles = max(min(min(tokens / TOKENS_FOR_A_TILE, MAX_TILES), STAGED_DEPTH / tile_width(&op.heads)), 1);
   struct queries waiting = {0};
   int is_short = tokens < 4 * TILE_ROWS;  // its few tiles are dealt out in turn
   struct share own = {0, query_heads * tokens};
-  if (!is_short) own = share_of(own.end, tokens, workgroup, workgroups);
+  if (!is_short) own = share_of(own.end, work);
   for (int64_t head = 0, item = 0; head < query_heads && head * tokens < own.end;) {
     struct queries queries = {.kv_head = head_map[head], .first_head = head};
     while (head < query_heads && head_map[head] == queries.kv_head) head++, queries.heads++;
@@ -220,7 +210,7 @@ void kvpass_attend(HEAD_BUFFERS, BUFFER(head_map), BUFFER(slopes), BUFFER(sinks)
       while (token < tokens && token * queries.heads < end && continues(&op.heads, token)) token++;
       queries.rows = min(end, token * queries.heads) - queries.first;
       int64_t place = queries.first_head * tokens + queries.first;
-      if (is_short ? item++ % workgroups != workgroup : place < own.first || place >= own.end) continue;
+      if (is_short ? item++ % work.workgroups != work.workgroup : place < own.first || place >= own.end) continue;
       prefetch_queries(&op, &queries);
       if (waiting.rows) attend(&op, &waiting, 0, 1);
       waiting = queries;

@@ -103,10 +103,11 @@ INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) 
 }
 
 // Head by head, so that a block of keys is filled by one core, while it is in L1.
-void kvpass_write_cache(HEAD_BUFFERS, WORK, HEAD_CONSTANTS, float epsilon) {
-  const struct heads op = HEADS;
-  for (int64_t head = 0; parts > 1 && workgroup == 0 && head < query_heads; head++) DATA(int32_t, partials)[head] = 0;
-  struct share own = share_of(kv_heads * tokens, tokens, workgroup, workgroups);
+void kvpass_write_cache(const struct heads *heads) {
+  const struct heads op = *heads;  // a copy, which no store can change
+  const int64_t tokens = op.work.tokens;
+  for (int64_t head = 0; op.parts > 1 && op.work.workgroup == 0 && head < op.query_heads; head++) ((int32_t *)op.partials)[head] = 0;
+  struct share own = share_of(op.kv_heads * tokens, op.work);
   for (int64_t item = own.first; item < own.end;) {
     int64_t kv_head = item / tokens, first = item % tokens, end = min(first + own.end - item, tokens);
     for (int64_t token = first, asked = first; token < end; token++, item++) {

@@ -4,30 +4,6 @@
 
 #include "functions.h"
 
-struct heads {
-  const float *qkv, *norm_weights, *cos, *sin;
-  const int64_t *slots, *indices;
-  char *cache;
-  int64_t query_heads, kv_heads, key_width, value_width, rotary_width;
-  enum element cache_type;
-  const int32_t *table;
-  int64_t pool, pools, page_rows, token_part, token_parts;
-  int latent;
-  int64_t key_columns, value_columns;  // as stored, with any scales; a latent head stores no value
-  float epsilon;
-};
-
-#define HEADS                                                                                           \
-  {DATA(float, qkv), has_norm ? DATA(float, norm_weights) : 0, DATA(float, cos), DATA(float, sin),      \
-   DATA(int64_t, slots), DATA(int64_t, indices), DATA(char, cache), query_heads, kv_heads, key_width,   \
-   value_width, rotary_width, cache_type, DATA(int32_t, table), pool, pools, page_rows, token_part,     \
-   token_parts, latent, stored_columns(cache_type, key_width),                                          \
-   latent ? 0 : stored_columns(cache_type, value_width), epsilon}
-
-INLINE int64_t stored_columns(enum element type, int64_t width) {
-  return type == INT8 ? width + 2 * ceil_div(width, PANEL) : width;
-}
-
 INLINE const float *row_of(const struct heads *op, int64_t token) {
   return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + (op->latent ? 0 : op->kv_heads * op->value_width));
 }

@@ -1,40 +1,71 @@
-// Finds the parts of a weight that is laid out as kernels.h says.
+// Finds and widens the parts of a weight that is laid out as kernels.h says.
 #ifndef KVPASS_MATRIX_H
 #define KVPASS_MATRIX_H
 
-#include "simd.h"
+#include "bf12.h"
+#include "dots.h"
 
-// A plain weight counts as groups of one row, with neither scales nor zeros.
-struct format {
-  enum element type, scale_type;
-  int64_t group, groups;
-  int has_zeros, has_order;
-  enum products products;
-};
+#define VECTORS (PANEL / LANES)
+#define WORD_ROW (4 * PANEL)
 
-#define FORMAT \
-  {weight_type, scale_type, group, groups, has_zeros, has_order, weight_type == FP8 ? FLOATS : min(products, BEST_PRODUCTS)}
-
-INLINE int is_quantised(const struct format *format) { return format->type >= INT8; }
-INLINE int bits_in(enum element type) { return type == INT4 ? 4 : 8 * size_of(type); }
+INLINE int is_plain(enum element type) { return type < INT8; }
+INLINE int is_quantised(enum element type) { return type == INT8 || type == INT4 || type == FP8; }
+INLINE int bits_in(enum element type) { return type == BF12 ? 12 : type == INT4 ? 4 : 8 * size_of(type); }
+INLINE int row_bytes(enum element type) { return PANEL * bits_in(type) / 8; }
 INLINE float zero_unit(enum element type) { return type == INT4 ? 1.0f / 16 : 1; }
+
+// What DOT_I8 adds to each code.
+INLINE int code_bias(enum element type) { return type == INT4 ? 8 : HAS_UNSIGNED_WEIGHTS ? 128 : 0; }
 
 INLINE int64_t zeros_at(const struct format *format) { return PANEL * size_of(format->scale_type); }
 
 INLINE int64_t codes_at(const struct format *format) {
-  return is_quantised(format) ? zeros_at(format) + (format->has_zeros ? PANEL : 0) : 0;
+  if (!is_quantised(format->weight_type)) return format->weight_type == BF12 ? BF12_HEADER : 0;
+  return zeros_at(format) + (format->has_zeros ? PANEL : 0);
 }
 
-INLINE int64_t group_bytes(const struct format *format) {
-  return codes_at(format) + format->group * PANEL * bits_in(format->type) / 8;
+INLINE int64_t group_bytes(const struct format *format) { return codes_at(format) + format->group * row_bytes(format->weight_type); }
+INLINE int64_t padded_depth(const struct format *format) { return format->groups * format->group; }
+
+INLINE int64_t rows_in_chunk(const struct format *format, int64_t chunk) {
+  return min(format->chunk_rows, padded_depth(format) - chunk * format->chunk_rows);
 }
 
-INLINE int64_t panel_bytes(const struct format *format) { return format->groups * group_bytes(format); }
-INLINE int64_t order_bytes(const struct format *format) { return format->has_order ? 4 * format->groups * format->group : 0; }
+struct matrix {
+  const struct format *format;
+  const uint32_t *order;  // or null
+  const char *panels;
+  int64_t panel_bytes, chunk_bytes, chunks;
+  const uint32_t *first_exceptions;  // of each panel; only BF12 has these two
+  const struct exception *exceptions;
+};
+
+// Matrix `number` of a weight that has so many `matrices`, each of so many `panels`.
+INLINE struct matrix matrix_of(const struct format *format, const char *weight, int64_t matrices, int64_t panels, int64_t number) {
+  int64_t order_bytes = format->has_order ? 4 * padded_depth(format) : 0, panel_bytes = format->groups * group_bytes(format);
+  const char *start = weight + number * (order_bytes + panels * panel_bytes);
+  struct matrix matrix = {.format = format, .order = order_bytes ? (const uint32_t *)start : 0, .panels = start + order_bytes,
+                          .panel_bytes = panel_bytes, .chunk_bytes = format->chunk_rows / format->group * group_bytes(format),
+                          .chunks = ceil_div(padded_depth(format), format->chunk_rows)};
+  if (format->weight_type == BF12) {
+    const char *index = weight + matrices * panels * panel_bytes;
+    matrix.first_exceptions = (const uint32_t *)index + number * panels;
+    matrix.exceptions = (const struct exception *)(index + bf12_index_bytes(matrices * panels));
+  }
+  return matrix;
+}
+
+INLINE const char *chunk_at(const struct matrix *matrix, int64_t panel, int64_t chunk) {
+  return matrix->panels + panel * matrix->panel_bytes + chunk * matrix->chunk_bytes;
+}
 
 // The column of the input that a row of the panels meets. Padding meets none: it gives `depth` or more.
-INLINE int64_t column_at(const struct format *format, const char *matrix, int64_t row) {
-  return format->has_order ? ((const uint32_t *)matrix)[row] : row;
+INLINE int64_t column_at(const struct matrix *matrix, int64_t row) { return matrix->order ? matrix->order[row] : row; }
+
+INLINE uvec load_words(const char *row, int vector) { return (uvec)load(row + 4 * LANES * vector); }
+
+INLINE void load_plain_row(const enum element type, const char *row, vec *weights) {
+  EACH(at, VECTORS / 2) load_pair(type, row, at * LANES, &weights[at], &weights[at + VECTORS / 2]);
 }
 
 // Code number `at` of each word.
@@ -46,5 +77,44 @@ INLINE vec widen_codes(enum element type, uvec words, int at) {
   vec normal = (vec)((top >> 4 & 0x07f00000) + ((127 - 7) << 23));
   return (vec)((uvec)minimum(normal, 2 * normal - 0x1p-6f) | (top & 0x80000000));
 }
+
+// Codes 2 * `at` and the next of each word, for DOT_I16.
+INLINE halves code_pairs(enum element type, uvec words, int at) {
+  int bits = bits_in(type);
+  return (halves)((unsigned_halves)words << (16 - bits - at * bits)) >> (16 - bits);
+}
+
+// Four codes of each word, with their bias, for DOT_I8. Inputs are staged in the order that this leaves them in.
+INLINE uvec code_quads(enum element type, uvec words, int at) {
+  if (type == INT4) return (words ^ 0x88888888) >> 4 * at & 0x0f0f0f0f;
+  return words ^ 0x01010101u * code_bias(type);
+}
+
+INLINE void load_scales(const struct format *format, const char *group, vec *scales) {
+#define AS(type) EACH(at, VECTORS) scales[at] = load_first(type, group + at * LANES * size_of(type), LANES)
+  if (format->scale_type == F16) AS(F16);
+  else if (format->scale_type == BF16) AS(BF16);
+  else AS(F32);
+#undef AS
+}
+
+// In the codes' own unit.
+INLINE vec load_zeros(const enum element type, const struct format *format, const char *group, int vector) {
+  return load_int8(group + zeros_at(format) + vector * LANES) * zero_unit(type);
+}
+
+INLINE vec powers_of_two(const char *exponents, int vector) { return (vec)(load_uint8(exponents + vector * LANES) << 23); }
+
+// One vector of a BF12 line's columns, before their scales. Each of the LINE_ROWS / 2 `pairs` has two rows in bf16.
+INLINE void decode_line(const char *line, int vector, uvec *pairs) {
+  uvec nibbles = load_words(line + 2 * BF12_PLANE, vector);
+  EACH(plane, 2) {
+    bytes low = (bytes)load_words(line + plane * BF12_PLANE, vector), high = high_bytes((bytes)(nibbles >> 4 * plane & 0x0f0f0f0f));
+    pairs[2 * plane] = zip_low(low, high), pairs[2 * plane + 1] = zip_high(low, high);
+  }
+}
+
+INLINE vec even_row(uvec pairs) { return (vec)(pairs << 16); }
+INLINE vec odd_row(uvec pairs) { return (vec)(pairs & 0xffff0000); }
 
 #endif

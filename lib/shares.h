@@ -22,8 +22,9 @@ INLINE int64_t weight_before(int64_t workgroup, int64_t workers, int rounds, int
 // which costs far more. So each round's shares are half the size of the last: the early ones make long
 // streams, and the late ones let all workers finish together. One token's kernels are so short that starting
 // a workgroup counts, so they take fewer rounds, each a quarter of the last.
-INLINE struct share share_of(int64_t items, WORK) {
-  int rounds = tokens == 1 ? ROUNDS_FOR_ONE_TOKEN : ROUNDS, shift = tokens == 1 ? 2 : 1;
+INLINE struct share share_of(int64_t items, struct work work) {
+  int rounds = work.tokens == 1 ? ROUNDS_FOR_ONE_TOKEN : ROUNDS, shift = work.tokens == 1 ? 2 : 1;
+  int64_t workgroup = work.workgroup, workgroups = work.workgroups;
   int64_t workers = ceil_div(workgroups, rounds), total = weight_before(workgroups, workers, rounds, shift);
   return (struct share){items * weight_before(workgroup, workers, rounds, shift) / total,
                         items * weight_before(workgroup + 1, workers, rounds, shift) / total};

@@ -1,8 +1,8 @@
 // Vectors of the instruction set being built, and loads and stores of every element type.
 //
 // A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, the STREAMS in which
-// a few tokens read the weights, the NEAR_BYTES ahead of each that memory is asked for, conversions, and `maximum` and
-// `minimum`, which give their second argument if either is NaN. Its BEST_PRODUCTS are the last of `enum products` that it has.
+// one token reads the weights, the NEAR_BYTES ahead of each that memory is asked for, conversions, and `maximum` and
+// `minimum`, which give their second argument if either is NaN.
 #ifndef KVPASS_SIMD_H
 #define KVPASS_SIMD_H
 
@@ -32,7 +32,8 @@ INLINE float float_of(uint32_t bits) { return (float_bits){.bits = bits}.value; 
 #include "isa/portable.h"
 #endif
 
-typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+#define HAS_SPARE_REGISTERS (TILE_ROWS >= 12)
+
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef float unaligned_vec __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
 
@@ -71,6 +72,11 @@ INLINE float max_lanes(vec value) {
     value = maximum(value, turned);
   }
   return value[0];
+}
+
+INLINE vec square_root(vec value) {
+  EACH(lane, LANES) value[lane] = __builtin_sqrtf(value[lane]);
+  return value;
 }
 
 // The vectors at `column` and `column` + 16 of one row of a panel.

@@ -1,4 +1,4 @@
-// The one matrix product under both projections and attention.
+// The product of staged rows and a panel of the cache, in f32.
 #ifndef KVPASS_TILE_H
 #define KVPASS_TILE_H
 
@@ -8,8 +8,6 @@
 // compete for the same cache sets as rows of 2048 or 4096 floats would.
 #define STAGED_DEPTH MAX_HEAD_WIDTH
 #define STAGED_STRIDE (STAGED_DEPTH + 16)
-
-#define HAS_SPARE_REGISTERS (TILE_ROWS >= 12)
 
 // Memory to ask for during a product, and how far that moves on with each row of a panel.
 struct prefetch {
@@ -29,30 +27,7 @@ void multiply_tile(int64_t rows, const float *staged, enum element type, const c
 void multiply_tile_before(const char *next, int64_t rows, const float *staged, enum element type, const char *panel,
                           int64_t panel_stride, int64_t depth, float *sums, int accumulate);
 
-// The same, adding, for up to STREAM_ROWS rows and a dense panel that has yet to come from memory, with sums PANEL apart.
-// `next` is where the caller reads after this.
-#define STREAM_ROWS 12
-void multiply_stream(int64_t rows, const float *staged, enum element type, const char *panel, int64_t depth,
-                     float *sums, const char *next);
-
 // How far ahead of a lone stream memory is asked for.
 #define FAR_BYTES 4096
-
-// A run of one panel's rows, or of its groups, from number `first` on.
-struct piece {
-  const char *weight;
-  int64_t first;
-  float *sums;
-};
-
-// For each of STREAMS pieces, sums += the one staged row x its `depth` rows.
-void multiply_pieces(enum element type, const struct piece *pieces, const float *staged, int64_t depth);
-
-// So few rows leave registers for STREAMS panels at once.
-#define FEW_ROWS (STREAMS == 1 ? 0 : TILE_ROWS / STREAMS / (PANEL / 2 / LANES))
-
-// The same for 2 to FEW_ROWS staged rows, and `count` pieces that all start at their row 0: STREAMS of them, or one.
-void multiply_side_by_side(int64_t rows, int64_t count, enum element type, const struct piece *pieces,
-                           const float *staged, int64_t depth);
 
 #endif

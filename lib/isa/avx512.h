@@ -5,15 +5,17 @@
 #define TILE_ROWS 12
 #define STREAMS 2
 #define NEAR_BYTES 2048
-#define BEST_PRODUCTS FUSED_PAIRS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
 INLINE vec load_f16(const uint16_t *from) { return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from)); }
 
 INLINE vec load_bf16(const uint16_t *from) {
   return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from)), 16);
 }
+
+INLINE uvec load_uint8(const char *from) { return (uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from)); }
 
 INLINE vec load_int8(const char *from) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from))); }
 

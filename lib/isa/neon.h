@@ -5,16 +5,18 @@
 #define TILE_ROWS 12
 #define STREAMS 1
 #define NEAR_BYTES 256
-#define BEST_PRODUCTS FLOATS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t four_bytes __attribute__((aligned(1), may_alias));
 
 INLINE vec load_f16(const uint16_t *from) { return (vec)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 
 INLINE vec load_bf16(const uint16_t *from) { return (vec)vshll_n_u16(vld1_u16(from), 16); }
 
+INLINE uvec load_uint8(const char *from) { return (uvec)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(*(const four_bytes *)from)))); }
+
 INLINE vec load_int8(const char *from) {
-  typedef uint32_t four_bytes __attribute__((aligned(1), may_alias));
   int16x8_t halves = vmovl_s8(vcreate_s8(*(const four_bytes *)from));
   return (vec)vcvtq_f32_s32(vmovl_s16(vget_low_s16(halves)));
 }

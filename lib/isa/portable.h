@@ -3,24 +3,25 @@
 #define TILE_ROWS 4
 #define STREAMS 1
 #define NEAR_BYTES 256
-#define BEST_PRODUCTS FLOATS
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
-typedef uint32_t lane_words __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-INLINE lane_words load_halves(const uint16_t *from) { return (lane_words){from[0], from[1], from[2], from[3]}; }
+INLINE uvec load_halves(const uint16_t *from) { return (uvec){from[0], from[1], from[2], from[3]}; }
 
 INLINE vec load_f16(const uint16_t *from) {
-  lane_words half = load_halves(from), magnitude = half & 0x7fff;
-  lane_words normal = (magnitude << 13) + ((127 - 15) << 23);
+  uvec half = load_halves(from), magnitude = half & 0x7fff;
+  uvec normal = (magnitude << 13) + ((127 - 15) << 23);
   // Not by scaling a float subnormal: IREE's workers flush those to zero.
-  lane_words subnormal = (lane_words)((vec)(magnitude | 0x3f000000) - 0.5f);
-  lane_words is_subnormal = (lane_words)(magnitude < 0x0400), not_finite = (lane_words)(magnitude >= 0x7c00);
+  uvec subnormal = (uvec)((vec)(magnitude | 0x3f000000) - 0.5f);
+  uvec is_subnormal = (uvec)(magnitude < 0x0400), not_finite = (uvec)(magnitude >= 0x7c00);
   return (vec)((subnormal & is_subnormal) | (normal & ~is_subnormal) | (not_finite & 0x7f800000) |
                (half & 0x8000) << 16);
 }
 
 INLINE vec load_bf16(const uint16_t *from) { return (vec)(load_halves(from) << 16); }
+
+INLINE uvec load_uint8(const char *from) { return (uvec){(uint8_t)from[0], (uint8_t)from[1], (uint8_t)from[2], (uint8_t)from[3]}; }
 
 INLINE vec load_int8(const char *from) { return (vec){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]}; }
 
@@ -36,8 +37,8 @@ INLINE uint16_t round_to_f16(float value) {
 INLINE void store_f16(uint16_t *to, vec value) { EACH(lane, LANES) to[lane] = round_to_f16(value[lane]); }
 
 INLINE vec maximum(vec a, vec b) {
-  lane_words greater = (lane_words)(a > b);
-  return (vec)(((lane_words)a & greater) | ((lane_words)b & ~greater));
+  uvec greater = (uvec)(a > b);
+  return (vec)(((uvec)a & greater) | ((uvec)b & ~greater));
 }
 
 INLINE vec minimum(vec a, vec b) { return -maximum(-a, -b); }

@@ -76,13 +76,15 @@ class Layer:
         self.page_tokens = spec.pool.page_tokens
         self.norm_weights = torch.rand(2, self.key_width) + 0.5
         self.slopes, self.sinks = torch.rand(len(head_map)) / 4, 2 * torch.randn(len(head_map))
-        widths = sum(
-            stored_width(each, dtype) for each in (self.key_width, self.value_width)[: 2 - self.latent]
+        columns = (
+            stored_width(self.key_width, dtype),
+            stored_width(self.value_width, dtype) * (not self.latent),
         )
+        self.constants |= zip(("key_columns", "value_columns"), columns, strict=True)
         stride = ceil_div(self.context, self.page_tokens)
         pages = pages or self.slot_count * stride
         self.garbage = -1 if dtype == "int8" else torch.nan
-        shape = (pages, self.kv_heads, self.page_rows, widths)
+        shape = (pages, self.kv_heads, self.page_rows, sum(columns))
         self.cache = fenced(torch.full(shape, self.garbage, dtype=self.dtype))
         self.pages = as_tensor(self.cache, pages, self.kv_heads, -1, dtype=self.dtype)
         self.header = [
@@ -112,15 +114,17 @@ class Layer:
         tokens = len(slots)
         self.take_pages(slots, indices)
         out, lse = unwritten(tokens, self.query_heads, self.value_width), unwritten(tokens, self.query_heads)
-        given = {"qkv": qkv, "norm_weights": self.norm_weights, "head_map": self.head_map}
+        given = {"qkv": qkv, "head_map": self.head_map}
+        given |= {"norm_weights": self.norm_weights} if self.has_norm else {}
         given |= {"slots": torch.tensor(slots), "indices": torch.tensor(indices)}
         given |= {"table": torch.cat([torch.tensor(self.header, dtype=torch.int32), self.tables.flatten()])}
-        given |= {"slopes": self.slopes, "sinks": self.sinks}
+        given |= {"slopes": self.slopes} if self.has_slopes else {}
+        given |= {"sinks": self.sinks} if self.has_sinks else {}
         given |= {"cos": cos, "sin": sin} if self.rotary_width else {}
         buffers = {name: fenced(each) for name, each in given.items()} | {
             "cache": self.cache,
             "out": out,
-            "lse": lse,
+            "lse": lse if self.has_lse else None,
             "partials": unwritten(self.query_heads, 1 + self.parts * (self.value_width + 2)),
         }
         for kernel in (WRITE_CACHE, ATTEND):

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from kvpass.targets.kernels.abi import EMBEDDING, LINEAR, Activation, NormKind
-from support.buffers import DTYPES, as_tensor, fenced, in_panels, plain_format, unwritten
+from kvpass.targets.kernels.abi import CHUNK_ROWS, DOTS, EMBEDDING, LINEAR, Activation, Dot, NormKind
+from support.buffers import LAYOUTS, as_tensor, fenced, in_panels, packed_floats, unwritten
 
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
@@ -17,23 +17,18 @@ ACTIVATIONS = {
 }
 
 
-def packed(parts, dtype):
-    return fenced(
-        in_panels(parts).permute((0, 3, 2, 1) if dtype == "bf16" else (0, 3, 1, 2)).to(DTYPES[dtype])
-    )
-
-
 def check_linear(
     run_kernel, dtype, tokens, depth, width, workgroups, norm, activation, gated, biased, residual, scale=1
 ):
     x = torch.randn(tokens, depth) * scale + 0.5
-    weights = [(torch.randn(width, depth) / depth**0.5).to(DTYPES[dtype]).float() for _ in range(1 + gated)]
+    weights = [(torch.randn(width, depth) / depth**0.5).to(LAYOUTS[dtype]).float() for _ in range(1 + gated)]
     biases = [torch.randn(width) * biased for _ in weights]
     norm_weights, added, out = torch.randn(2, depth), torch.randn(tokens, width), unwritten(tokens, width)
+    weight, described = packed_floats([weights], dtype)
     buffers = {
         "input": fenced(x),
         "norm_weights": fenced(norm_weights[: int(norm)]) if norm else None,
-        "weight": packed(weights, dtype),
+        "weight": weight,
         "bias": fenced(in_panels(biases)) if biased else None,
         "residual": fenced(added) if residual else None,
         "out": out,
@@ -41,11 +36,11 @@ def check_linear(
     constants = {
         "depth": depth,
         "width": width,
-        **plain_format(dtype, depth),
+        **described,
         "norm": norm,
         "epsilon": 1e-3,
     }
-    constants |= {"has_bias": biased, "activation": activation, "gated": gated, "has_residual": residual}
+    constants |= {"activation": activation, "gated": gated}
     run_kernel(LINEAR, buffers, constants, tokens, workgroups)
 
     x, norm_weights = x.double(), norm_weights.double()
@@ -58,33 +53,23 @@ def check_linear(
     torch.testing.assert_close(as_tensor(out, tokens, width).double(), expected, rtol=1e-5, atol=2e-5)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", LAYOUTS)
 def test_odd_shapes_and_every_fusion(run_kernel, dtype):
     torch.manual_seed(0)
     pick = random.Random(0).choice
-    for tokens in [*range(1, 15), 25, 49, 131] * 3:
+    for tokens in [*range(1, 15), 25, 49, 131] * 2 + [193, 400]:
         depth, width = pick([3, 7, 16, 33, 577, 1201]), pick([1, 15, 16, 17, 32, 63, 100, 811])
         flags = [pick([False, True]) for _ in range(3)]
         fusion = pick(list(NormKind)), pick(list(Activation)), *flags
         check_linear(run_kernel, dtype, tokens, depth, width, pick([1, 2, 7, 14, 23]), *fusion)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_panels_side_by_side_and_full_tiles(run_kernel, dtype):
-    """A few tokens read two panels at once, which may leave one over. Many take an unrolled loop."""
-    torch.manual_seed(0)
-    for tokens in [2, 3, 4, 5, 6, 60]:
-        for width in (128, 160):
-            check_linear(
-                run_kernel, dtype, tokens, 640, width, 1, NormKind.RMS, Activation.IDENTITY, False, True, True
-            )
-
-
+@pytest.mark.parametrize("dtype", ["bf16", "bf12"])
 @pytest.mark.parametrize("tokens", [1, 2])
-def test_rows_longer_than_the_staging_area(run_kernel, tokens):
+def test_rows_longer_than_the_staging_area(run_kernel, tokens, dtype):
     torch.manual_seed(0)
     check_linear(
-        run_kernel, "bf16", tokens, 14337, 40, 7, NormKind.RMS, Activation.IDENTITY, False, False, False
+        run_kernel, dtype, tokens, 14337, 40, 7, NormKind.RMS, Activation.IDENTITY, False, False, False
     )
 
 
@@ -95,16 +80,17 @@ def test_activations_far_from_zero(run_kernel, activation):
         check_linear(run_kernel, "f32", 30, 1, 64, 1, NormKind.NONE, activation, False, False, False, scale)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", LAYOUTS)
 def test_embedding_gives_its_rows_and_zeros_for_others(run_kernel, dtype):
     torch.manual_seed(0)
     for rows, first_id, workgroups in itertools.product([1, 32, 75], [0, 40], [1, 14]):
-        table, ids = torch.randn(rows, 19).to(DTYPES[dtype]).float(), torch.arange(-2, 120)
+        table, ids = torch.randn(rows, 19).to(LAYOUTS[dtype]).float(), torch.arange(-2, 120)
         out = unwritten(len(ids), 19)
-        constants = {"depth": 19, "first_id": first_id, "rows": rows, **plain_format(dtype, 19)}
+        weight, described = packed_floats([[table]], dtype)
+        constants = {"depth": 19, "first_id": first_id, "rows": rows, **described}
         run_kernel(
             EMBEDDING,
-            {"ids": fenced(ids), "weight": packed([table], dtype), "out": out},
+            {"ids": fenced(ids), "weight": weight, "out": out},
             constants,
             len(ids),
             workgroups,
@@ -114,16 +100,82 @@ def test_embedding_gives_its_rows_and_zeros_for_others(run_kernel, dtype):
         assert torch.equal(as_tensor(out, len(ids), 19), expected)
 
 
+def looked_up(run_kernel, table, layout):
+    (rows, depth), (weight, described) = table.shape, packed_floats([[table]], layout)
+    buffers = {"ids": fenced(torch.arange(rows)), "weight": weight, "out": unwritten(rows, depth)}
+    run_kernel(EMBEDDING, buffers, {"depth": depth, "first_id": 0, "rows": rows, **described}, rows, 1)
+    return as_tensor(buffers["out"], rows, depth)
+
+
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 def test_every_16_bit_weight_widens_exactly(run_kernel, dtype):
-    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(DTYPES[dtype]).reshape(32, 2048)
-    out = unwritten(32, 2048)
-    constants = {"depth": 2048, "first_id": 0, "rows": 32, **plain_format(dtype, 2048)}
-    run_kernel(
-        EMBEDDING,
-        {"ids": fenced(torch.arange(32)), "weight": packed([table], dtype), "out": out},
-        constants,
-        32,
-        1,
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(LAYOUTS[dtype]).reshape(32, 2048)
+    found = looked_up(run_kernel, table, dtype)
+    torch.testing.assert_close(found, table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_12_bits_keep_every_bit_of_every_finite_weight(run_kernel, shuffled):
+    """In order, neighbours are alike. Shuffled, nearly all are exceptions."""
+    torch.manual_seed(0)
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(torch.bfloat16)
+    table = table[table.isfinite()]
+    table = (table[torch.randperm(len(table))] if shuffled else table).reshape(60, -1)
+    assert torch.equal(
+        looked_up(run_kernel, table, "bf12").view(torch.int32), table.float().view(torch.int32)
     )
-    torch.testing.assert_close(as_tensor(out, 32, 2048), table.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def projected(run_kernel, x, weight, layout, dot):
+    (tokens, depth), (packed, described) = x.shape, packed_floats([[weight]], layout, dot)
+    buffers = {"input": fenced(x), "weight": packed, "out": unwritten(tokens, len(weight))}
+    constants = {"depth": depth, "width": len(weight), "norm": NormKind.NONE, "epsilon": 0.0, **described}
+    run_kernel(LINEAR, buffers, constants | {"activation": Activation.IDENTITY, "gated": False}, tokens, 7)
+    return as_tensor(buffers["out"], tokens, len(weight))
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_exceptions_count_in_f32(run_kernel, tokens):
+    """Each group's one large weight meets a zero, so the exceptions are all that is left."""
+    torch.manual_seed(0)
+    x, weight = torch.randn(tokens, 36 * CHUNK_ROWS), torch.randn(70, 36 * CHUNK_ROWS).bfloat16()
+    x[:, ::CHUNK_ROWS], weight[:, ::CHUNK_ROWS] = 0, 2.0**20
+    found = projected(run_kernel, x, weight, "bf12", Dot.F32)
+    torch.testing.assert_close(found.double(), x.double() @ weight.double().T, rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_fastest_product_errs_by_its_units_alone(run_kernel, layout):
+    """In int16, the error of a sum is random, and about 2^-14 of its terms' norm."""
+    torch.manual_seed(0)
+    pick, dot = random.Random(0).choice, DOTS[run_kernel.arithmetic.floats]
+    for tokens in [*range(1, 15), 49, 200]:
+        depth, width = pick([64, 255, 577, 1201]), pick([17, 64, 100])
+        x = torch.randn(tokens, depth) * 10 ** (8 * torch.rand(tokens, 1) - 4)
+        weight = (torch.randn(width, depth) * 10 ** (3 * torch.rand(width, 1) - 2)).to(LAYOUTS[layout])
+        errors = projected(run_kernel, x, weight, layout, dot) - x.double() @ weight.double().T
+        errors /= x.norm(dim=1)[:, None] * weight.float().norm(dim=1) / depth**0.5
+        assert errors.square().mean().sqrt() < (3e-4 if dot == Dot.I16 and tokens > 1 else 1e-6)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])
+def test_inputs_that_are_parallel_to_the_weights_do_not_overflow(run_kernel, layout, value):
+    """Those give the largest sums that two norms allow, however few elements make up the norms."""
+    weight = torch.linspace(1, 2, 64)[:, None].to(LAYOUTS[layout]).repeat(1, 512)
+    for kept in (1, 2, 5, 512):
+        own = weight * (torch.arange(512) < kept)
+        x = torch.full((2, 512), value).where(torch.arange(512) < kept, 0)
+        found = projected(run_kernel, x, own, layout, DOTS[run_kernel.arithmetic.floats])
+        if x.isfinite().all():
+            torch.testing.assert_close(found, x @ own.float().T, rtol=5e-4, atol=0)
+        else:
+            assert not found.isfinite().any()
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_weight_that_is_not_finite_spoils_its_own_column(run_kernel, value):
+    weight = torch.ones(32, 300)
+    weight[5, 7] = value
+    found = projected(run_kernel, torch.ones(2, 300), weight, "f16", DOTS[run_kernel.arithmetic.floats])
+    assert torch.equal(found.isfinite(), (torch.arange(32) != 5).expand(2, -1))

@@ -1,27 +1,40 @@
+import itertools
 import random
 
 import pytest
 import torch
 
-from kvpass.artifact.host import host_cpu_features
 from kvpass.ir.packing import arrange, pack
 from kvpass.ir.quantised import Scheme, plain, quantised_matrix
-from kvpass.targets.kernels.abi import EMBEDDING, EXPERT_LINEAR, LINEAR, Activation, NormKind, Products
+from kvpass.targets.arithmetic import Arithmetic
+from kvpass.targets.kernels.abi import (
+    DOTS,
+    EMBEDDING,
+    EXPERT_LINEAR,
+    INT8_GROUP,
+    LINEAR,
+    Activation,
+    Dot,
+    NormKind,
+)
 from kvpass.targets.kernels.packing import format_of
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
 FP8_NUMBERS = torch.tensor([code for code in range(-128, 128) if code & 0x7F != 0x7F], dtype=torch.int8)
-UNFUSED = {"norm": NormKind.NONE, "epsilon": 0.0, "has_bias": False, "has_residual": False}
+UNFUSED = {"norm": NormKind.NONE, "epsilon": 0.0}
 UNFUSED |= {"activation": Activation.IDENTITY, "gated": False}
 
 
-def random_matrices(codes, count, width, depth):
+def random_matrices(codes, count, width, depth, dot=Dot.F32):
     """With groups of any size that start anywhere, as sharding leaves them, and perhaps in any order."""
-    size, is_shuffled, has_zeros = random.choice([8, 20, 32, 128, 700]), *random.choices([False, True], k=2)
+    size, is_shuffled, has_zeros = (
+        random.choice([32, 64, 96, 256] if dot == Dot.I8 else [8, 20, 32, 128, 700]),
+        *random.choices([False, True], k=2),
+    )
     scheme = Scheme(codes, random.choice(list(DTYPES.values())), has_zeros and codes != "fp8")
     rows, limit, made = width + -width % 32, 8 if codes == "int4" else 128, []
     for number in range(count):
-        groups = (torch.arange(depth) + random.choice([0, 0, size // 2])) // size
+        groups = (torch.arange(depth) + random.choice([0, 0, size // 2]) * (dot != Dot.I8)) // size
         shape = (rows, int(groups.max()) + 1)
         parts = {
             "codes": FP8_NUMBERS[torch.randint(len(FP8_NUMBERS), (rows, depth))]
@@ -35,15 +48,30 @@ def random_matrices(codes, count, width, depth):
     return torch.stack(made)
 
 
-def packed(matrices, products=Products.FLOATS):
+def packed(matrices, dot=Dot.F32):
     arrangement = arrange(matrices)
-    return fenced(pack(matrices, arrangement)), format_of(arrangement.layout, products)
+    assert dot != Dot.I8 or arrangement.layout.group % INT8_GROUP == 0
+    return fenced(pack(matrices, arrangement)), format_of(arrangement.layout, dot)
 
 
-def assert_product(out, x, weight, products):
+def dots_of(run_kernel, codes):
+    """All that this instruction set has for them, the fastest last."""
+    choices = Arithmetic(), run_kernel.arithmetic.without_int8(), run_kernel.arithmetic
+    return sorted({DOTS[getattr(each, codes, "f32")] for each in choices})
+
+
+def random_inputs(tokens, depth, dot):
+    """For int8, they are whole units, and the largest of any group is 127: rounding changes nothing."""
+    if dot != Dot.I8:
+        return torch.randn(tokens, depth) + 0.5
+    whole = torch.randint(-127, 128, (tokens, depth))
+    return whole.where(torch.rand(tokens, depth) < 0.4, 127 * whole.sign()) * torch.rand(tokens, 1) / 64
+
+
+def assert_product(out, x, weight, dot):
     """Rounding to 16 bits moves an input by at most 2^-16 of its row's largest."""
     x, weight = x.double(), weight.double()
-    allowed = (x.abs().amax(-1, keepdim=True) * 2**-16 * bool(products) + 1e-6 * x.abs()) @ weight.abs().T
+    allowed = (x.abs().amax(-1, keepdim=True) * 2**-16 * (dot == Dot.I16) + 1e-6 * x.abs()) @ weight.abs().T
     assert ((out - x @ weight.T).abs() <= allowed + 1e-5).all()
 
 
@@ -53,54 +81,85 @@ def seeded():
     random.seed(0)
 
 
-@pytest.mark.parametrize("products", Products)
+def projected(run_kernel, x, matrices, width, dot):
+    (weight, described), out = packed(matrices, dot), unwritten(len(x), width)
+    constants = UNFUSED | described | {"depth": x.shape[1], "width": width}
+    run_kernel(
+        LINEAR,
+        {"input": fenced(x), "weight": weight, "out": out},
+        constants,
+        len(x),
+        random.choice([1, 7, 14]),
+    )
+    return as_tensor(out, len(x), width)
+
+
+def uniform_matrix(codes, code, zero=None):
+    parts = {"codes": torch.full((32, 512), code, dtype=torch.int8), "scales": torch.ones(32, 1)}
+    parts["zeros"] = torch.full((32, 1), zero or 0, dtype=torch.int8)
+    scheme, groups = Scheme(codes, torch.float32, zero is not None), torch.zeros(512, dtype=torch.int64)
+    return quantised_matrix("", (32, 512), scheme, parts.__getitem__, groups)[None]
+
+
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
-def test_odd_shapes_groups_and_orders(run_kernel, codes, products):
-    needs_vnni = products == Products.FUSED_PAIRS and run_kernel.name == "avx512"
-    if needs_vnni and "avx512_vnni" not in host_cpu_features():
-        pytest.skip("this CPU lacks VNNI")
-    for tokens in [1] * 8 + [*range(2, 15), 25, 49, 131]:
-        depth, width = random.choice([17, 96, 577, 1201]), random.choice([1, 32, 63, 260])
-        matrices, x = random_matrices(codes, 1, width, depth), torch.randn(tokens, depth) + 0.5
-        (weight, described), out = packed(matrices, products), unwritten(tokens, width)
-        buffers = {"input": fenced(x), "weight": weight, "out": out}
-        constants = UNFUSED | described | {"depth": depth, "width": width}
-        run_kernel(LINEAR, buffers, constants, tokens, random.choice([1, 7, 14]))
-        assert_product(as_tensor(out, tokens, width), x, plain(matrices)[0, :width], products)
+def test_odd_shapes_groups_and_orders(run_kernel, codes):
+    for dot, tokens in itertools.product(dots_of(run_kernel, codes), [1] * 8 + [*range(2, 15), 25, 49, 131]):
+        depth = random.choice([768, 1536 - 3] if dot == Dot.I8 else [17, 96, 577, 1201])
+        width = random.choice([1, 32, 63, 260])
+        matrices, x = random_matrices(codes, 1, width, depth, dot), random_inputs(tokens, depth, dot)
+        assert_product(projected(run_kernel, x, matrices, width, dot), x, plain(matrices)[0, :width], dot)
+
+
+@pytest.mark.parametrize("tokens", [1, 7])
+@pytest.mark.parametrize("codes", ["int4", "int8"])
+def test_each_group_of_inputs_has_its_own_unit(run_kernel, codes, tokens):
+    dot = dots_of(run_kernel, codes)[-1]
+    parts = {"codes": torch.randint(-8, 8, (32, 8448), dtype=torch.int8), "scales": torch.rand(32, 132)}
+    scheme, groups = Scheme(codes, torch.float32, False), torch.arange(8448) // 64
+    matrices = quantised_matrix("", (32, 8448), scheme, parts.__getitem__, groups)[None]
+    x = torch.randn(tokens, 264, INT8_GROUP) * 10 ** torch.randn(tokens, 264, 1)
+    units = x.abs().amax(-1, keepdim=True) / 127
+    whole = (x / units).round()
+    # Well away from ties, and the largest as it was.
+    x = (whole + (torch.rand(x.shape) - 0.5) * 0.9 * (whole.abs() < 127)) * units
+    rounded = whole * units if dot == Dot.I8 else x
+    assert_product(
+        projected(run_kernel, x.flatten(1), matrices, 32, dot), rounded.flatten(1), plain(matrices)[0], dot
+    )
 
 
 @pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])
-@pytest.mark.parametrize(("codes", "code"), [("int8", -128), ("int4", 7)])
-def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, codes, code, value):
-    parts = {"codes": torch.full((32, 512), code, dtype=torch.int8), "scales": torch.ones(32, 1)}
-    scheme, groups = Scheme(codes, torch.float32, False), torch.zeros(512, dtype=torch.int64)
-    weight, described = packed(
-        quantised_matrix("", (32, 512), scheme, parts.__getitem__, groups)[None], Products.PAIRS
-    )
-    buffers = {"input": fenced(torch.full((1, 512), value)), "weight": weight, "out": unwritten(32)}
-    run_kernel(LINEAR, buffers, UNFUSED | described | {"depth": 512, "width": 32}, 1, 1)
-    out, expected = as_tensor(buffers["out"], 32), torch.full((32,), code * 512 * value)
-    if expected.isfinite().all():
-        torch.testing.assert_close(out, expected, rtol=1e-4, atol=0)
-    else:
-        assert not out.isfinite().any()
+@pytest.mark.parametrize(
+    "extreme", [("int8", -128), ("int8", 127), ("int4", 7), ("int8", -128, 127), ("int4", -8, 127)], ids=str
+)
+def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, extreme, value):
+    matrices = uniform_matrix(*extreme)
+    for dot, tokens in itertools.product(dots_of(run_kernel, extreme[0]), [1, 2]):
+        x = torch.full((tokens, 512), value)
+        out = projected(run_kernel, x, matrices, 32, dot)
+        if x.isfinite().all():
+            torch.testing.assert_close(out, x @ plain(matrices)[0].T, rtol=1e-4, atol=0)
+        else:
+            assert not out.isfinite().any()
 
 
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
 def test_each_expert_has_groups_of_its_own(run_kernel, codes):
-    for tokens in (1, 5, 40):
-        matrices, experts = random_matrices(codes, 3, 40, 100), torch.randint(3, (tokens, 2))
-        (weight, described), x, out = (
-            packed(matrices, Products.PAIRS),
-            torch.randn(tokens, 100),
-            unwritten(tokens, 2, 40),
-        )
-        buffers = {"input": fenced(x), "experts": fenced(experts), "weight": weight, "out": out}
-        constants = {"depth": 100, "width": 40, "matrices": 3, "choices": 2, "input_rows": 1}
-        run_kernel(EXPERT_LINEAR, buffers, UNFUSED | described | constants | {"has_experts": True}, tokens, 7)
+    for dot, tokens in itertools.product(dots_of(run_kernel, codes), (1, 5, 40)):
+        depth = 768 if dot == Dot.I8 else 100
+        matrices, experts = random_matrices(codes, 3, 40, depth, dot), torch.randint(3, (tokens, 2))
+        (weight, described), x = packed(matrices, dot), random_inputs(tokens, depth, dot)
+        buffers = {
+            "input": fenced(x),
+            "experts": fenced(experts),
+            "weight": weight,
+            "out": unwritten(tokens, 2, 40),
+        }
+        constants = {"depth": depth, "width": 40, "matrices": 3, "choices": 2, "input_rows": 1}
+        run_kernel(EXPERT_LINEAR, buffers, UNFUSED | described | constants, tokens, 7)
         for expert, matrix in enumerate(plain(matrices)):
             chosen = (experts == expert).nonzero(as_tuple=True)
-            assert_product(as_tensor(out, tokens, 2, 40)[chosen], x[chosen[0]], matrix[:40], True)
+            assert_product(as_tensor(buffers["out"], tokens, 2, 40)[chosen], x[chosen[0]], matrix[:40], dot)
 
 
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"] * 2)

@@ -7,10 +7,13 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from kvpass.targets.kernels.abi import WEIGHT_ELEMENTS, WeightFormat
+from kvpass.ir.bf12 import count_exceptions, pack_bf12, packed_words
+from kvpass.targets.kernels.abi import WEIGHT_ELEMENTS, Dot, WeightFormat
+from kvpass.targets.kernels.packing import bf12_format
 from support.sanitizers import IS_SANITIZED
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+LAYOUTS = DTYPES | {"bf12": torch.bfloat16}
 
 
 def fenced(tensor):
@@ -33,8 +36,16 @@ def unwritten(*shape, dtype=torch.float32):
     return fenced(torch.full(shape, torch.nan, dtype=dtype))
 
 
-def plain_format(dtype, depth):
-    return asdict(WeightFormat(WEIGHT_ELEMENTS[dtype], 1, depth))
+def packed_floats(matrices, layout, dot=Dot.F32):
+    """The weight and its constants. Each matrix is one part, or a gate and an up projection."""
+    panels = torch.cat([in_panels(list(parts)) for parts in matrices]).to(LAYOUTS[layout])
+    depth = panels.shape[-1]
+    if layout != "bf12":
+        weight = panels.permute((0, 3, 2, 1) if layout == "bf16" else (0, 3, 1, 2))
+        return fenced(weight), asdict(WeightFormat(WEIGHT_ELEMENTS[layout], 1, depth, dot=dot))
+    rows, described = panels.reshape(-1, depth), bf12_format(depth, dot)
+    words = packed_words(rows, described.group, count_exceptions(rows, described.group))
+    return fenced(pack_bf12(rows, described.group, words)), asdict(described)
 
 
 def in_panels(parts):

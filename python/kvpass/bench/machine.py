@@ -14,6 +14,7 @@ from threading import Barrier
 import numpy as np
 
 from kvpass.artifact.host import default_threads, host_cores
+from kvpass.targets.kernels.abi import DOTS
 
 _BYTES = 2**30  # beyond any cache
 _OPERATIONS = 2**33
@@ -21,7 +22,7 @@ _WAYS_TO_READ = [(streams, ahead) for streams in (1, 2, 3, 4) for ahead in (0, 2
 
 
 def _library(arch: str) -> Traversable:
-    return files("kvpass").joinpath("runtime", "probes", f"{arch.removesuffix('vnni')}.so")
+    return files("kvpass").joinpath("runtime", "probes", f"{arch}.so")
 
 
 def has_probes(arch: str) -> bool:
@@ -38,9 +39,10 @@ class Machine:
         """Bytes a second, read in the way that suits this CPU best."""
         return self._read(*self._best_way)
 
-    def peak_arithmetic(self) -> float:
-        """Operations a second, in f32. A multiply-add is two."""
-        work = partial(self._probes.kvpass_probe_multiply, ctypes.c_int64(_OPERATIONS), ctypes.c_float(0.5))
+    def peak_arithmetic(self, product: str = "f32") -> float:
+        """Operations a second, in a type that this instruction set multiplies. A multiply-add is two."""
+        words = map(ctypes.c_int64, (DOTS[product], _OPERATIONS))
+        work = partial(self._probes.kvpass_probe_multiply, *words, ctypes.c_float(0.5))
         return _OPERATIONS * self._calls_a_second([work] * self._threads)
 
     @cached_property

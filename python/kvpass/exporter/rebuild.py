@@ -24,7 +24,7 @@ def rebuild(folder: Path) -> None:
         way_out = f"export the model again: {export_command(folder, manifest)}"
         modules = [name for name in manifest.files if name.endswith(".vmfb")]
         sources = [source_of(Path(name)).name for name in modules]
-        if described.machine not in ("", host_machine()) and described.arch != "neon":
+        if described.machine not in ("", host_machine()) and not described.arch.startswith("neon"):
             raise KVPassError(f"the artifact is for {described.machine}; rebuild it on such a host")
         kernels = [name for name in manifest.files if name.endswith(".o")]
         check_files(folder, manifest, [*sources, *kernels])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from iree.compiler import ir
 
+from kvpass.ir.bf12 import PACK_BF12, run_pack_bf12
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import LIST, UNKNOWN, ancestors, literal, name_of
 from kvpass.ir.layout import dense_array
@@ -73,6 +74,8 @@ def _run(op: ir.Operation, arguments: list[Any]) -> Any:
         return torch.from_numpy(array)
     if name == PACK:
         return run_pack(op, *arguments)
+    if name == PACK_BF12:
+        return run_pack_bf12(op, *arguments)
     if name == "aten.view":
         return arguments[0].reshape(arguments[1])  # the dialect's view does not care for strides
     namespace, _, rest = name.partition(".")

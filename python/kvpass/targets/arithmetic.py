@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-INT8_GROUP = 32  # the inputs that share a unit in int8; a weight's groups must be multiples of it
+from kvpass.targets.kernels.abi import INT8_GROUP as INT8_GROUP
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ class Target(ABC):
     step_function: ClassVar[str]  # the entry point whose commands are replayed
     key_parts: ClassVar[int]  # into how many runs attention may divide one token's keys
     counts_workers: ClassVar[bool]  # a kernel's workgroups depend on the device's workers
+    stages_rows: ClassVar[bool]  # a kernel of its own prepares a projection's input
+    reads_bf12: ClassVar[bool]  # the kernels take bf16 weights in 12 bits
     widens_weights: ClassVar[bool]  # generated code may be given 16-bit weights
 
     @property

@@ -5,17 +5,20 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from kvpass.ir.symbols import append_symbols, render
-from kvpass.targets.kernels.abi import KERNELS, ROUNDS, ROUNDS_FOR_ONE_TOKEN
+from kvpass.targets.kernels.abi import KERNELS, ROUNDS, ROUNDS_FOR_ONE_TOKEN, WORK
 from kvpass.targets.kernels.dispatch import Entry
 
 
 def define_kernels(
     module: ir.Operation, name: str, entries: Sequence[Entry], executable_format: str, object_name: str
 ) -> None:
+    used = [KERNELS[entry.kernel] for entry in entries]
     values = {
         "name": name,
         "entries": entries,
         "kernels": KERNELS,
+        "functions": {each.function: len(list(each.parameters.words())) for each in used},
+        "work": WORK.members,
         "executable_format": executable_format,
         "rounds": ROUNDS,
         "rounds_for_one_token": ROUNDS_FOR_ONE_TOKEN,

@@ -36,6 +36,7 @@ class CpuTarget(Target):
     name: str = "cpu"
 
     step_function, key_parts, counts_workers, widens_weights = "forward_one", KEY_PARTS, True, True
+    stages_rows = reads_bf12 = True
 
     @property
     def description(self) -> TargetDescription:
@@ -67,13 +68,16 @@ class CpuTarget(Target):
 
     @property
     def fastest_arithmetic(self) -> Arithmetic:
-        if "avx512_vnni" in self.features:
-            return Arithmetic("int16", "int16", "int8", "int8")
-        return Arithmetic("int16", "int16", "int16", "int8") if "avx2" in self.features else Arithmetic()
+        if "asimddp" in self.features:
+            return Arithmetic(int8="int8", int4="int8")
+        if "avx2" not in self.features:
+            return Arithmetic()
+        # Without VNNI, the products of int8 weights and inputs would saturate.
+        return Arithmetic("int16", "f32", "int8" if "avx512_vnni" in self.features else "int16", "int8")
 
     @property
     def object_name(self) -> str:
-        return f"{self.arch.removesuffix('vnni')}.o"  # a constant has the kernels use VNNI
+        return f"{self.arch}.o"
 
     @property
     def kernel_object(self) -> Path | None:
@@ -100,16 +104,20 @@ class CpuTarget(Target):
         return render(__package__, "forward.mlir.j2", **values)
 
 
+_BEST_FIRST = [
+    CpuTarget("avx512vnni", "x86_64", "x86-64-v4", (*_X86_64_V4, "avx512_vnni")),
+    CpuTarget("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
+    CpuTarget("avx2", "x86_64", "x86-64-v3", _X86_64_V3),
+    CpuTarget("neondot", "aarch64", "generic", ("fp", "asimd", "asimddp")),
+    CpuTarget("neon", "aarch64", "generic", ("fp", "asimd")),
+    CpuTarget("portable", host_machine(), "generic", ()),
+]
+ARCHITECTURES = {each.arch: each for each in _BEST_FIRST}
+
+
 def find_architecture(name: str | None) -> CpuTarget:
     """The named instruction set, or the best that this host runs."""
-    best_first = [
-        CpuTarget("avx512vnni", "x86_64", "x86-64-v4", (*_X86_64_V4, "avx512_vnni")),
-        CpuTarget("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
-        CpuTarget("avx2", "x86_64", "x86-64-v3", _X86_64_V3),
-        CpuTarget("neon", "aarch64", "generic", ("fp", "asimd")),
-        CpuTarget("portable", host_machine(), "generic", ()),
-    ]
-    choices = {each.arch: each for each in best_first if each.machine in (host_machine(), "aarch64")}
+    choices = {each.arch: each for each in _BEST_FIRST if each.machine in (host_machine(), "aarch64")}
     if name is None:
         features = host_cpu_features()
         return next(each for each in choices.values() if features.issuperset(each.features))

@@ -122,7 +122,7 @@ class _Token:
         """Gives a head's elements, normalised and rotated. The key heads follow the query heads."""
         group, given, qkv = self.group, self.given, self.group.buffer("qkv")
         width, half, start = given.key_width, given.rotary_width // 2, self.row + head * given.key_width
-        if given.has_norm:
+        if group.has("norm_weights"):
             squares = group.reduce(
                 total(group.thread, width, THREADS, lambda at: qkv[start + at] * qkv[start + at])
             )
@@ -132,7 +132,7 @@ class _Token:
             element = qkv[start + at]
             return (
                 element * factor * group.buffer("norm_weights")[at + is_key * width]
-                if given.has_norm
+                if group.has("norm_weights")
                 else element
             )
 
@@ -177,7 +177,7 @@ def _score(token: _Token, row: Scalar) -> Scalar:
     score = total(0, given.key_width, 1, lambda at: query[at] * token.load(stored, at, is_key=True))
     if given.soft_cap:
         score = tanh(score / float(given.soft_cap)) * float(given.soft_cap)
-    if given.has_slopes:
+    if group.has("slopes"):
         distance = token.index - (row * given.token_parts + given.token_part)
         score = score - group.buffer("slopes")[group.x] * distance.to_float()
     return score
@@ -219,7 +219,7 @@ def attend(group: Workgroup) -> None:
         group.barrier()
         return [new_peak, new_mass, *new_sums]
 
-    before = (group.buffer("sinks")[head], 1.0) if given.has_sinks else (LOWEST, 0.0)
+    before = (group.buffer("sinks")[head], 1.0) if group.has("sinks") else (LOWEST, 0.0)
     peak, mass, *sums = fold(first.at_most(end), end, THREADS, [*before, *[0.0] * len(columns)], take_span)
     # The mass is at least 1, unless the token sees nothing.
     number, mass = group.y * given.query_heads + head, (mass < 1.0).select(1.0, mass)
@@ -231,6 +231,6 @@ def attend(group: Workgroup) -> None:
                 total(thread, THREADS, PANEL, weights.__getitem__) / mass
             )
         group.barrier()
-    if given.has_lse:
+    if group.has("lse"):
         with only_if(thread.equals(0)):
             group.buffer("lse")[number] = peak + mass.apply("log")

@@ -134,7 +134,7 @@ class _Tile:
         def product(row: Scalar, column: Scalar) -> Scalar:
             start = row * (self.slices * _STRIDE) + _place_of(column, given.weight_type)
             summed = total(start, start + self.slices * _STRIDE, _STRIDE, self.sums.__getitem__)
-            return summed + group.buffer("bias")[panel * PANEL + column] if given.has_bias else summed
+            return summed + group.buffer("bias")[panel * PANEL + column] if group.has("bias") else summed
 
         with each_of(group.thread, self.count * columns, THREADS) as item:
             row, column = item // columns, item % columns
@@ -157,7 +157,7 @@ def linear(group: Workgroup) -> None:
 
 def expert_linear(group: Workgroup) -> None:
     given, row = group.constants, group.y
-    expert = group.listed("experts", row) if given.has_experts else row % given.choices
+    expert = group.listed("experts", row) if group.has("experts") else row % given.choices
     with only_if(expert < given.matrices):
         _Tile(group, row, row + 1, 1, 1).project(expert, given.choices // given.input_rows)
 

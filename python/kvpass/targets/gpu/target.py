@@ -54,6 +54,7 @@ class GpuTarget(Target):
     arch: str
 
     step_function, key_parts, counts_workers, widens_weights = "step", 1, False, False
+    stages_rows = reads_bf12 = False
 
     @property
     def description(self) -> TargetDescription:

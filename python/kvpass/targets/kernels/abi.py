@@ -1,14 +1,27 @@
-"""The kernels' arguments and data layouts, as lib/kernels.h declares them."""
+"""The kernels' parameters and constants. lib/abi_header.py makes the C declarations from this file alone.
 
-from dataclasses import dataclass, fields
+lib/kernels.h says what each kernel does with them.
+"""
+
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, fields
 from enum import IntEnum
 
+# Work is divided best with this many workgroups for each worker. From 8, IREE hands them out in batches.
 ROUNDS = 7
 ROUNDS_FOR_ONE_TOKEN = 4
-PANEL = 32
+PANEL = 32  # the output columns of a weight's panel, and the tokens of a block of keys
 MAX_HEAD_WIDTH = 576
 KEY_PARTS = 8
 LARGEST_BUFFER = 2**31  # on a GPU, whose kernels count in 32 bits
+
+# A projection takes its depth a chunk at a time: at most so many rows of a panel, in so many groups.
+CHUNK_ROWS = 256
+CHUNK_GROUPS = 16
+LINE_ROWS = 8  # a group or a chunk has a multiple of them
+INT8_GROUP = 32  # the inputs that share a unit in int8; a weight's groups must be multiples of it
+PLACE_BYTES = 8  # of a staged row's number and expert
 
 
 class Element(IntEnum):
@@ -19,12 +32,15 @@ class Element(IntEnum):
     INT8 = 4
     INT4 = 5
     FP8 = 6
+    BF12 = 7
 
 
-class Products(IntEnum):
-    FLOATS = 0
-    PAIRS = 1
-    FUSED_PAIRS = 2
+class Dot(IntEnum):
+    """The type in which inputs and weights are multiplied."""
+
+    F32 = 0
+    I16 = 1
+    I8 = 2
 
 
 class NormKind(IntEnum):
@@ -44,6 +60,17 @@ class Activation(IntEnum):
 CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16, "int8": Element.INT8}
 WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_PAIRS}
 QUANTISED = (Element.INT8, Element.INT4, Element.FP8)
+DOTS = {"f32": Dot.F32, "int16": Dot.I16, "int8": Dot.I8}
+# A chunk of a staged row: its values, then a float for each group.
+STAGED_BYTES = {dot: size * CHUNK_ROWS + 4 * CHUNK_GROUPS for dot, size in zip(Dot, (4, 2, 1), strict=True)}
+
+
+def chunk_rows(depth: int, group: int = 1) -> int:
+    """Chunks are as long as they can be, and about equal."""
+    step = max(group, LINE_ROWS)
+    steps, most = -(-depth // step), CHUNK_ROWS // step
+    chunks = -(-steps // (most if group == 1 else min(most, CHUNK_GROUPS)))
+    return -(-steps // chunks) * step
 
 
 @dataclass(frozen=True)
@@ -54,52 +81,117 @@ class WeightFormat:
     scale_type: Element = Element.F32
     has_zeros: bool = False
     has_order: bool = False
-    products: Products = Products.FLOATS
+    dot: Dot = Dot.F32
+    chunk_rows: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "chunk_rows", chunk_rows(self.group * self.groups, self.group))
+
+
+def staged_row_bytes(constants: Mapping[str, float]) -> int:
+    chunks = -(-constants["group"] * constants["groups"] // constants["chunk_rows"])
+    return int(chunks) * STAGED_BYTES[Dot(int(constants["dot"]))] + PLACE_BYTES
+
+
+INTEGER, FLOAT = "int64_t", "float"
+
+
+@dataclass(frozen=True)
+class Struct:
+    """Every field takes 8 bytes. A pointer to a buffer that a call lacks is null."""
+
+    name: str
+    members: Mapping[str, "str | Struct"]  # with their C types
+
+    def words(self) -> Iterator[tuple[str, str]]:
+        for name, kind in self.members.items():
+            yield from kind.words() if isinstance(kind, Struct) else [(name, kind)]
 
 
 @dataclass(frozen=True)
 class Kernel:
-    """Called with its buffers, then tokens, workgroup and workgroups, then its integers and floats."""
-
     name: str
-    buffers: list[str]
-    integers: list[str]
-    floats: list[str]
+    function: str  # which takes a pointer to the parameters
+    parameters: Struct
+    defaults: Mapping[str, float] = field(default_factory=dict)
 
-    @property
-    def short_name(self) -> str:
-        return self.name.removeprefix("kvpass_")
+    def constant_words(self, constants: Mapping[str, float]) -> dict[str, int]:
+        """Every field as an int64, in order. The buffers and the work are 0, for the caller to fill."""
+        given, words = {**self.defaults, **constants, **dict.fromkeys(WORK.members, 0)}, {}
+        for name, kind in self.parameters.words():
+            if kind == FLOAT:
+                words[name] = int.from_bytes(struct.pack("<f", given[name]), "little")
+            else:
+                words[name] = int(given[name]) if kind == INTEGER else 0
+        return words
 
 
-_WEIGHT = [field.name for field in fields(WeightFormat)]
-_HEAD_BUFFERS = ["qkv", "norm_weights", "cos", "sin", "slots", "indices", "table", "cache", "partials"]
-_HEAD_INTEGERS = [
-    *("query_heads", "kv_heads", "key_width", "value_width", "has_norm", "rotary_width"),
-    *("cache_type", "pool", "pools", "page_rows", "token_part", "token_parts", "latent", "parts"),
-]
+def _all(kind: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), kind)
 
-LINEAR = Kernel(
-    "kvpass_linear",
-    ["input", "norm_weights", "weight", "bias", "residual", "out"],
-    ["depth", "width", *_WEIGHT, "norm", "has_bias", "activation", "gated", "has_residual"],
-    ["epsilon"],
+
+WORK = Struct("work", _all(INTEGER, "tokens workgroup workgroups"))
+FORMAT = Struct("format", {each.name: INTEGER for each in fields(WeightFormat)})
+
+_LINEAR = Struct(
+    "linear",
+    {
+        "work": WORK,
+        **_all("const float *", "input norm_weights bias residual"),
+        "experts": "const int64_t *",
+        "weight": "const char *",
+        "staged": "char *",
+        "out": "float *",
+        "format": FORMAT,
+        **_all(INTEGER, "depth width norm activation gated matrices choices input_rows"),
+        "epsilon": FLOAT,
+    },
 )
-EXPERT_LINEAR = Kernel(
-    "kvpass_expert_linear",
-    ["input", "experts", "weight", "bias", "out"],
-    [
-        *("depth", "width", *_WEIGHT, "has_bias", "activation", "gated"),
-        *("matrices", "choices", "input_rows", "has_experts"),
-    ],
-    [],
+_EMBEDDING = Struct(
+    "embedding",
+    {
+        "work": WORK,
+        "ids": "const int64_t *",
+        "weight": "const char *",
+        "out": "float *",
+        "format": FORMAT,
+        **_all(INTEGER, "depth first_id rows"),
+    },
 )
-EMBEDDING = Kernel("kvpass_embedding", ["ids", "weight", "out"], ["depth", "first_id", "rows", *_WEIGHT], [])
-WRITE_CACHE = Kernel("kvpass_write_cache", _HEAD_BUFFERS, _HEAD_INTEGERS, ["epsilon"])
-ATTEND = Kernel(
-    "kvpass_attend",
-    [*_HEAD_BUFFERS, "head_map", "slopes", "sinks", "out", "lse"],
-    [*_HEAD_INTEGERS, "window", "has_slopes", "has_sinks", "has_lse"],
-    ["epsilon", "scale", "soft_cap"],
+_HEADS = Struct(
+    "heads",
+    {
+        "work": WORK,
+        **_all("const float *", "qkv norm_weights cos sin"),
+        **_all("const int64_t *", "slots indices"),
+        "table": "const int32_t *",
+        "cache": "char *",
+        "partials": "float *",
+        **_all(INTEGER, "query_heads kv_heads key_width value_width rotary_width key_columns value_columns"),
+        **_all(INTEGER, "cache_type pool pools page_rows token_part token_parts latent parts"),
+        "epsilon": FLOAT,
+    },
+)
+_ATTENTION = Struct(
+    "attention",
+    {
+        "heads": _HEADS,
+        "head_map": "const int64_t *",
+        **_all("const float *", "slopes sinks"),
+        **_all("float *", "out lse"),
+        "window": INTEGER,
+        **_all(FLOAT, "scale soft_cap"),
+    },
 )
 
-KERNELS = {each.short_name: each for each in (LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND)}
+_ONE_MATRIX = {"matrices": 1, "choices": 1, "input_rows": 1}
+_NO_NORM = {"norm": NormKind.NONE, "epsilon": 0.0}
+
+STAGE = Kernel("stage", "kvpass_stage", _LINEAR, _ONE_MATRIX | _NO_NORM)
+LINEAR = Kernel("linear", "kvpass_linear", _LINEAR, _ONE_MATRIX)
+EXPERT_LINEAR = Kernel("expert_linear", "kvpass_linear", _LINEAR, _NO_NORM)
+EMBEDDING = Kernel("embedding", "kvpass_embedding", _EMBEDDING)
+WRITE_CACHE = Kernel("write_cache", "kvpass_write_cache", _HEADS)
+ATTEND = Kernel("attend", "kvpass_attend", _ATTENTION)
+
+KERNELS = {each.name: each for each in (STAGE, LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND)}

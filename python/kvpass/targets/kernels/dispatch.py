@@ -9,7 +9,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.devices import affinity
 from kvpass.ir.tensors import TensorType, is_tensor
-from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, Kernel
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, STAGE, Kernel, staged_row_bytes
 from kvpass.targets.kernels.packing import WeightPacker
 from kvpass.targets.target import Target
 
@@ -68,6 +68,27 @@ class KernelCalls:
         results = list(self._dispatch(builder, kernel, bound, constants, made, changed, sizes or {}).results)
         return [*map(builder.from_builtin, results, outputs.values()), *results[len(outputs) :]]
 
+    def project(
+        self,
+        builder: Builder,
+        kernel: Kernel,
+        inputs: Mapping[str, ir.Value | None],
+        constants: Mapping[str, float],
+        out: TensorType,
+    ) -> ir.Value:
+        """A projection, after any kernel that stages its rows."""
+        if self.target.stages_rows:
+            read = ["input", "norm_weights", "experts", *["weight"] * bool(constants["has_order"])]
+            tokens = out.shape[: -2 if kernel == EXPERT_LINEAR else -1]
+            staged = TensorType(
+                (*tokens, int(constants.get("choices", 1)) * staged_row_bytes(constants)), "si8"
+            )
+            (rows,) = self.call(
+                builder, STAGE, {name: inputs.get(name) for name in read}, constants, {"staged": staged}
+            )
+            inputs = {**inputs, "staged": rows}
+        return self.call(builder, kernel, inputs, constants, {"out": out})[0]
+
     def _dispatch(
         self,
         builder: Builder,
@@ -111,7 +132,5 @@ class KernelCalls:
         self, kernel: Kernel, bindings: Mapping[str, Binding], constants: Mapping[str, float]
     ) -> Entry:
         shape = f"_{constants['depth']}x{constants['width']}" if "width" in constants else ""  # for profiles
-        entry = Entry(
-            f"{kernel.short_name}_{len(self.entries)}{shape}", kernel.short_name, bindings, constants
-        )
+        entry = Entry(f"{kernel.name}_{len(self.entries)}{shape}", kernel.name, bindings, constants)
         return self.entries.setdefault(repr((kernel.name, bindings, constants)), entry)

@@ -2,6 +2,7 @@
 
 from iree.compiler import ir
 
+from kvpass.cache_spec import stored_width
 from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.cache import CacheWrite
@@ -85,7 +86,8 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
     sizes, parts = {"table": table.size, "cache": pages.size}, calls.target.key_parts
     shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts", "latent")
     constants = {name: getattr(attention, name) for name in shared} | {
-        "has_norm": norm_weights is not None,
+        "key_columns": stored_width(attention.key_width, cache.spec.dtype),
+        "value_columns": 0 if attention.latent else stored_width(attention.value_width, cache.spec.dtype),
         "rotary_width": 0 if cos is None else shape_of(cos)[-1],
         "cache_type": CACHE_ELEMENTS[cache.spec.dtype],
         "pool": pools.number_of(cache),
@@ -105,9 +107,6 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
     inputs["sinks"] = attention.sinks
     constants = constants | {
         "window": attention.window or 0,
-        "has_slopes": attention.slopes is not None,
-        "has_sinks": attention.sinks is not None,
-        "has_lse": attention.returns_lse,
         "scale": attention.scale,
         "soft_cap": attention.soft_cap or 0.0,
     }

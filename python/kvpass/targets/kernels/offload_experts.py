@@ -51,21 +51,19 @@ def _call(
     activation: Activation = Activation.IDENTITY,
 ) -> ir.Value:
     assert inputs["input"] is not None
-    weight, described = calls.packer.pack(builder, weights)
+    weight, described = calls.packer.pack(calls.target, builder, weights)
     matrices, width, depth = shape_of(weights[0])
     constants = {
         "depth": depth,
         "width": width,
         **described,
-        "has_bias": inputs.get("bias") is not None,
         "activation": activation,
         "gated": len(weights) == 2,
         "matrices": matrices,
         "choices": result.shape[-2],
         "input_rows": shape_of(inputs["input"])[-2],
-        "has_experts": "experts" in inputs,
     }
-    return calls.call(builder, abi.EXPERT_LINEAR, inputs | {"weight": weight}, constants, {"out": result})[0]
+    return calls.project(builder, abi.EXPERT_LINEAR, inputs | {"weight": weight}, constants, result)
 
 
 def offload_experts(op: ir.Operation, calls: KernelCalls) -> bool:

@@ -87,7 +87,9 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
     builder = Builder(op)
     source = plain_row(projection.parts[0][0].operands[0])
     norm = match_norm(source)
-    weight, described = calls.packer.pack(builder, [weight_of(builder, part) for part in projection.parts])
+    weight, described = calls.packer.pack(
+        calls.target, builder, [weight_of(builder, part) for part in projection.parts]
+    )
     biases = biases_of(builder, projection.parts)
     inputs = {
         "input": plain_row(norm.source) if norm else source,
@@ -101,13 +103,11 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
         "width": shape_of(op.result)[-1],
         **described,
         "norm": norm.kind if norm else NormKind.NONE,
-        "has_bias": biases is not None,
         "activation": projection.activation,
         "gated": len(projection.parts) == 2,
-        "has_residual": projection.residual is not None,
         "epsilon": norm.epsilon if norm else 0.0,
     }
-    replace_op(op, *calls.call(builder, abi.LINEAR, inputs, constants, {"out": type_of(op.result)}))
+    replace_op(op, calls.project(builder, abi.LINEAR, inputs, constants, type_of(op.result)))
     return True
 
 
@@ -123,7 +123,7 @@ def offload_embedding(op: ir.Operation, calls: KernelCalls) -> bool:
     ):
         return False
     builder = Builder(op)
-    weight, described = calls.packer.pack(builder, [table])
+    weight, described = calls.packer.pack(calls.target, builder, [table])
     constants = {
         "depth": shape_of(table)[1],
         "first_id": op.attributes["first_id"].value if name_of(op) == LOOKUP else 0,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from iree.compiler import ir
 
+from kvpass.ir.bf12 import build_pack_bf12
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.evaluate import evaluate
@@ -18,7 +19,17 @@ from kvpass.ir.parameters import stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.quantisation import CODE_BITS
 from kvpass.targets.arithmetic import Arithmetic
-from kvpass.targets.kernels.abi import PANEL, WEIGHT_ELEMENTS, Element, Products, WeightFormat
+from kvpass.targets.kernels.abi import (
+    DOTS,
+    INT8_GROUP,
+    PANEL,
+    WEIGHT_ELEMENTS,
+    Dot,
+    Element,
+    WeightFormat,
+    chunk_rows,
+)
+from kvpass.targets.target import Target
 
 log = logging.getLogger(__name__)
 
@@ -56,15 +67,21 @@ def _in_panels(builder: Builder, parts: Sequence[ir.Value], trailing: int) -> ir
     return builder.cat([builder.view(part, shape) for part in parts], 1)
 
 
-def format_of(layout: Layout, products: Products) -> dict[str, Any]:
+def format_of(layout: Layout, dot: Dot) -> dict[str, Any]:
     codes, scales = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
-    flags = layout.has_zeros, layout.has_order, products
+    flags = layout.has_zeros, layout.has_order, dot
     return asdict(WeightFormat(codes, layout.group, layout.groups, scales, *flags))
+
+
+def bf12_format(depth: int, dot: Dot) -> WeightFormat:
+    """A group is a chunk."""
+    group = chunk_rows(depth)
+    return WeightFormat(Element.BF12, group, -(-depth // group), dot=dot)
 
 
 @dataclass(frozen=True)
 class WeightPacker:
-    read_parameter: Callable[[str], Any] | None = None  # a quantised weight's layout depends on its groups
+    read_parameter: Callable[[str], Any] | None = None  # quantised and 12-bit layouts depend on the values
     arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
 
     def would_widen(self, matrices: ir.Value) -> bool:
@@ -73,23 +90,45 @@ class WeightPacker:
             return False
         return arrange(evaluate(matrices, read_parameter=self.read_parameter)) is None
 
-    def pack(self, builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, dict[str, Any]]:
+    def pack(
+        self, target: Target, builder: Builder, parts: Sequence[ir.Value]
+    ) -> tuple[ir.Value, dict[str, Any]]:
         """The panels, in the type that the weights were stored in, and the constants that describe them."""
         panels, (*matrices, _, depth) = _in_panels(builder, parts, 1), shape_of(parts[0])
         dtype = stored_dtype(panels)
         if dtype in CODE_BITS:
             rows = shape_of(panels)[0] * PANEL // prod(matrices)
-            if packed := self._quantised(builder, builder.view(panels, (prod(matrices), rows, depth))):
+            if packed := self._quantised(
+                target, builder, builder.view(panels, (prod(matrices), rows, depth))
+            ):
                 return packed
             dtype = "f32"
+        dot = DOTS[self.arithmetic.floats] if dtype == stored_dtype(panels) else Dot.F32
+        is_bf12 = dtype == "bf16" and target.reads_bf12
+        if is_bf12 and (packed := self._in_12_bits(builder, panels, bf12_format(depth, dot))):
+            return packed
         element = WEIGHT_ELEMENTS[dtype]
         order = [0, 3, 2, 1] if element == Element.BF16_PAIRS else [0, 3, 1, 2]
         weight = builder.permute(panels, order)
         if dtype != stored_dtype(panels):  # arithmetic, so that it is folded as plain numbers
             weight = builder.pointwise("mul.Scalar", weight, 1.0)
-        return builder.convert(weight, dtype), asdict(WeightFormat(element, 1, depth))
+        return builder.convert(weight, dtype), asdict(WeightFormat(element, 1, depth, dot=dot))
 
-    def _quantised(self, builder: Builder, matrices: ir.Value) -> tuple[ir.Value, dict[str, Any]] | None:
+    def _in_12_bits(
+        self, builder: Builder, panels: ir.Value, described: WeightFormat
+    ) -> tuple[ir.Value, dict[str, Any]] | None:
+        if self.read_parameter is None:
+            return None
+        rows = builder.convert(
+            builder.view(panels, (shape_of(panels)[0] * PANEL, shape_of(panels)[-1])), "bf16"
+        )
+        values = evaluate(rows, read_parameter=self.read_parameter)
+        packed = build_pack_bf12(builder, rows, values, described.group)
+        return None if packed is None else (packed, asdict(described))
+
+    def _quantised(
+        self, target: Target, builder: Builder, matrices: ir.Value
+    ) -> tuple[ir.Value, dict[str, Any]] | None:
         if self.read_parameter is None:
             raise RefusalError(
                 producer(matrices), "quantised weights are packed from their checkpoint; use export"
@@ -100,8 +139,11 @@ class WeightPacker:
                 describe(builder.location),
             )
             return None
-        products = Products(getattr(self.arithmetic, arrangement.layout.codes, "f32") != "f32")
-        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, products)
+        layout = arrangement.layout
+        dtype = "f32" if layout.codes == "fp8" else getattr(self.arithmetic, layout.codes)
+        if dtype == "int8" and layout.group % INT8_GROUP:
+            dtype = getattr(target.fastest_arithmetic.without_int8(), layout.codes)
+        return build_pack(builder, matrices, arrangement), format_of(layout, DOTS[dtype])
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:

@@ -1,0 +1,40 @@
+// The integer instructions of the instruction set being built: dot products, and the shuffles that restore BF12.
+//
+// dot_i16 adds to each lane's total the products of its two 16-bit weights and inputs. dot_i8 does so for four bytes,
+// and total_of_i8 must then finish the total, within INT8_GROUP inputs. zip_low and zip_high interleave the first and
+// the last 8 bytes of each 16. high_bytes gives what BF12's nibbles stand for.
+#ifndef KVPASS_DOTS_H
+#define KVPASS_DOTS_H
+
+#include "bf12.h"
+#include "simd.h"
+
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef int16_t halves __attribute__((vector_size(4 * LANES)));
+typedef uint16_t unsigned_halves __attribute__((vector_size(4 * LANES)));
+typedef int32_t aliased_word __attribute__((aligned(1), may_alias));
+
+#define HIGH_BYTES_FROM(sign) \
+  sign, sign + BF12_HIGH_BASE + 1, sign + BF12_HIGH_BASE + 2, sign + BF12_HIGH_BASE + 3, sign + BF12_HIGH_BASE + 4, \
+      sign + BF12_HIGH_BASE + 5, sign + BF12_HIGH_BASE + 6, sign + BF12_HIGH_BASE + 7
+#define HIGH_BYTES HIGH_BYTES_FROM(0), HIGH_BYTES_FROM(0x80)
+
+INLINE ivec splat_word(const char *from) { return *(const aliased_word *)from - (ivec){0}; }
+
+#if defined(KVPASS_AVX512) || defined(KVPASS_AVX2)
+#include "isa/x86_dots.h"
+#elif defined(KVPASS_NEON)
+#include "isa/neon_dots.h"
+#else
+#include "isa/portable_dots.h"
+#endif
+
+#if !HAS_DOT_I16
+INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) { __builtin_trap(), (void)total, (void)weights, (void)inputs; }
+#endif
+#if !HAS_DOT_I8
+INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) { __builtin_trap(), (void)total, (void)weights, (void)inputs; }
+INLINE ivec total_of_i8(ivec total) { return total; }
+#endif
+
+#endif

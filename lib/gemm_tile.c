@@ -1,0 +1,122 @@
+#include "gemm_tile.h"
+
+#define LINES (CHUNK_ROWS / LINE_ROWS)
+#define EACH_TOTAL EACH(row, rows) EACH(half, 2)
+
+struct prefetches {
+  const char *records, *ahead;
+  int64_t step;
+};
+
+// While so many `lines` of a strip are multiplied. They are spread out, as a burst would stall the loads behind it.
+INLINE void prefetch_for(const int lines, const enum dot_kind dot, struct prefetches *asked) {
+  const int record_lines = (lines * TILE_ROWS * STAGED_BYTES[dot] / 64 + STRIPS * LINES - 1) / (STRIPS * LINES);
+  EACH(line, record_lines) __builtin_prefetch(asked->records + 64 * line);
+  EACH(line, 2) __builtin_prefetch(asked->ahead + 64 * line, 0, 2);
+  asked->records += 64 * record_lines, asked->ahead += lines * asked->step;
+}
+
+INLINE void multiply_f32(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+  const uvec(*words)[2] = tile->weights->words[strip];
+  vec totals[TILE_ROWS][2];
+  EACH_TOTAL totals[row][half] = splat(0);
+  for (const char *input = tile->records, *end = input + 4 * tile->weights->group_rows; input < end;) {
+    prefetch_for(1, DOT_F32, asked);
+    EACH(step, LINE_ROWS) {
+      EACH_TOTAL totals[row][half] += *(const float *)(input + row * STAGED_BYTES[DOT_F32]) * (vec)(*words)[half];
+      input += 4, words++;
+    }
+  }
+  vec(*sums)[VECTORS] = tile->sums;
+  EACH_TOTAL sums[row][2 * strip + half] += totals[row][half];
+}
+
+INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+  const struct unpacked *weights = tile->weights;
+  const uvec(*words)[2] = weights->words[strip];
+  const char *input = tile->records;
+  for (int64_t group = 0; group < weights->groups; group++) {
+    ivec totals[TILE_ROWS][2];
+    EACH_TOTAL totals[row][half] = (ivec){0};
+    const char *end = input + 2 * weights->group_rows;
+    do {
+      prefetch_for(1, DOT_I16, asked);
+      EACH(step, LINE_ROWS / 2) {
+        uvec own[2] = {(*words)[0], (*words)[1]};
+        EACH(row, rows) {
+          ivec inputs = splat_word(input + row * STAGED_BYTES[DOT_I16]);
+          EACH(half, 2) totals[row][half] = dot_i16(totals[row][half], own[half], inputs);
+        }
+        input += 4, words++;
+      }
+    } while (input < end);
+    vec(*sums)[VECTORS] = tile->sums, scales[2] = {weights->scales[group][2 * strip], weights->scales[group][2 * strip + 1]};
+    const char *records = tile->records;
+    EACH(row, rows) {
+      float unit = units_of(DOT_I16, records + row * STAGED_BYTES[DOT_I16])[group];
+      EACH(half, 2) sums[row][2 * strip + half] += __builtin_convertvector(totals[row][half], vec) * scales[half] * unit;
+    }
+  }
+}
+
+INLINE void multiply_i8(const int rows, const int has_zeros, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+  const struct unpacked *weights = tile->weights;
+  const uvec(*words)[2] = weights->words[strip];
+  const char *input = tile->records;
+  const float *units = units_of(DOT_I8, input);
+  vec *sums = tile->sums[0] + 2 * strip;
+  for (int64_t group = 0, groups = weights->groups; group < groups; group++, units++) {
+    ivec totals[TILE_ROWS][2];
+    EACH_TOTAL totals[row][half] = (ivec){0};
+    prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8, asked);
+    EACH(step, INT8_GROUP / 4) {
+      uvec own[2] = {(*words)[0], (*words)[1]};
+      EACH(row, rows) {
+        ivec inputs = splat_word(input + row * STAGED_BYTES[DOT_I8]);
+        EACH(half, 2) totals[row][half] = dot_i8(totals[row][half], own[half], inputs);
+      }
+      input += 4, words++;
+    }
+    EACH(row, rows) {
+      float unit = units[row * STAGED_BYTES[DOT_I8] / 4], sum = units[row * STAGED_BYTES[DOT_I8] / 4 + SUMS_AT];
+      EACH(half, 2) {
+        vec total = __builtin_convertvector(total_of_i8(totals[row][half]), vec) * unit;
+        total -= has_zeros ? weights->zeros[group][2 * strip + half] * sum : splat(sum);
+        sums[row * VECTORS + half] += total * weights->scales[group][2 * strip + half];
+      }
+    }
+    __asm__ volatile("" ::: "memory");  // or the sums are kept in registers that the totals need
+  }
+}
+
+INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gemm_tile *tile) {
+  struct prefetches asked = {tile->next_records, tile->ahead, tile->ahead_step};
+  for (int strip = 0; strip < STRIPS; strip++) {
+    if (dot == DOT_F32) multiply_f32(rows, tile, strip, &asked);
+    if (dot == DOT_I16) multiply_i16(rows, tile, strip, &asked);
+    if (dot == DOT_I8) tile->weights->has_zeros ? multiply_i8(rows, 1, tile, strip, &asked) : multiply_i8(rows, 0, tile, strip, &asked);
+  }
+  tile->ahead = asked.ahead;
+}
+
+// A function for each dot and count of rows, so that its totals stay in registers.
+#if TILE_ROWS == 4
+#define FOR_ROWS(each, dot) each(dot, 1) each(dot, 2) each(dot, 3) each(dot, 4)
+#elif TILE_ROWS == 6
+#define FOR_ROWS(each, dot) each(dot, 1) each(dot, 2) each(dot, 3) each(dot, 4) each(dot, 5) each(dot, 6)
+#else
+#define FOR_ROWS(each, dot) \
+  each(dot, 1) each(dot, 2) each(dot, 3) each(dot, 4) each(dot, 5) each(dot, 6) each(dot, 7) each(dot, 8) each(dot, 9) each(dot, 10) each(dot, 11) each(dot, 12)
+#endif
+#define FOR_TILES(each) FOR_ROWS(each, DOT_F32) FOR_ROWS(each, DOT_I16) FOR_ROWS(each, DOT_I8)
+
+#define DEFINE(dot, count) \
+  static void tile_##dot##_##count(struct gemm_tile *tile) { multiply_tile_as(dot, count, tile); }
+FOR_TILES(DEFINE)
+
+tile_function *choose_tile(enum dot_kind dot, int64_t rows) {
+#define CHOOSE(kind, count) \
+  if (dot == kind && rows == count) return tile_##kind##_##count;
+  FOR_TILES(CHOOSE)
+  __builtin_trap();
+}

@@ -1,0 +1,21 @@
+// The product of a tile of staged rows and an unpacked chunk.
+#ifndef KVPASS_GEMM_TILE_H
+#define KVPASS_GEMM_TILE_H
+
+#include "stage.h"
+#include "unpack.h"
+
+struct gemm_tile {
+  const struct unpacked *weights;
+  const char *records, *next_records;  // the next tile's are asked for meanwhile
+  vec (*sums)[VECTORS];                // of each row, which are added to
+  const char *ahead;                   // packed weights to ask for, which moves on
+  int64_t ahead_step;                  // for each LINE_ROWS rows of each strip
+};
+
+typedef void tile_function(struct gemm_tile *);
+
+// For 1 to TILE_ROWS rows.
+tile_function *choose_tile(enum dot_kind dot, int64_t rows);
+
+#endif

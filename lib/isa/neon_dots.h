@@ -1,0 +1,15 @@
+// 64-bit Arm. Its 16-bit products are no faster than f32.
+#define HAS_DOT_I16 0
+#define HAS_UNSIGNED_WEIGHTS 0
+
+#ifdef __ARM_FEATURE_DOTPROD
+#define HAS_DOT_I8 1
+INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) { return (ivec)vdotq_s32((int32x4_t)total, (int8x16_t)weights, (int8x16_t)inputs); }
+INLINE ivec total_of_i8(ivec total) { return total; }
+#else
+#define HAS_DOT_I8 0
+#endif
+
+INLINE uvec zip_low(bytes a, bytes b) { return (uvec)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE uvec zip_high(bytes a, bytes b) { return (uvec)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
+INLINE bytes high_bytes(bytes nibbles) { return (bytes)vqtbl1q_u8((uint8x16_t){HIGH_BYTES}, (uint8x16_t)nibbles); }

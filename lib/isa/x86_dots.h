@@ -1,0 +1,48 @@
+// AVX2 and AVX-512. Without VNNI, dot_i8 sums in 16 bits, which only 4-bit weights fit.
+#define HAS_DOT_I16 1
+#define HAS_DOT_I8 1
+#define HAS_UNSIGNED_WEIGHTS 1
+
+#ifdef KVPASS_AVX512
+#define X86(name, ...) _mm512_##name(__VA_ARGS__)
+typedef __m512i integers;
+static const bytes high_byte_table = {HIGH_BYTES, HIGH_BYTES, HIGH_BYTES, HIGH_BYTES};
+#else
+#define X86(name, ...) _mm256_##name(__VA_ARGS__)
+typedef __m256i integers;
+static const bytes high_byte_table = {HIGH_BYTES, HIGH_BYTES};
+#endif
+
+// Left to itself, the compiler reorders a tile's additions and runs out of registers.
+INLINE ivec in_order(ivec total) {
+#ifdef __AVX2__
+  __asm__ volatile("" : "+v"(total));
+#endif
+  return total;
+}
+
+#ifdef KVPASS_VNNI
+INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) {
+  return in_order((ivec)X86(dpwssd_epi32, (integers)total, (integers)weights, (integers)inputs));
+}
+
+INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) {
+  return in_order((ivec)X86(dpbusd_epi32, (integers)total, (integers)weights, (integers)inputs));
+}
+
+INLINE ivec total_of_i8(ivec total) { return total; }
+#else
+INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) {
+  return in_order((ivec)((uvec)total + (uvec)X86(madd_epi16, (integers)weights, (integers)inputs)));
+}
+
+INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) {
+  return in_order((ivec)((unsigned_halves)total + (unsigned_halves)X86(maddubs_epi16, (integers)weights, (integers)inputs)));
+}
+
+INLINE ivec total_of_i8(ivec total) { return (ivec)X86(madd_epi16, (integers)total, (integers)(1 - (halves){0})); }
+#endif
+
+INLINE uvec zip_low(bytes a, bytes b) { return (uvec)X86(unpacklo_epi8, (integers)a, (integers)b); }
+INLINE uvec zip_high(bytes a, bytes b) { return (uvec)X86(unpackhi_epi8, (integers)a, (integers)b); }
+INLINE bytes high_bytes(bytes nibbles) { return (bytes)X86(shuffle_epi8, (integers)high_byte_table, (integers)nibbles); }

@@ -1,0 +1,19 @@
+// A chunk of one panel, in the form that its dot product takes. It stays in the L1 cache for a whole run of rows.
+#ifndef KVPASS_UNPACK_H
+#define KVPASS_UNPACK_H
+
+#include "matrix.h"
+
+#define STRIPS (VECTORS / 2)  // a tile takes two vectors of columns at a time
+
+struct unpacked {
+  uvec words[STRIPS][CHUNK_ROWS][2];  // a word has a column's weights for 1, 2 or 4 rows
+  vec scales[CHUNK_GROUPS][VECTORS], zeros[CHUNK_ROWS / INT8_GROUP][VECTORS];  // DOT_F32 has neither, and DOT_I16 no zeros
+  int64_t groups, group_rows;
+  int has_zeros;
+};
+
+// Meanwhile it asks for half a chunk's bytes from `ahead` on.
+void unpack_chunk(const struct matrix *matrix, enum dot_kind dot, int64_t panel, int64_t chunk, const char *ahead, struct unpacked *to);
+
+#endif

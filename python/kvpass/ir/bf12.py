@@ -1,0 +1,62 @@
+"""`kvpass.pack_bf12`: bf16 rows, [panels * PANEL, depth], exactly, in 12 bits. lib/bf12.h has the layout."""
+
+import ctypes
+from functools import cache
+from importlib.resources import files
+
+import torch
+from iree.compiler import ir
+
+from kvpass.ir.builder import Builder
+from kvpass.ir.packing import PANEL
+from kvpass.ir.tensors import TensorType, shape_of
+
+PACK_BF12 = "kvpass.pack_bf12"
+
+_HEADER_BYTES, _EXCEPTION_BYTES = 2 * PANEL, 8
+# For so many weights, room for one exception; and the most that are worth their slow, sparse loop.
+_USUAL_SPACING, _LEAST_SPACING = 2048, 128
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(files("kvpass").joinpath("ir", "native", "pack_bf12.so")))
+
+
+def _call(name: str, *words: int) -> int:
+    return int(ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(words)))((name, _library()))(*words))
+
+
+def count_exceptions(rows: torch.Tensor, group: int) -> int:
+    """-1 if a weight is not finite."""
+    rows = rows.contiguous()
+    return _call("kvpass_count_exceptions", rows.data_ptr(), *rows.shape, group)
+
+
+def packed_words(rows: torch.Tensor, group: int, exceptions: int) -> int:
+    """In int32. The room for exceptions grows in few steps, so that like layers share their kernels."""
+    room = -(-rows.numel() // _USUAL_SPACING)
+    while room < exceptions:
+        room *= 2
+    panels, group_bytes = len(rows) // PANEL, _HEADER_BYTES + group * PANEL * 12 // 8
+    groups = panels * -(-rows.shape[1] // group)
+    return (groups * group_bytes + (panels + 2) // 2 * 8 + room * _EXCEPTION_BYTES) // 4
+
+
+def pack_bf12(rows: torch.Tensor, group: int, words: int) -> torch.Tensor:
+    rows, packed = rows.contiguous(), torch.zeros(words, dtype=torch.int32)
+    _call("kvpass_pack_bf12", rows.data_ptr(), len(rows) // PANEL, rows.shape[1], group, packed.data_ptr())
+    return packed
+
+
+def build_pack_bf12(builder: Builder, value: ir.Value, rows: torch.Tensor, group: int) -> ir.Value | None:
+    """`rows` are the value's. None if 12 bits do not hold them, or save nothing."""
+    exceptions = count_exceptions(rows, group)
+    words = packed_words(rows, group, exceptions)
+    if not 0 <= exceptions <= rows.numel() // _LEAST_SPACING or 4 * words >= rows.nbytes:
+        return None
+    return builder.custom(PACK_BF12, [TensorType((words,), "si32")], [value], group=group).result
+
+
+def run_pack_bf12(op: ir.Operation, rows: torch.Tensor) -> torch.Tensor:
+    return pack_bf12(rows, op.attributes["group"].value, shape_of(op.result)[0])
