@@ -1,30 +1,45 @@
-"""Draws the `peers` suite, a row of panels for each model: chart.py JSON OUTPUT"""
+"""Draws the `peers` suite, a row of panels for each model and type of weights: chart.py JSON OUTPUT"""
 
-import json
 import sys
 from pathlib import Path
 
 import numpy as np
 from matplotlib import pyplot
+from matplotlib.axes import Axes
+from results import LIMIT, OWN, WORKLOADS, Results, best_peer, in_order, ratios, read
+
+
+def draw(panel: Axes, row: Results, workload: str) -> None:
+    """kvpass and the best peer."""
+    rates, (peer, credited) = row["rates"][workload], best_peer(row, workload)
+    low, middle, high = np.quantile([rates[OWN], credited], [0.25, 0.5, 0.75], axis=1)
+    panel.barh([0, 1], middle, xerr=[middle - low, high - middle], color=["lightskyblue", "silver"])
+    for at, label in enumerate([f"{OWN}: {ratios(rates[OWN], credited)[1]:.2f}x", peer]):
+        panel.annotate(label, (0, at), (3, 0), textcoords="offset points", va="center", fontsize=7)
+    panel.axvline(np.median(rates[LIMIT]), color="black", linestyle=":")
+    panel.set_yticks([])
+    panel.invert_yaxis()
 
 
 def main(source: Path, output: Path) -> None:
-    models = json.loads(source.read_bytes())["peers"]
+    results = read(source)
+    rows = in_order(results["peers"])
     pyplot.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "kvpass", "font.size": 8}
-    size = (11, 2 * len(models))
-    figure, rows = pyplot.subplots(
-        len(models), 4, figsize=size, sharey="row", squeeze=False, layout="constrained"
+    size = (11, 0.7 + 0.9 * len(rows))
+    figure, grid = pyplot.subplots(
+        len(rows), len(WORKLOADS), figsize=size, squeeze=False, layout="constrained"
     )
-    for row, (model, workloads) in zip(rows, models.items(), strict=True):
-        for panel, (workload, rates) in zip(row, workloads.items(), strict=True):
-            panel.axvline(np.median(rates.pop("the machine's limit")), color="black", linestyle=":")
-            low, middle, high = np.array([np.quantile(each, [0.25, 0.5, 0.75]) for each in rates.values()]).T
-            colours = ["tab:blue" if name == "kvpass" else "silver" for name in rates]
-            panel.barh(list(rates), middle, xerr=[middle - low, high - middle], color=colours)
-            panel.set_title(f"{model.removesuffix('-Instruct')}: {workload}", fontsize=8)
-        row[0].invert_yaxis()
+    for panels, (model, weights, row) in zip(grid, rows, strict=True):
+        panels[0].set_ylabel(f"{model}\n{weights}", rotation=0, ha="right", va="center")
+        for panel, workload in zip(panels, WORKLOADS, strict=True):
+            draw(panel, row, workload)
+    for panel, workload in zip(grid[0], WORKLOADS, strict=True):
+        panel.set_title(workload, fontsize=9)
     figure.supxlabel(
-        "tokens a second: median and quartiles; dotted, the limit of memory or of f32 arithmetic"
+        f"Tokens a second on {results['host']} with {results['threads']} threads: median and quartiles. "
+        "Dotted: the limit of memory, or of kvpass's product.\n"
+        "On the wide models, a peer's prefill is scaled up for the part of the last layer that kvpass skips.",
+        fontsize=8,
     )
     figure.savefig(output, metadata={"Date": None})
 

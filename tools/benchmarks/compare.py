@@ -1,69 +1,182 @@
 """Times systems in alternating rounds of one run, and reports each as a ratio to a baseline."""
 
 import argparse
-import json
+import os
 import subprocess
-from functools import partial
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import processes
 import throughput
+from against_peers import against_peers
+from conversions import peers_python
+from peers import PEERS
+from results import WEIGHTS, Results, read, row_name, write
+from rounds import DECODED_TOKENS
 from scale import at_scale
 from scheduling import scheduling
-from systems import HERE, PEER_SYSTEMS, WORK, peers_python
+from systems import HERE, LARGE, MEDIUM, SMALL, WORK, SystemFailedError
+from tables import markdown
+from untrained import WIDE_MODELS
 
-SUITES = {
-    "peers": throughput.against_peers,
-    "int8": partial(throughput.quantised, "int8", "Q8_0"),
-    "int4": partial(throughput.quantised, "int4", "Q4_0"),
-    "int8-cache": throughput.with_an_int8_cache,
-    "context": throughput.against_context,
-    "devices": throughput.against_one_device,
-    "check": throughput.checking_drafts,
-    "draft": throughput.with_a_draft,
-    "useless-draft": throughput.with_a_useless_draft,
-    "lookup": throughput.with_prompt_lookup,
-    "sequences": throughput.several_sequences,
-    "scheduler": scheduling,
-    "release": throughput.against_a_release,
-    "export": processes.exporting,
-    "first-token": processes.first_token,
-    "memory": processes.memory,
-    "scale": at_scale,
+from kvpass.errors import KVPassError
+
+# Each with its default model.
+SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
+    "peers": (against_peers, SMALL),
+    "loss": (throughput.quantisation_loss, SMALL),
+    "int8-cache": (throughput.with_an_int8_cache, SMALL),
+    "context": (throughput.against_context, SMALL),
+    "devices": (throughput.against_one_device, MEDIUM),
+    "check": (throughput.checking_drafts, LARGE),
+    "draft": (throughput.with_a_draft, LARGE),
+    "useless-draft": (throughput.with_a_useless_draft, MEDIUM),
+    "lookup": (throughput.with_prompt_lookup, LARGE),
+    "sequences": (throughput.several_sequences, MEDIUM),
+    "scheduler": (scheduling, SMALL),
+    "release": (throughput.against_a_release, SMALL),
+    "release-batch": (throughput.batch_against_a_release, SMALL),
+    "export": (processes.exporting, SMALL),
+    "quantise": (processes.quantising, "llama-3-8b-widths"),
+    "first-token": (processes.first_token, SMALL),
+    "memory": (processes.memory, LARGE),
+    "scale": (at_scale, "llama-3-8b-widths"),
 }
+PREPARED_SUITES = ("peers", "release", "release-batch", "first-token")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: peers)")
+    parser.add_argument(
+        "--model",
+        help=f"a hub id, a folder, or with random weights {' or '.join(WIDE_MODELS)} "
+        "(default: each suite has its own)",
+    )
+    parser.add_argument(
+        "--weights",
+        choices=WEIGHTS,
+        default="bf16",
+        help="for peers, loss, the release suites, export, quantise, first-token and memory "
+        "(default: bf16, the checkpoint's)",
+    )
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument(
+        "--release",
+        type=Path,
+        metavar="VENV",
+        help="another kvpass, for the release suites; export, quantise, first-token and memory use it too",
+    )
+    parser.add_argument(
+        "--prepare",
+        action="store_true",
+        help=f"convert and export the model, and time nothing; for {', '.join(PREPARED_SUITES)}",
+    )
+
+    peers = parser.add_argument_group("the peers suite")
+    peers.add_argument(
+        "--peers",
+        nargs="*",
+        choices=PEERS,
+        default=["llama.cpp", "openvino"],
+        help="(default: the first two)",
+    )
+    peers.add_argument(
+        "--llama-bench",
+        nargs="+",
+        action="append",
+        default=[],
+        metavar=("[NAME=]PATH", "FLAGS"),
+        help="a further peer, and each setting to try in quotes (default: '-fa 0' '-fa 1'); may be repeated",
+    )
+    peers.add_argument("--steps", type=int, default=DECODED_TOKENS, help="decode steps in a round")
+    peers.add_argument(
+        "--same-peers", action="store_true", help="skip the trial, and take its winners from the JSON file"
+    )
+
+    results = parser.add_argument_group("results", "With --chart or --tables and no suite, nothing is timed.")
+    results.add_argument("--json", type=Path, metavar="FILE", help="adds every round's figures to this file")
+    results.add_argument("--host", metavar="NAME", help="what the JSON file calls this machine")
+    results.add_argument("--chart", type=Path, metavar="SVG", help="draws the JSON file's peers")
+    results.add_argument(
+        "--tables", type=Path, nargs="+", default=[], metavar="FILE", help="prints JSON files as Markdown"
+    )
+    return parser
+
+
+def _llama_bench(parser: argparse.ArgumentParser, words: list[str]) -> tuple[str, Path, list[str]]:
+    """Its name, its program and the flags to try."""
+    name, _, path = words[0].rpartition("=")
+    program = Path(path).expanduser().absolute()
+    if not (program.is_file() and os.access(program, os.X_OK)):
+        parser.error(f"--llama-bench: {path} is not a program")
+    return name or program.name, program, words[1:]
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="tools/benchmark", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: peers)")
-    parser.add_argument("--model", help="default: the SmolLM2 that docs/performance.md names")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--peers", nargs="+", choices=PEER_SYSTEMS, default=list(PEER_SYSTEMS))
-    parser.add_argument("--release", type=Path, metavar="VENV", help="another kvpass, for the release suite")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="adds every round's figures to this file")
-    parser.add_argument("--chart", type=Path, metavar="SVG", help="draws the peers' figures of the JSON file")
+    parser = _parser()
     arguments = parser.parse_args()
-    if not set(arguments.suites) <= set(SUITES) or arguments.rounds < 2:
+    suites = arguments.suites = arguments.suites or ([] if arguments.chart or arguments.tables else ["peers"])
+    arguments.llama_bench = [_llama_bench(parser, words) for words in arguments.llama_bench]
+    names = [name for name, _, _ in arguments.llama_bench]
+    if not set(suites) <= set(SUITES) or arguments.rounds < 2:
         parser.error(f"choose suites among {', '.join(SUITES)}, and at least 2 rounds")
-    if "release" in arguments.suites and not arguments.release:
-        parser.error("the release suite needs --release")
-    if arguments.chart and not arguments.json:
-        parser.error("--chart needs --json")
+    if not 1 <= arguments.steps <= 1024 or arguments.threads < 1:
+        parser.error("--steps must be from 1 to 1024, and --threads at least 1")
+    if {"release", "release-batch"} & set(suites) and not arguments.release:
+        parser.error("the release suites need --release")
+    if arguments.release and not (arguments.release / "bin" / "kvpass").is_file():
+        parser.error(f"--release: {arguments.release} has no bin/kvpass")
+    if "quantise" in suites and (arguments.weights == "bf16" or arguments.model):
+        parser.error("the quantise suite needs --weights int8 or int4, and takes no --model")
+    if (arguments.chart or arguments.same_peers) and not arguments.json:
+        parser.error("--chart and --same-peers need --json")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
+    if arguments.prepare and not set(suites) <= set(PREPARED_SUITES):
+        parser.error(f"--prepare is for {', '.join(PREPARED_SUITES)}")
+    if len({*names, "llama.cpp"}) <= len(names):
+        parser.error("give each --llama-bench a name of its own, other than llama.cpp, as NAME=PATH")
     return arguments
+
+
+def _read(path: Path) -> Results:
+    try:
+        return read(path)
+    except (OSError, ValueError) as error:
+        sys.exit(f"cannot read results from {path}: {error}")
+
+
+def _results_so_far(arguments: argparse.Namespace) -> Results:
+    results = {"host": "this host", "threads": arguments.threads}
+    if arguments.json and arguments.json.exists():
+        results = _read(arguments.json)
+    if arguments.suites and results["threads"] != arguments.threads:
+        sys.exit(f"{arguments.json} holds figures for --threads {results['threads']}")
+    return results | ({"host": arguments.host} if arguments.host else {})
 
 
 def main() -> None:
     arguments = parse_arguments()
+    results = _results_so_far(arguments)
     WORK.mkdir(parents=True, exist_ok=True)
-    for suite in arguments.suites or ["peers"]:
-        found = SUITES[suite](arguments)
-        if path := arguments.json:
-            results = json.loads(path.read_bytes()) if path.exists() else {}
-            results.setdefault(suite, {})[Path(arguments.model or "default").name] = found
-            rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.4g}"))
-            path.write_text(json.dumps(rounded) + "\n")
+    for name in arguments.suites:
+        suite, default_model = SUITES[name]
+        model = arguments.model or default_model
+        try:
+            found = suite(argparse.Namespace(**vars(arguments) | {"model": model}))
+        except (SystemFailedError, KVPassError) as error:
+            sys.exit(str(error))
+        if arguments.json and found:
+            results.setdefault(name, {})[row_name(model, arguments.weights)] = found
+            write(arguments.json, results)
+    for path in arguments.tables:
+        print(markdown(_read(path)), end="\n\n")
     if arguments.chart:
+        if "peers" not in results:
+            sys.exit(f"{arguments.json} has no figures of the peers suite to draw")
         subprocess.run([peers_python(), HERE / "chart.py", arguments.json, arguments.chart], check=True)
 
 

@@ -1,4 +1,7 @@
-"""The suites that watch whole commands: their time from the start, and their memory."""
+"""The suites that watch whole commands: their time from the start, and their memory.
+
+With --release, the other system is that kvpass.
+"""
 
 import json
 import shutil
@@ -7,15 +10,18 @@ import subprocess
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from conversions import gguf, openvino_export, peers_python
+from peers import GGUF_FORMATS
 from prompts import MIXED
+from results import OWN, RELEASE, Results
 from rounds import random_ids, ratio_of
-from systems import LARGE, SMALL, WORK, artifact, folder_of, gguf, openvino_export, peers_python
+from systems import HERE, WORK, artifact, export_flags, folder_of, released, weight_options
 
 KVPASS = Path(sys.executable).with_name("kvpass")
 SCRATCH = WORK / "scratch"
@@ -59,6 +65,7 @@ def _export_seconds(command: list[Any]) -> float:
 def _seconds_to_output(command: list[Any], outputs: set[bytes]) -> float:
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        assert process.stdout
         first, seconds = process.stdout.read(1), time.perf_counter() - start
         outputs.add((first + process.stdout.read()).strip())
     if process.returncode or len(outputs) > 1:
@@ -66,59 +73,90 @@ def _seconds_to_output(command: list[Any], outputs: set[bytes]) -> float:
     return seconds
 
 
-def _in_turns(name: str, timers: dict[str, Callable[[], float]], rounds: int) -> dict[str, Any]:
-    seconds: dict[str, list[float]] = {each: [] for each in timers}
+def _in_turns(
+    name: str, timers: Mapping[str, Callable[[], float]], rounds: int, unit: str = "seconds"
+) -> Results:
+    found: dict[str, list[float]] = {each: [] for each in timers}
     for number in range(rounds):
         for each in list(timers)[:: -1 if number % 2 else 1]:
-            seconds[each].append(timers[each]())
-    print(f"{name:36}{'seconds':>9}{'ratio':>8}  quartiles of the rounds' ratios")
-    for each, own in seconds.items():
-        print(f"  {each:34}{statistics.median(own):9.2f}{ratio_of(own, [*seconds.values()][-1])}")
-    return {name: seconds}
+            found[each].append(timers[each]())
+    print(f"{name:36}{unit:>9}{'ratio':>8}  quartiles of the rounds' ratios")
+    for each, own in found.items():
+        print(f"  {each:34}{statistics.median(own):9.2f}{ratio_of(own, [*found.values()][-1])}")
+    return {name: found}
 
 
-def exporting(arguments: Namespace) -> dict[str, Any]:
-    model = arguments.model or SMALL
-    commands = {"kvpass": [KVPASS, "export", folder_of(model), "-o"], "OpenVINO": openvino_export(model)}
+def _programs(arguments: Namespace) -> dict[str, Path]:
+    return {OWN: KVPASS} | ({RELEASE: arguments.release / "bin" / "kvpass"} if arguments.release else {})
+
+
+def _export_command(program: Path, model: str, weights: str) -> list[Any]:
+    return [program, "export", folder_of(model), *export_flags(weight_options(weights)), "-o"]
+
+
+def exporting(arguments: Namespace) -> Results:
+    model, weights = arguments.model, arguments.weights
+    commands = {name: _export_command(each, model, weights) for name, each in _programs(arguments).items()}
+    if not arguments.release:
+        commands["OpenVINO"] = openvino_export(model, weights.replace("bf16", "fp16"))
     timers = {name: partial(_export_seconds, command) for name, command in commands.items()}
     return _in_turns("cold export", timers, arguments.rounds)
 
 
-def first_token(arguments: Namespace) -> dict[str, Any]:
-    model, threads, outputs = arguments.model or SMALL, str(arguments.threads), set()
-    commands = {
-        "kvpass": [
-            KVPASS,
-            "generate",
-            artifact(model),
-            "--threads",
-            threads,
-            "--max-tokens",
-            "1",
-            "--prompt",
-        ],
-        "llama.cpp F16": [peers_python(), "-c", LLAMA_CPP, gguf(model), threads],
-    }
+def _million_weights_a_second(program: Path, weights: str, threads: int) -> float:
+    command: list[Any] = [program.with_name("python"), HERE / "time_quantiser.py", weights, str(threads)]
+    return float(subprocess.check_output(command)) / 1e6
+
+
+def quantising(arguments: Namespace) -> Results:
+    """The quantiser alone. The `export` suite times it with the rest of an export."""
     timers = {
-        name: partial(_seconds_to_output, [*each, MIXED[1]], outputs) for name, each in commands.items()
+        name: partial(_million_weights_a_second, program, arguments.weights, arguments.threads)
+        for name, program in _programs(arguments).items()
+    }
+    return _in_turns("quantising", timers, arguments.rounds, "million/s")
+
+
+def first_token(arguments: Namespace) -> Results:
+    model, threads, options = arguments.model, str(arguments.threads), weight_options(arguments.weights)
+    flags = ["--threads", threads, "--max-tokens", "1", "--prompt"]
+    commands = {OWN: [KVPASS, "generate", artifact(model, **options), *flags]}
+    if arguments.release:
+        folder = released(arguments.release, model, arguments.threads, **options).settings["path"]
+        commands[RELEASE] = [_programs(arguments)[RELEASE], "generate", folder, *flags]
+    else:
+        kind = GGUF_FORMATS[arguments.weights][0]
+        commands[f"llama.cpp {kind}"] = [peers_python(), "-c", LLAMA_CPP, gguf(model, kind), threads]
+    if arguments.prepare:
+        return {}
+    outputs: set[bytes] = set()  # quantised models may each start with another token
+    timers = {
+        name: partial(_seconds_to_output, [*each, MIXED[1]], set() if options else outputs)
+        for name, each in commands.items()
     }
     for timer in timers.values():  # so that the files are in memory
         timer()
     return _in_turns("from start to first token", timers, arguments.rounds)
 
 
-def memory(arguments: Namespace) -> dict[str, Any]:
+def _peaks(program: Path, arguments: Namespace) -> dict[str, int]:
     shutil.rmtree(SCRATCH, ignore_errors=True)
-    _, exporting_peak = watch([KVPASS, "export", folder_of(arguments.model or LARGE), "-o", SCRATCH])
+    _, exporting_peak = watch([*_export_command(program, arguments.model, arguments.weights), SCRATCH])
     manifest = json.loads((SCRATCH / "manifest.json").read_text())
     held = manifest["files"]["model.irpa"] + manifest["plan"]["devices"][0]["cache_bytes"]
     prompt = map(str, random_ids(manifest["interface"]["context"] - 4))
     options = ["--threads", str(arguments.threads), "--max-tokens", "4", "--prompt-ids", *prompt]
-    _, peak = watch([KVPASS, "generate", SCRATCH, *options], "VmHWM")
-    found = {
-        "exporting, less mapped files": exporting_peak,
-        "a full context, less weights and cache": peak - held,
+    _, peak = watch([program, "generate", SCRATCH, *options], "VmHWM")
+    return {
+        "memory in exporting, less mapped files": exporting_peak,
+        "memory at a full context": peak,
+        "the same, less weights and cache": peak - held,
     }
-    for name, size in found.items():
-        print(f"{name:42}{size / 1e6:7.0f} MB")
+
+
+def memory(arguments: Namespace) -> Results:
+    found = {name: _peaks(program, arguments) for name, program in _programs(arguments).items()}
+    print(f"{'MB':42}" + "".join(f"{name:>13}" for name in found))
+    for what in found[OWN]:
+        print(f"{what:42}" + "".join(f"{peaks[what] / 1e6:13.0f}" for peaks in found.values()))
     return found

@@ -12,13 +12,14 @@ from loss import mean_kl
 from processes import KVPASS, watch
 from rounds import random_ids
 from systems import WORK
-from untrained import llama_3_8b_widths
+from untrained import wide
 
 import kvpass
 from kvpass.artifact.manifest import read_manifest
 from kvpass.bench.timing import prefill_operations, step_bytes
 
 LAYERS, DEVICES, CONTEXT, STEPS = 8, 8, 8192, 8
+VOCABULARY = 128256  # Llama 3's
 LARGEST_KL = 1e-4  # that of an f16 cache
 
 
@@ -26,7 +27,8 @@ def _export(layers: int, devices: int) -> tuple[Path, float]:
     folder = WORK / f"wide-{devices}"
     shutil.rmtree(folder, ignore_errors=True)
     options = ["--devices", str(devices), "--context", str(CONTEXT), "-o", folder]
-    seconds, _ = watch([KVPASS, "export", llama_3_8b_widths(layers, WORK), *options])
+    model = wide("llama-3-8b-widths", WORK, num_hidden_layers=layers, vocab_size=VOCABULARY)
+    seconds, _ = watch([KVPASS, "export", model, *options])
     print(f"export of {layers} layers for {devices} devices: {seconds:.0f} s", flush=True)
     return folder, seconds
 

@@ -5,7 +5,7 @@ from argparse import Namespace
 from itertools import pairwise
 
 from rounds import random_ids, ratio_of
-from systems import SMALL, artifact
+from systems import artifact
 
 import kvpass
 from kvpass.runtime.model import Model
@@ -36,7 +36,7 @@ def _longest_gap(model: Model, prompt: list[int]) -> float:
 def scheduling(arguments: Namespace) -> dict[str, list[float]]:
     """Seconds, in each round."""
     found: dict[str, list[float]] = {"prefill": [], "repeated prompt": [], "longest gap": []}
-    with kvpass.load(artifact(arguments.model or SMALL), threads=arguments.threads, max_sequences=2) as model:
+    with kvpass.load(artifact(arguments.model), threads=arguments.threads, max_sequences=2) as model:
         _first_token_seconds(model, random_ids(16))  # pages the weights in
         for number in range(1, arguments.rounds + 1):
             prompt = random_ids(PROMPT_TOKENS, 2 * number)

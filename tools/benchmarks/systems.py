@@ -1,19 +1,25 @@
-"""What is timed: kvpass's artifacts, and the same models in the peers' own formats."""
+"""What is timed: a system's description, and kvpass's artifacts."""
 
-import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
+
+from results import RELEASE
+from untrained import WIDE_MODELS, wide
 
 import kvpass
 from kvpass.frontend.find_checkpoint import find_checkpoint
 
 HERE = Path(__file__).parent
 WORK = HERE.parents[1] / "build" / "benchmark"
-PEERS = HERE.parents[1] / ".venv-peers"
 SMALL, MEDIUM, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B"))
+
+
+class SystemFailedError(Exception):
+    """It cannot convert the model, or run it, or gets it wrong."""
 
 
 @dataclass(frozen=True)
@@ -25,13 +31,31 @@ class System:
     is_baseline: bool = False  # of several, the fastest counts
 
 
+def source_of(model: str) -> str:
+    """A hub id or a folder."""
+    return str(wide(model, WORK)) if model in WIDE_MODELS else model
+
+
+@cache
 def folder_of(model: str) -> Path:
-    return find_checkpoint(model).folder
+    return find_checkpoint(source_of(model)).folder
+
+
+def weight_options(weights: str) -> dict[str, Any]:
+    """The models are in bf16 already, so that takes the export's defaults."""
+    return {} if weights == "bf16" else {"weights": weights}
+
+
+def export_flags(options: dict[str, Any]) -> list[str]:
+    return [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
+
+
+def _folder_name(model: str, options: dict[str, Any]) -> str:
+    return "-".join([Path(model).name, *(f"{key}={value}" for key, value in options.items())])
 
 
 def artifact(model: str, **options: Any) -> str:
-    folder = WORK / "-".join([Path(model).name, *(f"{key}={value}" for key, value in options.items())])
-    return str(kvpass.export_model(model, folder, **options))
+    return str(kvpass.export_model(source_of(model), WORK / _folder_name(model, options), **options))
 
 
 def exported(name: str, model: str, threads: int, *, is_baseline: bool = False, **options: Any) -> System:
@@ -39,74 +63,22 @@ def exported(name: str, model: str, threads: int, *, is_baseline: bool = False, 
     return System(name, "kvpass", settings, is_baseline=is_baseline)
 
 
+def released(venv: Path, model: str, threads: int, **options: Any) -> System:
+    """Exported and run by the kvpass that is installed there."""
+    folder = WORK / f"release-{_folder_name(model, options)}"
+    command: list[Any] = [
+        venv / "bin" / "kvpass",
+        "export",
+        source_of(model),
+        *export_flags(options),
+        "-o",
+        folder,
+    ]
+    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
+        raise SystemFailedError(f"the release cannot export {model}")
+    settings = {"path": str(folder), "threads": threads}
+    return System(RELEASE, "kvpass", settings, venv / "bin" / "python", is_baseline=True)
+
+
 def variant(baseline: System, name: str, **settings: Any) -> System:
     return System(name, baseline.kind, baseline.settings | settings)
-
-
-def peers_python() -> Path:
-    python, wanted, stamp = PEERS / "bin" / "python", HERE / "peers.txt", PEERS / "installed"
-    if not stamp.exists() or stamp.read_text() != wanted.read_text():
-        print("installing the peers, and building llama.cpp for this CPU", file=sys.stderr)
-        subprocess.run([sys.executable, "-m", "venv", PEERS], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "-r", wanted], check=True)
-        # optimum-intel brings one that was built for another torch, and transformers then fails to import.
-        subprocess.run([python, "-m", "pip", "uninstall", "--quiet", "--yes", "torchvision"], check=True)
-        stamp.write_text(wanted.read_text())
-    return python
-
-
-def _converted(model: str, suffix: str, command: list[Any]) -> str:
-    """Runs the command once, with a place for its output as the last argument."""
-    output, partial = WORK / f"{Path(model).name}-{suffix}", WORK / f"partial-{suffix}"
-    if not output.exists():
-        shutil.rmtree(partial, ignore_errors=True)
-        done = subprocess.run([*command, partial], capture_output=True, text=True, cwd=WORK)
-        if done.returncode:
-            sys.exit(f"cannot make {output}:\n{done.stderr[-2000:]}")
-        partial.replace(output)
-    return str(output)
-
-
-def gguf(model: str, kind: str = "F16") -> str:
-    if kind == "F16":
-        return _converted(model, "f16.gguf", [peers_python(), HERE / "to_gguf.py", folder_of(model)])
-    command = [peers_python(), HERE / "quantise_gguf.py", gguf(model), kind]
-    return _converted(model, f"{kind.lower()}.gguf", command)
-
-
-def llama_cpp(model: str, threads: int, kind: str = "F16") -> list[System]:
-    settings = {"path": gguf(model, kind), "threads": threads}
-    return [
-        System(name, "llama.cpp", settings | {"flash_attention": flash}, peers_python(), is_baseline=True)
-        for name, flash in ((f"llama.cpp {kind}", False), (f"llama.cpp {kind}, flash attention", True))
-    ]
-
-
-def openvino_export(model: str) -> list[Any]:
-    options = ["--task", "text-generation-with-past", "--weight-format", "fp16"]
-    return [peers_python().with_name("optimum-cli"), "export", "openvino", "-m", folder_of(model), *options]
-
-
-def openvino(model: str, threads: int) -> list[System]:
-    """With its defaults, which are bf16 arithmetic where the CPU has it and an 8-bit cache."""
-    settings = {"path": _converted(model, "openvino", openvino_export(model)), "threads": threads}
-    return [System("OpenVINO", "openvino", settings, peers_python(), is_baseline=True)]
-
-
-def onnx_runtime(model: str, threads: int) -> list[System]:
-    """In f32: its 16-bit model fails on a CPU at the first decode step."""
-    builder = [peers_python(), "-m", "onnxruntime_genai.models.builder", "-i", folder_of(model)]
-    path = _converted(model, "onnx", [*builder, "-p", "fp32", "-e", "cpu", "-o"])
-    return [
-        System(
-            "ONNX Runtime f32", "onnx", {"path": path, "threads": threads}, peers_python(), is_baseline=True
-        )
-    ]
-
-
-def eager(model: str, threads: int) -> list[System]:
-    settings = {"path": str(folder_of(model)), "threads": threads}
-    return [System("transformers f32", "transformers", settings, is_baseline=True)]
-
-
-PEER_SYSTEMS = {"llama.cpp": llama_cpp, "openvino": openvino, "onnx": onnx_runtime, "transformers": eager}

@@ -1,6 +1,5 @@
 """The suites that count tokens a second."""
 
-import subprocess
 from argparse import Namespace
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,57 +8,26 @@ from typing import Any
 
 import numpy as np
 from loss import mean_kl, reference_for
+from peers import llama_cpp
 from prompts import MIXED, REWRITE
-from rounds import DECODED_TOKENS, Workload, decode, generation, measure, prefill, start
+from results import OWN, Results
+from rounds import Workload, decode, generation, largest_kl_for, measure, prefill, start
 from systems import (
-    LARGE,
-    MEDIUM,
-    PEER_SYSTEMS,
     SMALL,
     WORK,
     System,
     artifact,
     exported,
     folder_of,
-    llama_cpp,
+    released,
     variant,
+    weight_options,
 )
 from untrained import untrained
 
 from kvpass.artifact.manifest import read_manifest
-from kvpass.bench.machine import Machine
-from kvpass.bench.timing import prefill_operations, step_bytes
 
-LARGEST_QUANTISED_KL = 1.0
-
-Results = dict[str, Any]
-
-
-def with_ceilings(system: System) -> list[Workload]:
-    """Arithmetic limits a prefill, and memory a decode step."""
-    manifest = read_manifest(Path(system.settings["path"]))
-    machine = Machine(manifest.target.arch, system.settings["threads"])
-
-    def prefill_of(tokens: int) -> Workload:
-        each = prefill_operations(manifest, tokens) / tokens
-        return replace(prefill(tokens), ceiling=lambda: machine.peak_arithmetic() / each)
-
-    def decode_at(depth: int) -> Workload:
-        each = step_bytes(manifest, depth + DECODED_TOKENS // 2)
-        return replace(decode(depth), ceiling=lambda: machine.bandwidth() / each)
-
-    bandwidth, arithmetic = (
-        np.median([(machine.bandwidth(), machine.peak_arithmetic()) for _ in range(9)], 0) / 1e9
-    )
-    print(f"the machine: {bandwidth:.1f} GB/s, {arithmetic:.0f} GFLOP/s")
-    return [decode_at(64), decode_at(2048), prefill_of(512), prefill_of(2048)]
-
-
-def against_peers(arguments: Namespace) -> Results:
-    model, threads = arguments.model or SMALL, arguments.threads
-    own = exported("kvpass", model, threads)
-    peers = [system for name in arguments.peers for system in PEER_SYSTEMS[name](model, threads)]
-    return measure([own, *peers], with_ceilings(own), arguments.rounds)
+BATCH = 16  # sequences, against a release
 
 
 def measure_loss(systems: list[System], model: str) -> Results:
@@ -80,18 +48,17 @@ def measure_loss(systems: list[System], model: str) -> Results:
     return {"mean KL": losses, "bytes": sizes}
 
 
-def quantised(weights: str, kind: str, arguments: Namespace) -> Results:
-    model, threads = arguments.model or SMALL, arguments.threads
-    systems = [
-        exported(f"kvpass {weights}", model, threads, weights=weights),
-        *llama_cpp(model, threads, kind),
-    ]
-    workloads = [replace(each, largest_kl=LARGEST_QUANTISED_KL) for each in (prefill(512), decode(64))]
-    return measure_loss(systems[:2], model) | measure(systems, workloads, arguments.rounds)
+def quantisation_loss(arguments: Namespace) -> Results:
+    """With int8 and with int4, unless --weights names one."""
+    model, threads, systems = arguments.model, arguments.threads, []
+    for weights in ("int8", "int4") if arguments.weights == "bf16" else (arguments.weights,):
+        systems.append(exported(f"kvpass {weights}", model, threads, weights=weights))
+        systems.append(next(llama_cpp(model, weights)).system(threads))
+    return measure_loss(systems, model)
 
 
 def with_an_int8_cache(arguments: Namespace) -> Results:
-    model, threads = arguments.model or SMALL, arguments.threads
+    model, threads = arguments.model, arguments.threads
     systems = [
         exported("int8 cache", model, threads, kv_dtype="int8"),
         exported("f16 cache", model, threads, is_baseline=True),
@@ -106,21 +73,36 @@ def with_an_int8_cache(arguments: Namespace) -> Results:
 
 
 def against_a_release(arguments: Namespace) -> Results:
-    model, threads, programs = arguments.model or SMALL, arguments.threads, arguments.release / "bin"
-    folder = WORK / "release"
-    subprocess.run(
-        [programs / "kvpass", "export", model, "-o", folder], check=True, stdout=subprocess.DEVNULL
-    )
-    settings = {"path": str(folder), "threads": threads}
+    workloads = [decode(64), decode(2048), prefill(512), prefill(2048)]
+    return _unless_preparing(_with_the_release(arguments), workloads, arguments)
+
+
+def batch_against_a_release(arguments: Namespace) -> Results:
     systems = [
-        exported("kvpass", model, threads),
-        System("the release", "kvpass", settings, programs / "python", True),
+        replace(each, settings=each.settings | {"sequences": BATCH})
+        for each in _with_the_release(arguments, max_sequences=BATCH, context=1024)
     ]
-    return measure(systems, [decode(64), decode(2048), prefill(512), prefill(2048)], arguments.rounds)
+    workload = replace(decode(64), name=f"{BATCH} sequences decode at depth 64")
+    return _unless_preparing(systems, [workload], arguments)
+
+
+def _with_the_release(arguments: Namespace, **options: Any) -> list[System]:
+    model, threads = arguments.model, arguments.threads
+    options |= weight_options(arguments.weights)
+    return [
+        exported(OWN, model, threads, **options),
+        released(arguments.release, model, threads, **options),
+    ]
+
+
+def _unless_preparing(systems: list[System], workloads: list[Workload], arguments: Namespace) -> Results:
+    if arguments.prepare:
+        return {}
+    return measure(systems, workloads, arguments.rounds, largest_kl_for(arguments.weights))
 
 
 def against_context(arguments: Namespace) -> Results:
-    model, threads = arguments.model or SMALL, arguments.threads
+    model, threads = arguments.model, arguments.threads
     large = exported("--context 8192", model, threads, context=8192)
     return measure(
         [large, exported("--context 256", model, threads, is_baseline=True, context=256)],
@@ -130,7 +112,7 @@ def against_context(arguments: Namespace) -> Results:
 
 
 def against_one_device(arguments: Namespace) -> Results:
-    model, devices = arguments.model or MEDIUM, arguments.threads
+    model, devices = arguments.model, arguments.threads
     systems = [
         exported(f"{devices} one-thread devices", model, devices, devices=devices),
         exported("1 one-thread device", model, 1, is_baseline=True),
@@ -140,14 +122,14 @@ def against_one_device(arguments: Namespace) -> Results:
 
 
 def checking_drafts(arguments: Namespace) -> Results:
-    one = exported("1 token a call", arguments.model or LARGE, arguments.threads, is_baseline=True)
+    one = exported("1 token a call", arguments.model, arguments.threads, is_baseline=True)
     return measure(
         [variant(one, "5 tokens a call", per_call=5), one], [decode(64, steps=10)], arguments.rounds
     )
 
 
 def with_a_draft(arguments: Namespace) -> Results:
-    alone = exported("alone", arguments.model or LARGE, arguments.threads, is_baseline=True)
+    alone = exported("alone", arguments.model, arguments.threads, is_baseline=True)
     return measure(
         [variant(alone, "--draft", draft=artifact(SMALL)), alone],
         [generation("mixed prompts", MIXED, 64)],
@@ -156,13 +138,13 @@ def with_a_draft(arguments: Namespace) -> Results:
 
 
 def with_a_useless_draft(arguments: Namespace) -> Results:
-    alone = exported("alone", arguments.model or MEDIUM, arguments.threads, is_baseline=True)
+    alone = exported("alone", arguments.model, arguments.threads, is_baseline=True)
     useless = variant(alone, "--draft of random weights", draft=artifact(str(untrained(SMALL, WORK))))
     return measure([useless, alone], [generation("a story", MIXED[3:4], 128)], arguments.rounds)
 
 
 def with_prompt_lookup(arguments: Namespace) -> Results:
-    alone = exported("alone", arguments.model or LARGE, arguments.threads, is_baseline=True)
+    alone = exported("alone", arguments.model, arguments.threads, is_baseline=True)
     return measure(
         [variant(alone, "--prompt-lookup", prompt_lookup=True), alone],
         [generation("rewrite", [REWRITE], 256)],
@@ -171,6 +153,6 @@ def with_prompt_lookup(arguments: Namespace) -> Results:
 
 
 def several_sequences(arguments: Namespace) -> Results:
-    options = {"is_baseline": True, "max_sequences": 8, "context": 1024}
-    one = exported("1 sequence", arguments.model or MEDIUM, arguments.threads, **options)
+    options: dict[str, Any] = {"is_baseline": True, "max_sequences": 8, "context": 1024}
+    one = exported("1 sequence", arguments.model, arguments.threads, **options)
     return measure([variant(one, "8 sequences", sequences=8), one], [decode(64)], arguments.rounds)

@@ -1,6 +1,50 @@
 """Checkpoints that cost as much to run as real ones, and predict nothing."""
 
+import json
+import shutil
 from pathlib import Path
+from typing import Any
+
+from kvpass.frontend.find_checkpoint import find_checkpoint
+
+# As the hub's files spell them, which every peer's converter reads.
+_SHARED: dict[str, Any] = {
+    "num_hidden_layers": 2,
+    "vocab_size": 8192,  # the head then has about the share of a decode step that it has in the whole model
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "hidden_act": "silu",
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+    "torch_dtype": "bfloat16",
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+WIDE_MODELS: dict[str, dict[str, Any]] = {
+    "llama-3-8b-widths": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+    },
+    "qwen3-30b-a3b-widths": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "num_key_value_heads": 4,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+    },
+}
+_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def untrained(model: str, parent: Path) -> Path:
@@ -15,29 +59,66 @@ def untrained(model: str, parent: Path) -> Path:
     return folder
 
 
-def llama_3_8b_widths(layers: int, parent: Path) -> Path:
-    folder = parent / "checkpoints" / f"wide-{layers}-layers"
-    if not (folder / "config.json").exists():
-        import torch
-        import transformers
-        from safetensors.torch import save_file
+def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    hidden, head = config["hidden_size"], config["head_dim"]
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    layer = {
+        "input_layernorm": (hidden,),
+        "self_attn.q_proj": (queries, hidden),
+        "self_attn.k_proj": (keys, hidden),
+        "self_attn.v_proj": (keys, hidden),
+        "self_attn.o_proj": (hidden, queries),
+        "post_attention_layernorm": (hidden,),
+    }
+    mlps, inner = ["mlp"], config["intermediate_size"]
+    if experts := config.get("num_experts"):
+        layer |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,), "mlp.gate": (experts, hidden)}
+        mlps, inner = [f"mlp.experts.{number}" for number in range(experts)], config["moe_intermediate_size"]
+    for mlp in mlps:
+        layer |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
+        layer[f"{mlp}.down_proj"] = (hidden, inner)
+    table = (config["vocab_size"], hidden)
+    return {"model.embed_tokens": table, "model.norm": (hidden,), "lm_head": table} | {
+        f"model.layers.{number}.{name}": shape
+        for number in range(config["num_hidden_layers"])
+        for name, shape in layer.items()
+    }
 
-        widths = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
-        heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 8192}
-        config = transformers.LlamaConfig(num_hidden_layers=layers, dtype="bfloat16", **widths, **heads)
-        with torch.device("meta"):
-            shapes = {
-                key: each.shape for key, each in transformers.LlamaForCausalLM(config).state_dict().items()
-            }
-        # Windows on one run of noise: drawing billions of numbers would take minutes.
-        noise = (
-            torch.randn(2**24 + 1, generator=torch.Generator().manual_seed(0)).div(64).bfloat16().repeat(33)
-        )
-        tensors = {
-            key: noise[7919 * at :][: shape.numel()].view(shape) + (len(shape) == 1)
-            for at, (key, shape) in enumerate(shapes.items())
-        }
-        folder.mkdir(parents=True, exist_ok=True)
-        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-        config.save_pretrained(folder)
+
+def _write_weights(config: dict[str, Any], path: Path) -> None:
+    import torch
+    from safetensors.torch import save_file
+
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for name, shape in _shapes(config).items():
+        # Large embeddings keep tokens distinct, so that the router spreads them over all the experts.
+        deviation = 1 if name == "model.embed_tokens" else shape[-1] ** -0.5
+        values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * deviation
+        tensors[f"{name}.weight"] = values.bfloat16()
+    save_file(tensors, path, {"format": "pt"})
+
+
+def _write_tokenizer(size: int, folder: Path) -> None:
+    """SmolLM2's, cut to its first tokens. Some peers load no model without one."""
+    source = find_checkpoint(_TOKENIZER).folder
+    values = json.loads((source / "tokenizer.json").read_bytes())
+    bpe = values["model"]
+    bpe["vocab"] = {token: number for token, number in bpe["vocab"].items() if number < size}
+    bpe["merges"] = [each for each in bpe["merges"] if each.replace(" ", "") in bpe["vocab"]]
+    (folder / "tokenizer.json").write_text(json.dumps(values))
+    settings = json.loads((source / "tokenizer_config.json").read_bytes())
+    settings |= {"tokenizer_class": "PreTrainedTokenizerFast", "vocab_size": len(bpe["vocab"])}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def wide(name: str, parent: Path, **changes: int) -> Path:
+    """A few layers of a large model's widths, with Gaussian weights."""
+    folder = parent / "checkpoints" / "-".join([name, *map(str, changes.values())])
+    if not (folder / "config.json").exists():  # written last
+        config = _SHARED | WIDE_MODELS[name] | changes
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        _write_tokenizer(config["vocab_size"], folder)
+        _write_weights(config, folder / "model.safetensors")
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder

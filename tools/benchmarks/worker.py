@@ -27,11 +27,12 @@ class Kvpass:
 
         self._load = partial(kvpass.load, path, threads=threads)
         self._model = self._load()
-        self._drafting = {
+        self._drafting: dict[str, Any] = {
             "draft": draft and kvpass.load(draft, threads=threads),
             "prompt_lookup": prompt_lookup,
         }
-        self._count, self._held = sequences, []
+        self._count = sequences
+        self._held: list[Any] = []
 
     def extend(self, ids: list[int]) -> Any:
         """Of each sequence alike."""
@@ -80,7 +81,7 @@ class Transformers:
 
 
 class LlamaCpp:
-    def __init__(self, path: str, threads: int, flash_attention: bool) -> None:
+    def __init__(self, path: str, threads: int, flash_attention: bool, ubatch: int = 512) -> None:
         import llama_cpp
 
         self._api = api = llama_cpp
@@ -90,7 +91,7 @@ class LlamaCpp:
         model = api.llama_model_load_from_file(path.encode(), api.llama_model_default_params())
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_threads, settings.n_threads_batch = 4096, threads, threads
-        settings.flash_attn_type = int(flash_attention)
+        settings.flash_attn_type, settings.n_ubatch = int(flash_attention), ubatch
         self._context = api.llama_init_from_model(model, settings)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
