@@ -17,7 +17,7 @@ _NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     if isinstance(tensor, QuantisedTensor):
-        return (tensor.plane,)
+        return (tensor.planes,)
     return tensor.data_ptr(), tensor.shape, tensor.stride()
 
 

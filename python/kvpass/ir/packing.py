@@ -13,6 +13,7 @@ from iree.compiler import ir
 from kvpass.errors import KVPassError
 from kvpass.ir.builder import Builder, from_attribute
 from kvpass.ir.quantised import QuantisedTensor
+from kvpass.ir.scale_groups import ScaleGroups
 from kvpass.ir.tensors import DTYPE_BYTES, TensorType, shape_of
 from kvpass.planning.quantisation import CODE_BITS
 
@@ -22,6 +23,7 @@ GROUP_SIZES = range(8, 257, 8)
 
 _SCALE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
 _PADDING = 2**31 - 1
+_WORDS_AT_ONCE = 2**14  # these stay in a core's cache
 
 
 @dataclass(frozen=True)
@@ -53,17 +55,25 @@ class Arrangement:
     order: np.ndarray  # [matrices, groups * group]: the column in each place; padding is beyond them all
 
 
+def _column_groups(matrices: QuantisedTensor) -> ScaleGroups | None:
+    return matrices.groups if matrices.groups and matrices.groups.axis == 2 else None
+
+
+def _equal_places(labels: np.ndarray) -> list[np.ndarray]:
+    order = labels.argsort(kind="stable")
+    return sorted(np.split(order, np.flatnonzero(np.diff(labels[order])) + 1), key=lambda places: places[0])
+
+
 def _column_classes(matrices: QuantisedTensor) -> list[list[np.ndarray]]:
     """For each matrix, the sets of columns that share a scale in every row."""
+    if groups := _column_groups(matrices):
+        return [_equal_places(groups.members.numpy())] * len(matrices)
     generator = torch.Generator().manual_seed(0)
     factors = torch.randint(2**31, (matrices.shape[1], 1), dtype=torch.int32, generator=generator)
-    found = []
-    for cells in matrices.plane("cells"):
-        digests = (cells * factors).sum(0, dtype=torch.int32).numpy()
-        order = digests.argsort(kind="stable")
-        classes = np.split(order, np.flatnonzero(np.diff(digests[order])) + 1)
-        found.append(sorted(classes, key=lambda columns: columns[0]))
-    return found
+    return [
+        _equal_places((cells * factors).sum(0, dtype=torch.int32).numpy())
+        for cells in matrices.plane("cells")
+    ]
 
 
 def arrange(matrices: torch.Tensor) -> Arrangement | None:
@@ -93,9 +103,19 @@ def arrange(matrices: torch.Tensor) -> Arrangement | None:
     return Arrangement(layout, order)
 
 
-def _as_words(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of all axes after the third. Through one axis, as one of length 1 may have any stride."""
-    return tensor.contiguous().view(-1).view(torch.int32).view(*tensor.shape[:3], -1)
+def _code_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
+    """Puts the codes of the last axis where `Layout.shifts` says, with arithmetic on whole words."""
+    source = codes.contiguous().view(-1).numpy().view(np.uint64 if bits == 4 else np.uint32)
+    words = np.empty(len(source), np.uint32)
+    for start in range(0, len(source), _WORDS_AT_ONCE):
+        block = source[start : start + _WORDS_AT_ONCE]
+        if bits == 4:  # to four bytes, of the codes 0 and 2, 1 and 3, 4 and 6, 5 and 7
+            block = block & 0x0F0F_0F0F_0F0F_0F0F
+            block |= block >> 12
+            block = (block & 0xFFFF | block >> 16 & 0xFFFF_0000).astype(np.uint32)
+        differing = (block ^ block >> 8) & 0xFF00  # the middle bytes change places
+        np.bitwise_xor(block, differing * 0x101, out=words[start : start + _WORDS_AT_ONCE])
+    return torch.from_numpy(words.view(np.int32)).view(*codes.shape[:-1], -1)
 
 
 def split(matrices: QuantisedTensor, arrangement: Arrangement) -> dict[str, torch.Tensor]:
@@ -103,36 +123,43 @@ def split(matrices: QuantisedTensor, arrangement: Arrangement) -> dict[str, torc
     layout, (count, rows, depth) = arrangement.layout, matrices.shape
     order = torch.from_numpy(arrangement.order).view(count, 1, layout.groups, layout.group)
     is_held = order < depth
-    columns = order.where(is_held, order[..., :1].clamp(max=depth - 1)).flatten(2).expand(-1, rows, -1)
+    columns = order.where(is_held, order[..., :1].clamp(max=depth - 1))
 
     def grouped(name: str) -> torch.Tensor:
         plane = matrices.plane(name)
-        plane = plane.gather(2, columns) if layout.has_order or not is_held.all() else plane
+        if layout.has_order or not is_held.all():
+            plane = plane.gather(2, columns.flatten(2).expand(-1, rows, -1))
         return plane.reshape(count, rows, layout.groups, layout.group)
 
-    parts = {}
-    for name in ("scales", "zeros")[: 1 + layout.has_zeros]:
-        plane = grouped(name)
+    def shared(name: str, plane: torch.Tensor) -> torch.Tensor:
         if not torch.equal(plane.amin(3), plane.amax(3)):
             raise KVPassError(f"the {name} of a quantised weight differ within a group; please report this")
-        parts[name] = plane[..., 0].contiguous()
-    codes = (grouped("codes") * is_held).view(torch.uint8).unflatten(3, (-1, 16 // layout.bits, 2)).mT
-    if layout.bits == 4:
-        codes = codes[..., 0::2] & 15 | codes[..., 1::2] << 4
-    return parts | {"words": _as_words(codes)}
+        return plane[..., 0].contiguous()
+
+    def by_group(name: str) -> torch.Tensor:
+        if groups := _column_groups(matrices):
+            return groups.part(name).gather(2, shared(name, groups.members[columns]).expand(-1, rows, -1))
+        return shared(name, grouped(name))
+
+    parts = {name: by_group(name) for name in ("scales", "zeros")[: 1 + layout.has_zeros]}
+    codes = grouped("codes") if is_held.all() else grouped("codes") * is_held
+    return parts | {"words": _code_words(codes, layout.bits)}
 
 
 def pack(matrices: QuantisedTensor, arrangement: Arrangement) -> torch.Tensor:
     """The rows must be whole panels."""
-    parts, count = split(matrices, arrangement), len(matrices)
-    # [matrix, panel, group, ..., column]
-    panels = [
-        _as_words(parts[name].unflatten(1, (-1, PANEL)).movedim(2, -1))
-        for name in ("scales", "zeros", "words")
-        if name in parts
-    ]
-    order = [torch.from_numpy(arrangement.order).int()] if arrangement.layout.has_order else []
-    return torch.cat([*order, torch.cat(panels, 3).view(count, -1)], 1)
+    parts, layout, (count, rows, _) = split(matrices, arrangement), arrangement.layout, matrices.shape
+    start = layout.has_order * layout.groups * layout.group
+    # numpy asks for huge pages, and small ones would take longer to map than to fill.
+    packed = torch.from_numpy(np.empty((count, start + rows * layout.row_bytes // 4), np.int32))
+    packed[:, :start] = torch.from_numpy(arrangement.order[:, :start])
+    rest = packed[:, start:].view(count, rows // PANEL, layout.groups, -1)
+    for part in (parts[name] for name in ("scales", "zeros", "words") if name in parts):
+        panels = part.unflatten(1, (-1, PANEL)).movedim(2, -1)  # [matrix, panel, group, ..., column]
+        words = panels[0, 0, 0].numel() * part.itemsize // 4
+        rest[..., :words].view(part.dtype).view(panels.shape).copy_(panels)
+        rest = rest[..., words:]
+    return packed
 
 
 def build_pack(builder: Builder, matrices: ir.Value, arrangement: Arrangement) -> ir.Value:

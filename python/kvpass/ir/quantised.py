@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from kvpass.ir.scale_groups import ScaleGroups, follow
 from kvpass.planning.quantisation import ZERO_STEPS
 
 # "codes" and "zeros" are int8, and an FP8 code is its bits. Equal "cells" mean a shared scale and zero.
@@ -43,16 +44,22 @@ class QuantisedTensor(torch.Tensor):
     """Its `dtype` is only what its values are converted to when an op needs them."""
 
     scheme: Scheme
-    plane: Planes
+    planes: Planes  # also what tells tied weights from others
+    groups: ScaleGroups | None  # if they lie along one axis, and are the same all across the others
     __torch_function__ = torch._C._disabled_torch_function_impl
 
-    def __new__(cls, shape: Any, dtype: torch.dtype, scheme: Scheme, plane: Planes) -> "QuantisedTensor":
+    def __new__(
+        cls, shape: Any, dtype: torch.dtype, scheme: Scheme, planes: Planes, groups: ScaleGroups | None
+    ) -> "QuantisedTensor":
         made = torch.Tensor._make_wrapper_subclass(cls, tuple(shape), dtype=dtype)
-        made.scheme, made.plane = scheme, plane
+        made.scheme, made.planes, made.groups = scheme, planes, groups
         return made
 
     def __repr__(self) -> str:
         return f"QuantisedTensor({list(self.shape)}, {self.scheme})"
+
+    def plane(self, name: str) -> torch.Tensor:
+        return self.groups.spread(name) if self.groups and name != "codes" else self.planes(name)
 
     def values_in_f32(self) -> torch.Tensor:
         codes = self.plane("codes")
@@ -67,7 +74,7 @@ class QuantisedTensor(torch.Tensor):
         if op._schema.is_mutable and isinstance(first, cls):
             raise NotImplementedError(f"{op} would change a quantised weight")
         if op.overloadpacket in _KEEPS and (dtype := keywords.get("dtype") or first.dtype).is_floating_point:
-            return cls(first.shape, dtype, first.scheme, first.plane)
+            return cls(first.shape, dtype, first.scheme, first.planes, first.groups)
         sources = tree_leaves(first)
         if op.overloadpacket in _MOVES and _are_alike(sources) and not _pads_with_a_number(op, arguments):
             return _moved(op, arguments, keywords, sources)
@@ -110,7 +117,13 @@ def _moved(op: Any, arguments: Any, keywords: Any, sources: list[QuantisedTensor
         grouping=groupings[0] if len(groupings) == 1 else _digest("".join(groupings).encode()),
     )
     results, tree = tree_flatten(applied(_shape_only, torch.Tensor))
-    made = [QuantisedTensor(each.shape, each.dtype, scheme, planes(at)) for at, each in enumerate(results)]
+    given = dict(zip((each.name for each in op._schema.arguments), arguments, strict=False)) | keywords
+    made = [
+        QuantisedTensor(
+            each.shape, each.dtype, scheme, planes(at), follow(op, given, sources, at, each.shape)
+        )
+        for at, each in enumerate(results)
+    ]
     return tree_unflatten(made, tree)
 
 
@@ -131,17 +144,16 @@ def quantised_matrix(
     rows_per_scale: int = 1,
 ) -> QuantisedTensor:
     """`part` gives "codes", [rows, columns], and "scales" and any "zeros", [rows of scales, groups]."""
-    groups, first_cell = int(column_groups.max()) + 1, zlib.crc32(name.encode()) >> 2
+    count, first_cell = int(column_groups.max()) + 1, zlib.crc32(name.encode()) >> 2
 
-    def plane(wanted: str) -> torch.Tensor:
-        if wanted == "codes":
-            return part(wanted)
+    def by_group(wanted: str) -> torch.Tensor:
         rows = torch.arange(shape[0], dtype=torch.int32) // rows_per_scale
         if wanted == "cells":
-            return (rows * groups + first_cell)[:, None] + column_groups.int()
+            return (rows * count + first_cell)[:, None] + torch.arange(count, dtype=torch.int32)
         if wanted == "zeros" and not scheme.has_zeros:
-            return torch.zeros((), dtype=torch.int8).expand(shape)
-        return part(wanted).index_select(0, rows).gather(1, column_groups.long().expand(shape))
+            return torch.zeros((), dtype=torch.int8).expand(shape[0], count)
+        return part(wanted)[:, :count].index_select(0, rows)
 
-    grouping = _digest(column_groups.int().numpy().tobytes())
-    return QuantisedTensor(shape, torch.float32, replace(scheme, grouping=grouping), plane)
+    scheme = replace(scheme, grouping=_digest(column_groups.int().numpy().tobytes()))
+    groups = ScaleGroups(1, count, column_groups.long(), by_group)
+    return QuantisedTensor(shape, torch.float32, scheme, part, groups)
