@@ -51,7 +51,7 @@ def test_matches_and_stays_packed(compiled, unpacked, name, options):
 @pytest.mark.parametrize("name", ["awq", pytest.param("gptq8-ordered", marks=pytest.mark.full)])
 def test_rounding_activations_costs_next_to_nothing(compiled, unpacked, name):
     ids = random_ids(42)
-    with kvpass.load(compiled(CHECKPOINTS / name)) as model:
+    with kvpass.load(compiled(CHECKPOINTS / name, activations="int16")) as model:
         logits = logits_in_phases(model, ids)
     expected = reference_logits(load_reference(unpacked(name)), ids)
     assert mean_kl(logits, expected) <= ROUNDED_KL_BOUND / 100

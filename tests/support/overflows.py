@@ -1,4 +1,4 @@
-"""Changes to a tiny model's tensors that a narrow cache does not bear."""
+"""Changes to a tiny model's tensors that a narrow cache, or narrow arithmetic, does not bear."""
 
 BAD = 7  # the one token that overflows
 
@@ -34,6 +34,13 @@ def offset_values(tensors):
     tensors["model.layers.1.self_attn.v_proj.bias"] += 3000
     output = tensors["model.layers.1.self_attn.o_proj.weight"]
     output -= output.mean(1, keepdim=True)
+
+
+def unused_outlier(tensors):
+    """A huge input that no weight meets: it only coarsens the unit of those beside it."""
+    tensors["model.layers.1.post_attention_layernorm.weight"][0] = 1e4
+    for name in ("gate", "up"):
+        tensors[f"model.layers.1.mlp.{name}_proj.weight"][:, 0] = 0
 
 
 def large_key_bias(tensors):

@@ -17,7 +17,9 @@ def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...]
     """A manifest cannot consent to --trust-remote-code, so that is left for the export to ask."""
     words = ["kvpass", "export", _as_argument(manifest.source.model)]
     options = {"revision": manifest.source.revision or None} | manifest.options
-    options["activations"] = manifest.asked_activations or options.get("activations")
+    # Where only the outcome was recorded, that of float weights was f32 unasked.
+    has_integers = str(options.get("weights")).startswith("int")
+    options["activations"] = manifest.asked_activations or (has_integers and options.get("activations"))
     for name, value in options.items():
         is_given = value is not None and value is not False and re.fullmatch("[a-z_]+", name)
         if is_given and name not in without and not "trust_remote_code".startswith(name):

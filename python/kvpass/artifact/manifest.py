@@ -174,7 +174,7 @@ class Manifest:
     checksums: dict[str, str]  # of the files; `write` adds those that it lacks
     format_version: int = FORMAT_VERSION
     warnings: list[str] = field(default_factory=list)  # of the export, which are repeated when it is reused
-    asked_activations: str = ""  # `options` has what came of it; format 1 has neither this nor the next
+    asked_activations: str = ""  # `options` has what came of it
     arithmetic: dict[str, str] = field(default_factory=dict)  # what inputs are rounded to, by what they meet
 
     @property

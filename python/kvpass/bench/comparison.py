@@ -13,7 +13,7 @@ from kvpass.runtime.model import Model
 
 LOGIT_BOUND = 2e-3  # with an f32 cache
 ROUNDED_KL_BOUND = 1e-5  # with an f32 cache, where kernels round activations to 16-bit integers
-INT8_KL_BOUND = 5e-3  # where they round any to int8; the cache's bound is added
+INT8_KL_BOUND = 5e-3  # where they round any to int8, together with the cache
 DECODED_TOKENS = 64
 _CHUNK_LENGTHS = (5, 1, 18, 2, 37)
 _GREEDY_LENGTHS = (1, 1, 1, 4, 1)  # one token and several take different ways to the greedy token
@@ -127,7 +127,7 @@ def kl_bound(manifest: Manifest) -> float | None:
     """None if nothing is rounded, so that each logit is bounded."""
     dtypes = rounded_types(manifest)
     if "int8" in dtypes:
-        return INT8_KL_BOUND + KL_BOUNDS.get(manifest.kv_dtype, 0)
+        return INT8_KL_BOUND
     return KL_BOUNDS.get(manifest.kv_dtype, ROUNDED_KL_BOUND if dtypes else None)
 
 
@@ -135,5 +135,5 @@ def judge(phases: dict[str, Comparison], manifest: Manifest, logit_bound: float 
     if (bound := kl_bound(manifest)) is None:
         worst = np.max([(each.largest_error, each.largest_regret) for each in phases.values()])
         return Verdict(phases, f"every logit within {logit_bound:.2g}", bool(worst <= logit_bound))
-    worst, written = np.max([each.mean_kl for each in phases.values()]), f"{bound:.1e}".replace(".0e", "e")
-    return Verdict(phases, f"mean KL at most {written}", bool(worst <= bound))
+    worst = np.max([each.mean_kl for each in phases.values()])
+    return Verdict(phases, f"mean KL at most {bound:.0e}", bool(worst <= bound))

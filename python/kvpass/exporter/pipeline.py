@@ -196,7 +196,7 @@ def run_pipeline(
             defaults = np.array([sizes.slots, sizes.context, *sizes.pages], "<i8").tobytes()
             with stage("lowering"):
                 write_weights = partial(
-                    lower(module, weights, options, precision.arithmetic).write_archive,
+                    lower(module, weights, options, precision.arithmetic, precision.head_keys).write_archive,
                     new / WEIGHTS_FILE,
                     {SIZES_PARAMETER: defaults},
                 )

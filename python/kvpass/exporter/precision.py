@@ -18,14 +18,16 @@ from kvpass.cache_types import KL_BOUNDS, WIDER_TYPES, narrowest_type
 from kvpass.exporter.cache_precision import describe_cache_types, mark_wider_layers, widen_caches
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.probe import Probe, Rounding, input_dtype
-from kvpass.exporter.projections import Weights, roundable_projections
-from kvpass.ir.attention import attention_ops
+from kvpass.exporter.projections import Weights, output_head, parameter_keys, roundable_projections
+from kvpass.ir.attention import attention_ops, decoder_function
+from kvpass.ir.experts import PROJECTIONS
+from kvpass.ir.graph import ops_in
 from kvpass.targets.arithmetic import Arithmetic
 
 log = logging.getLogger(__name__)
 
 _SHARE_OF_BOUND = 1 / 2  # other texts, and longer ones, may lose more than the probe's
-_INT8_GOAL = 3.5e-3
+_INT8_GOAL = 0.7 * INT8_KL_BOUND  # this loss varies less from text to text
 _KINDS = {"floats": "float weights", "int8": "int8 weights", "int4": "int4 weights", "attention": "attention"}
 
 
@@ -34,7 +36,8 @@ class Precision:
     layer_dtypes: tuple[str, ...]
     arithmetic: Arithmetic
     activations: str  # what the inputs of most projections are rounded to
-    warnings: tuple[str, ...] = ()
+    head_keys: frozenset[str]  # the output head's parameters, which never meet int8
+    warnings: tuple[str, ...]
 
 
 def _allowed(options: ExportOptions, weights: Collection[Weights]) -> tuple[Arithmetic, list[str]]:
@@ -70,9 +73,8 @@ def _choose_16_bits(probe: Probe, rounding: Rounding, options: ExportOptions, bo
     return exact if probe.loss(rounding) > bound and probe.loss(exact) <= bound else rounding
 
 
-def _excess(probe: Probe, rounding: Rounding, kv_dtype: str, bound: float) -> str:
+def _excess(loss: float, kv_dtype: str, bound: float) -> str:
     """The warning for a loss that the user's options left no way to avoid."""
-    loss = probe.loss(rounding)
     found = (
         "overflows" if loss == math.inf else f"loses a mean KL of {loss:.1e}, over its bound of {bound:.0e},"
     )
@@ -90,6 +92,60 @@ def _describe(chosen: Arithmetic, fastest: Arithmetic) -> str:
     return ", ".join(parts) or "f32"
 
 
+def _choose_int8(
+    probe: Probe, wide: Rounding, kinds: list[str], is_asked: bool
+) -> tuple[Rounding, list[str]]:
+    """And any warning."""
+    narrow = _with(wide, kinds, "int8")
+    loss = probe.loss(narrow)
+    log.info("with activations in int8, the mean KL is %.1e", loss)
+    if not is_asked:
+        return narrow if loss <= _INT8_GOAL else wide, []
+    warning = (
+        f"activations in int8 lose a mean KL of {loss:.1e}, over their bound of {INT8_KL_BOUND:.0e}, "
+        "on a sample text; --activations auto avoids them where needed"
+    )
+    return narrow, [warning] if loss > INT8_KL_BOUND else []
+
+
+def _choose(
+    probe: Probe, wide: Rounding, in_int8: list[str], options: ExportOptions, tokens: int
+) -> tuple[Rounding, list[str]]:
+    """And the warnings."""
+    kv_dtype, fastest, asks_int8 = (
+        options.placement.kv_dtype,
+        _with(wide, in_int8, "int8"),
+        options.activations == "int8",
+    )
+    probe.measure(wide, fastest)
+    if not probe.is_finite:
+        warning = "even with an exact cache, the model's logits for a sample text are not finite"
+        return fastest if asks_int8 else wide, [warning]
+    narrowest = narrowest_type(kv_dtype)
+    bound = KL_BOUNDS.get(narrowest, ROUNDED_KL_BOUND)
+    chosen = _choose_16_bits(probe, wide, options, bound)
+    loss, cache = probe.loss(chosen), describe_cache_types(chosen.layer_dtypes, narrowest)
+    log.info("cache type: %s; mean KL %.1e on %d tokens", cache, loss, tokens)
+    warnings = [_excess(loss, kv_dtype, bound)] if loss > bound else []
+    if not in_int8:
+        return chosen, warnings
+    chosen, more = _choose_int8(probe, chosen, in_int8, asks_int8)
+    return chosen, warnings + more
+
+
+def _most_used(
+    module: ir.Operation, projections: Collection[Weights], chosen: Arithmetic, wide: Arithmetic
+) -> str:
+    used = Counter(
+        getattr(wide if getattr(chosen, each.kind) == "int8" and not each.takes_int8 else chosen, each.kind)
+        for each in projections
+    )
+    used["f32"] += max(
+        len(ops_in(decoder_function(module), *PROJECTIONS)) - len(projections), 0
+    )  # such as FP8
+    return str(max(used, key=used.__getitem__))
+
+
 def choose_precision(
     module: ir.Operation,
     options: ExportOptions,
@@ -100,45 +156,13 @@ def choose_precision(
     """Marks each attention op that needs a wider cache. A type that the user named is only measured."""
     kv_dtype, projections = options.placement.kv_dtype, roundable_projections(module, read_stored)
     narrowest, (wide, in_int8) = narrowest_type(kv_dtype), _allowed(options, projections.values())
-    chosen = Rounding((narrowest,) * len(attention_ops(module)), wide)
-    fastest, warnings = _with(chosen, in_int8, "int8"), []
-
-    has_choices = kv_dtype != "f32" or (fastest.arithmetic != Arithmetic() and options.activations != "int16")
-    if has_choices:
+    chosen, warnings = Rounding((narrowest,) * len(attention_ops(module)), wide), list[str]()
+    fastest = _with(chosen, in_int8, "int8").arithmetic
+    if kv_dtype != "f32" or fastest != Arithmetic():
         probe = Probe(module, ids, read_original, projections, WIDER_TYPES.get(kv_dtype, (kv_dtype,)))
-        probe.measure(chosen, fastest)
-        bound = KL_BOUNDS.get(narrowest, ROUNDED_KL_BOUND)
-        if not probe.is_finite:
-            warnings.append("even with an exact cache, the model's logits for a sample text are not finite")
-            chosen = fastest if options.activations == "int8" else chosen
-        else:
-            chosen = _choose_16_bits(probe, chosen, options, bound)
-            if probe.loss(chosen) > bound:
-                warnings.append(_excess(probe, chosen, kv_dtype, bound))
-        cache = describe_cache_types(chosen.layer_dtypes, narrowest)
-        log.info("cache type: %s; mean KL %.1e on %d tokens", cache, probe.loss(chosen), len(ids))
-        measured = ""
-        if in_int8 and probe.is_finite:
-            narrow = _with(chosen, in_int8, "int8")
-            added = max(probe.loss(narrow) - probe.loss(chosen), 0)
-            measured = f"; int8 adds a mean KL of {added:.1e}"
-            if options.activations == "int8" or added <= _INT8_GOAL:
-                chosen = narrow
-            if options.activations == "int8" and added > INT8_KL_BOUND:
-                warnings.append(
-                    f"activations in int8 lose a mean KL of {added:.1e}, over their bound of "
-                    f"{INT8_KL_BOUND:.0e}, on a sample text; --activations auto avoids them where needed"
-                )
-        log.info("arithmetic: %s%s", _describe(chosen.arithmetic, fastest.arithmetic), measured)
-
+        chosen, warnings = _choose(probe, chosen, in_int8, options, len(ids))
+    log.info("activations: %s", _describe(chosen.arithmetic, fastest))
     mark_wider_layers(module, chosen.layer_dtypes, narrowest)
-    used = Counter(
-        getattr(chosen.arithmetic if each.takes_int8 or not each.group else wide, each.kind)
-        for each in projections.values()
-    )
-    return Precision(
-        chosen.layer_dtypes,
-        chosen.arithmetic,
-        max(used, key=used.__getitem__, default="f32"),
-        tuple(warnings),
-    )
+    activations = _most_used(module, projections.values(), chosen.arithmetic, wide)
+    head_keys = parameter_keys([output_head(module).operands[1]])
+    return Precision(chosen.layer_dtypes, chosen.arithmetic, activations, head_keys, tuple(warnings))

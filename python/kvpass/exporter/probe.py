@@ -22,7 +22,7 @@ from kvpass.targets.arithmetic import Arithmetic
 
 _HEADROOM = 8  # other texts, and longer ones, have larger keys and values than the probe's
 # The probe's time grows with tokens times weights, and the rest of an export's with the weights alone.
-_FEWEST_TOKENS, _MOST_TOKENS, _TOKEN_WEIGHTS = 48, 192, 2e10
+_FEWEST_TOKENS, _MOST_TOKENS, _TOKEN_WEIGHTS = 48, 192, 1e10
 _ROWS_AT_ONCE = 4  # of logits in float64, which then stay in a CPU's cache
 
 
@@ -37,7 +37,7 @@ class Rounding:
 
 
 def input_dtype(arithmetic: Arithmetic, weights: Weights) -> str:
-    """Where int8 does not fit a weight's groups, int16 is the most that a kernel rounds."""
+    """For weights that do not take int8, int16 is the most that a kernel rounds."""
     dtype: str = getattr(arithmetic, weights.kind)
     return "int16" if dtype == "int8" and not weights.takes_int8 else dtype
 

@@ -1,6 +1,6 @@
 """What each projection's weights are, which decides how a kernel may round its input."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +11,7 @@ from kvpass.ir.evaluate import evaluate
 from kvpass.ir.experts import PROJECTIONS, is_head_projection
 from kvpass.ir.graph import ancestors, name_of, ops_in
 from kvpass.ir.packing import arrange
-from kvpass.ir.parameters import is_constant, stored_dtype
+from kvpass.ir.parameters import PARAMETER, is_constant, key_of, stored_dtype
 from kvpass.ir.tensors import shape_of
 from kvpass.planning.quantisation import CODE_BITS
 from kvpass.targets.arithmetic import INT8_GROUP
@@ -22,6 +22,7 @@ from kvpass.weights.unpack import as_matrices
 class Weights:
     stored: str  # a float type, or a quantised weight's codes
     group: int = 0  # the columns that share a scale
+    is_head: bool = False  # its errors go straight into the logits, and a prefill hardly uses it
 
     @property
     def kind(self) -> str:
@@ -30,7 +31,16 @@ class Weights:
 
     @property
     def takes_int8(self) -> bool:
-        return self.group > 0 and self.group % INT8_GROUP == 0
+        return self.group > 0 and self.group % INT8_GROUP == 0 and not self.is_head
+
+
+def parameter_keys(values: Sequence[ir.Value]) -> frozenset[str]:
+    return frozenset(key_of(op) for op in ancestors(values) if name_of(op) == PARAMETER)
+
+
+def output_head(module: ir.Operation) -> ir.Operation:
+    """Of a module on one device."""
+    return ops_in(decoder_function(module), *PROJECTIONS)[-1]
 
 
 def roundable_projections(
@@ -39,6 +49,7 @@ def roundable_projections(
     """The decoder's, but for those that every target computes in f32."""
     found: dict[ir.Operation, Weights] = {}
     groups: dict[object, int] = {}
+    head = output_head(module)
     for op in ops_in(decoder_function(module), *PROJECTIONS, "aten.matmul"):
         weight, is_by_head = op.operands[1], is_head_projection(op)
         if not (is_by_head or (name_of(op) in PROJECTIONS and is_constant(weight))):
@@ -58,5 +69,5 @@ def roundable_projections(
                 arrangement = arrange(as_matrices(matrices.mT if is_by_head else matrices))
                 groups[alike] = arrangement.layout.group if arrangement else 0
             if groups[alike]:
-                found[op] = Weights(stored, groups[alike])
+                found[op] = Weights(stored, groups[alike], op == head)
     return found

@@ -15,6 +15,7 @@ from kvpass.targets.arithmetic import INT8_GROUP
 _LONGEST_GROUP = 256  # of an int16 product with float weights, keys or values
 # The L2 norms of an input's group and a weight's, in units. No sum of their products overflows int32.
 _INPUT_NORM, _WEIGHT_NORM = 65000, 32700
+_TO_POWER_OF_TWO = 1.47  # the root mean square of the factor by which a weight's unit is rounded up
 
 Unit = Callable[[torch.Tensor], torch.Tensor]
 
@@ -41,8 +42,12 @@ def _input_unit(groups: torch.Tensor) -> torch.Tensor:
     return torch.maximum(_peak(groups) / 32767, groups.norm(dim=-1, keepdim=True) / _INPUT_NORM)
 
 
-def _weight_unit(groups: torch.Tensor) -> torch.Tensor:
+def _least_weight_unit(groups: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(groups.norm(dim=-1, keepdim=True) / _WEIGHT_NORM)
+
+
+def _weight_unit(groups: torch.Tensor, growth: float = 1) -> torch.Tensor:
+    return (_least_weight_unit(groups) * growth).log2_().ceil_().exp2_()
 
 
 def round_input(rows: torch.Tensor, weights: Weights, dtype: str) -> torch.Tensor:
@@ -59,7 +64,9 @@ def round_input(rows: torch.Tensor, weights: Weights, dtype: str) -> torch.Tenso
         return _in_units(rows, INT8_GROUP, lambda groups: _peak(groups) / 127)
     if weights.group:
         return _in_units(rows, weights.group, lambda groups: _peak(groups) / 32767)
-    return _in_int16(rows, lambda groups: _input_unit(groups).hypot(_weight_unit(groups)))
+    return _in_int16(
+        rows, lambda groups: _input_unit(groups).hypot(_least_weight_unit(groups) * _TO_POWER_OF_TWO)
+    )
 
 
 def as_cached(heads: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -72,5 +79,5 @@ def attend_in_int16(attention: Attention, query: Any, key: Any, value: Any, sink
     weights = attention_weights(attention, _in_int16(query, _input_unit), _in_int16(key, _weight_unit), sinks)
     # A column of values is rounded over a span of keys, and a whole span has a larger norm than a short text.
     growth = math.sqrt(max(_LONGEST_GROUP / value.shape[2], 1))
-    columns = _in_int16(value[..., : attention.value_width].mT, lambda groups: _weight_unit(groups) * growth)
+    columns = _in_int16(value[..., : attention.value_width].mT, lambda groups: _weight_unit(groups, growth))
     return _in_int16(weights, _input_unit) @ columns.mT[:, list(attention.head_map)]
