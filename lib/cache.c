@@ -106,7 +106,9 @@ INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) 
 void kvpass_write_cache(const struct heads *heads) {
   const struct heads op = *heads;  // a copy, which no store can change
   const int64_t tokens = op.work.tokens;
-  for (int64_t head = 0; op.parts > 1 && op.work.workgroup == 0 && head < op.query_heads; head++) ((int32_t *)op.partials)[head] = 0;
+  if (op.work.workgroup == 0 && most_parts(&op) > 1) {
+    for (int64_t query = 0; query < tokens * op.query_heads; query++) ((int32_t *)op.partials)[query] = 0;
+  }
   struct share own = share_of(op.kv_heads * tokens, op.work);
   for (int64_t item = own.first; item < own.end;) {
     int64_t kv_head = item / tokens, first = item % tokens, end = min(first + own.end - item, tokens);

@@ -37,4 +37,27 @@ INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) { __builtin_trap(), (v
 INLINE ivec total_of_i8(ivec total) { return total; }
 #endif
 
+#define ROUNDER 0x1.8p23f   // added to a float, it leaves the nearest integer in the low bits
+#define LEAST_NORM 0x1p-56f  // below it, squares may have underflowed
+
+// The units that give groups with these sums of squares a norm of WEIGHT_NORM.
+INLINE vec units_for(vec squares) { return maximum(splat(LEAST_NORM), square_root(squares)) * (1.0f / WEIGHT_NORM); }
+
+// Words for dot_i16.
+INLINE uvec round_pairs(vec first, vec second, vec factors) {
+  uvec low = (uvec)(first * factors + ROUNDER), high = (uvec)(second * factors + ROUNDER) << 16;
+#ifdef KVPASS_AVX2
+  return (uvec)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
+#else
+  return (low & 0xffff) | high;
+#endif
+}
+
+INLINE int has_dot(enum dot_kind dot) {
+  return dot == DOT_F32 || (dot == DOT_I16 ? HAS_DOT_I16 : dot == DOT_I8 ? HAS_DOT_I8 : HAS_DOT_I8_SCALED);
+}
+
+// DOT_I8_SCALED keeps twice as many weights and products in registers.
+INLINE int tile_rows(enum dot_kind dot) { return dot == DOT_I8_SCALED && !HAS_SPARE_REGISTERS ? 4 : TILE_ROWS; }
+
 #endif

@@ -13,7 +13,7 @@ struct tiling {
 };
 
 INLINE struct tiling tiling_of(enum dot_kind dot, int64_t rows) {
-  int64_t count = ceil_div(rows, TILE_ROWS), least = rows / count;
+  int64_t count = ceil_div(rows, tile_rows(dot)), least = rows / count;
   return (struct tiling){count, least, rows % count, {choose_tile(dot, least), choose_tile(dot, ceil_div(rows, count))}};
 }
 

@@ -10,7 +10,7 @@ struct prefetches {
 
 // While so many `lines` of a strip are multiplied. They are spread out, as a burst would stall the loads behind it.
 INLINE void prefetch_for(const int lines, const enum dot_kind dot, struct prefetches *asked) {
-  const int record_lines = (lines * TILE_ROWS * STAGED_BYTES[dot] / 64 + STRIPS * LINES - 1) / (STRIPS * LINES);
+  const int record_lines = (lines * tile_rows(dot) * STAGED_BYTES[dot] / 64 + STRIPS * LINES - 1) / (STRIPS * LINES);
   EACH(line, record_lines) __builtin_prefetch(asked->records + 64 * line);
   EACH(line, 2) __builtin_prefetch(asked->ahead + 64 * line, 0, 2);
   asked->records += 64 * record_lines, asked->ahead += lines * asked->step;
@@ -89,11 +89,50 @@ INLINE void multiply_i8(const int rows, const int has_zeros, const struct gemm_t
   }
 }
 
+// Each half of a lane sums four products, which then meet their multiplier as a 16-bit input would meet a weight.
+INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+  const struct unpacked *weights = tile->weights;
+  const uvec(*words)[2] = weights->words[strip];
+  const char *input = tile->records;
+  for (int64_t group = 0; group < weights->groups; group++) {
+    ivec totals[TILE_ROWS][2];
+    EACH_TOTAL totals[row][half] = (ivec){0};
+    const char *end = input + weights->group_rows / LINE_ROWS * SCALED_LINE;
+    do {
+      prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8_SCALED, asked);
+      EACH(line, INT8_GROUP / LINE_ROWS) {
+        uvec own[2][2] = {{words[0][0], words[0][1]}, {words[1][0], words[1][1]}};
+        EACH(row, rows) {
+          const char *from = input + row * STAGED_BYTES[DOT_I8_SCALED];
+          ivec sums[2] = {{0}, {0}};
+          EACH(step, 2) {
+            ivec inputs = splat_word(from + 4 * step);
+            EACH(half, 2) sums[half] = dot_i8(sums[half], own[step][half], inputs);
+          }
+          ivec multipliers = splat_word(from + LINE_ROWS);
+          EACH(half, 2) totals[row][half] = dot_i16(totals[row][half], (uvec)sums[half], multipliers);
+        }
+        input += SCALED_LINE, words += 2;
+      }
+    } while (input < end);
+    vec(*sums)[VECTORS] = tile->sums;
+    const float *units = units_of(DOT_I8_SCALED, tile->records) + group;
+    EACH(row, rows) {
+      float unit = units[row * STAGED_BYTES[DOT_I8_SCALED] / 4], sum = units[row * STAGED_BYTES[DOT_I8_SCALED] / 4 + SUMS_AT];
+      EACH(half, 2) {
+        vec total = __builtin_convertvector(totals[row][half], vec) * unit - weights->zeros[group][2 * strip + half] * sum;
+        sums[row][2 * strip + half] += total * weights->scales[group][2 * strip + half];
+      }
+    }
+  }
+}
+
 INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gemm_tile *tile) {
   struct prefetches asked = {tile->next_records, tile->ahead, tile->ahead_step};
   for (int strip = 0; strip < STRIPS; strip++) {
     if (dot == DOT_F32) multiply_f32(rows, tile, strip, &asked);
     if (dot == DOT_I16) multiply_i16(rows, tile, strip, &asked);
+    if (dot == DOT_I8_SCALED) multiply_i8_scaled(rows, tile, strip, &asked);
     if (dot == DOT_I8) tile->weights->has_zeros ? multiply_i8(rows, 1, tile, strip, &asked) : multiply_i8(rows, 0, tile, strip, &asked);
   }
   tile->ahead = asked.ahead;
@@ -108,7 +147,7 @@ INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gem
 #define FOR_ROWS(each, dot) \
   each(dot, 1) each(dot, 2) each(dot, 3) each(dot, 4) each(dot, 5) each(dot, 6) each(dot, 7) each(dot, 8) each(dot, 9) each(dot, 10) each(dot, 11) each(dot, 12)
 #endif
-#define FOR_TILES(each) FOR_ROWS(each, DOT_F32) FOR_ROWS(each, DOT_I16) FOR_ROWS(each, DOT_I8)
+#define FOR_TILES(each) FOR_ROWS(each, DOT_F32) FOR_ROWS(each, DOT_I16) FOR_ROWS(each, DOT_I8) FOR_ROWS(each, DOT_I8_SCALED)
 
 #define DEFINE(dot, count) \
   static void tile_##dot##_##count(struct gemm_tile *tile) { multiply_tile_as(dot, count, tile); }
@@ -116,7 +155,7 @@ FOR_TILES(DEFINE)
 
 tile_function *choose_tile(enum dot_kind dot, int64_t rows) {
 #define CHOOSE(kind, count) \
-  if (dot == kind && rows == count) return tile_##kind##_##count;
+  if (has_dot(kind) && count <= tile_rows(kind) && dot == kind && rows == count) return tile_##kind##_##count;
   FOR_TILES(CHOOSE)
   __builtin_trap();
 }

@@ -15,7 +15,7 @@ struct gemm_tile {
 
 typedef void tile_function(struct gemm_tile *);
 
-// For 1 to TILE_ROWS rows.
+// For 1 to tile_rows(dot) rows.
 tile_function *choose_tile(enum dot_kind dot, int64_t rows);
 
 #endif

@@ -126,7 +126,7 @@ INLINE void multiply_section_as(const enum element type, const enum dot_kind dot
 static void multiply_section(enum dot_kind dot, struct section *section) {
   enum element type = section->matrix->format->weight_type;
 #define FOR(constant, kind) \
-  if (type == constant && dot == kind) multiply_section_as(constant, kind, section);
+  if (has_dot(kind) && type == constant && dot == kind) multiply_section_as(constant, kind, section);
   FOR(F32, DOT_F32) FOR(F16, DOT_F32) FOR(BF16_PAIRS, DOT_F32) FOR(BF12, DOT_F32)
   FOR(INT8, DOT_F32) FOR(INT4, DOT_F32) FOR(FP8, DOT_F32)
   FOR(INT8, DOT_I16) FOR(INT4, DOT_I16) FOR(INT8, DOT_I8) FOR(INT4, DOT_I8)
@@ -183,7 +183,7 @@ INLINE void prefetch_streams(const struct matrix *matrix, struct share panels) {
 }
 
 void project_one_row(const struct linear *op, const struct matrix *matrix, struct place place, struct share panels) {
-  enum dot_kind dot = is_quantised(op->format.weight_type) ? op->format.dot : DOT_F32;
+  enum dot_kind dot = !is_quantised(op->format.weight_type) ? DOT_F32 : op->format.dot == DOT_I8_SCALED ? DOT_I16 : op->format.dot;
   struct section section;
   section.matrix = matrix;
   for (int64_t batch = 0, batches = ceil_div(panels.end - panels.first, BATCH_PANELS); batch < batches; batch++) {

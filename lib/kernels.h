@@ -33,7 +33,7 @@
 // panel holds 16 gate columns and their 16 up columns, and gives activation(gate) * up.
 //
 // For more than one token, kvpass_stage must first fill `staged`, given the same parameters. stage.h has its layout.
-// DOT_I16 and DOT_I8 need an instruction set that has them, and DOT_I8 needs integer weights in groups that are
+// The instruction set must have the `dot`, and those in 8 bits need integer weights in groups that are
 // multiples of INT8_GROUP. A row that is alone with its matrix meets float weights in f32, whatever the `dot`.
 
 // kvpass_embedding: out[token] = row ids[token] - first_id of a table packed like a weight, or zeros if it has no such row.
@@ -56,8 +56,8 @@
 // The cache has the pages of `pool`. A number beyond those is not written to, and reads as page 0.
 enum table_field { TABLE_SLOTS, TABLE_CONTEXT, TABLE_STRIDE, TABLE_PAGE_COUNTS };
 
-// A call of one token may divide its keys into as many as `parts` runs. If that is above 1, `partials` has room for
-// query_heads * (1 + parts * (value_width + 2)) floats, which the first kernel prepares and the second uses up.
+// A call of a few tokens divides their keys into runs, if it has `partials`. The first kernel prepares those, and the
+// second uses them up.
 //
 // kvpass_write_cache stores the new keys and values. A token whose slot or index is outside the table is left out.
 //
@@ -65,5 +65,6 @@ enum table_field { TABLE_SLOTS, TABLE_CONTEXT, TABLE_STRIDE, TABLE_PAGE_COUNTS }
 // its own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none. Any lse[tokens][query_heads] gets
 // the scores' log-sum-exp. A token that sees nothing gets zeros and -FLT_MAX. `slopes` and `sinks` have an entry for
 // each query head: what a score loses for each token of distance, and the score of one more key, whose value is zero.
+// With a `dot` of DOT_I16, long runs of tokens use that where their heads fit it.
 
 #endif

@@ -22,7 +22,7 @@ INLINE int next_run(struct runs *runs) {
     if (runs->expert == op->matrices) first = runs->expert_end;
   }
   int64_t left = runs->expert_end - first;
-  runs->run = (struct share){first, first + min(left, round_up(ceil_div(left, ceil_div(left, RUN_ROWS)), TILE_ROWS))};
+  runs->run = (struct share){first, first + min(left, round_up(ceil_div(left, ceil_div(left, RUN_ROWS)), tile_rows(op->format.dot)))};
   return 1;
 }
 

@@ -74,11 +74,6 @@ INLINE float max_lanes(vec value) {
   return value[0];
 }
 
-INLINE vec square_root(vec value) {
-  EACH(lane, LANES) value[lane] = __builtin_sqrtf(value[lane]);
-  return value;
-}
-
 // The vectors at `column` and `column` + 16 of one row of a panel.
 INLINE void load_pair(enum element type, const char *row, int column, vec *low, vec *high) {
   const uint16_t *halves = (const uint16_t *)row + column;

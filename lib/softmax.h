@@ -44,21 +44,22 @@ INLINE float peak_of(const float *scores, int64_t count, float so_far) {
   return max_lanes(peaks[0]);
 }
 
-INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak) {
+INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak, vec *squares) {
   vec weights[TOGETHER];
   EACH(each, vectors) weights[each] = load(scores + each * LANES) - peak;
   exps_of_negative(vectors, weights);
   EACH(each, vectors) store(scores + each * LANES, weights[each]);
+  if (squares) EACH(each, vectors) *squares += weights[each] * weights[each];
   EACH(each, vectors - 1) weights[0] += weights[each + 1];
   return weights[0];
 }
 
-// Gives the weights' sum.
-INLINE float exponentiate(float *scores, int64_t count, float peak) {
+// Gives the weights' sum, and adds to any `squares` of theirs.
+INLINE float exponentiate(float *scores, int64_t count, float peak, vec *squares) {
   vec totals = {0};
   int64_t at = 0;
-  for (; at + TOGETHER * LANES <= count; at += TOGETHER * LANES) totals += exponentiate_vectors(TOGETHER, scores + at, peak);
-  for (; at < count; at += LANES) totals += exponentiate_vectors(1, scores + at, peak);
+  for (; at + TOGETHER * LANES <= count; at += TOGETHER * LANES) totals += exponentiate_vectors(TOGETHER, scores + at, peak, squares);
+  for (; at < count; at += LANES) totals += exponentiate_vectors(1, scores + at, peak, squares);
   return sum_lanes(totals);
 }
 
@@ -75,7 +76,7 @@ INLINE void weigh(struct softmax *softmaxes, int64_t rows, float *scores, int64_
   }
   for (int64_t row = 0; row < rows; row += LANES) store(decays + row, exp_of_negative(load(decays + row)));
   for (int64_t row = 0; row < rows; row++, scores += STAGED_STRIDE, outputs += STAGED_STRIDE) {
-    softmaxes[row].total = softmaxes[row].total * decays[row] + exponentiate(scores, count, softmaxes[row].peak);
+    softmaxes[row].total = softmaxes[row].total * decays[row] + exponentiate(scores, count, softmaxes[row].peak, 0);
     for (int64_t at = 0; at < output_width; at += LANES) store(outputs + at, load(outputs + at) * decays[row]);
   }
 }

@@ -7,7 +7,7 @@ static void multiply_clipped(const char *next, int64_t rows, const float *staged
                              int accumulate) {
   int64_t row_bytes = PANEL * size_of(type);
   if (panel + (depth - 1) * stride + row_bytes <= limit) {
-    multiply_tile_before(next, rows, staged, type, panel, stride, depth, sums, accumulate);
+    multiply_tile(next, rows, staged, type, panel, stride, depth, sums, accumulate);
     return;
   }
   for (int64_t at = 0; at < depth; at++, panel += stride) {
@@ -15,7 +15,7 @@ static void multiply_clipped(const char *next, int64_t rows, const float *staged
     for (int64_t byte = 0; byte < row_bytes; byte++) {
       ((char *)padded)[byte] = byte < limit - panel ? panel[byte] : 0;
     }
-    multiply_tile(rows, staged + at, type, (char *)padded, 0, 1, sums, STAGED_STRIDE, accumulate || at, NOTHING);
+    multiply_tile(next, rows, staged + at, type, (char *)padded, 0, 1, sums, accumulate || at);
   }
 }
 
@@ -34,14 +34,14 @@ static void score_block(const struct heads *op, const char *keys, int64_t block,
                         float *scores, const char *next) {
   int64_t size = size_of(op->cache_type);
   if (op->cache_type != INT8) {
-    multiply_tile_before(next, rows, queries, op->cache_type, keys + key_place(op, block, 0) * size, PANEL * size,
-                         op->key_width, scores, 0);
+    multiply_tile(next, rows, queries, op->cache_type, keys + key_place(op, block, 0) * size, PANEL * size,
+                  op->key_width, scores, 0);
     return;
   }
   float *unscaled = scores + SPAN;  // a staged row is longer than a span
   for (int64_t first = 0; first < op->key_width; first += PANEL) {
-    multiply_tile_before(next + first * PANEL, rows, queries + first, INT8, keys + key_place(op, block, first), PANEL,
-                         min(PANEL, op->key_width - first), unscaled, 0);
+    multiply_tile(next + first * PANEL, rows, queries + first, INT8, keys + key_place(op, block, first), PANEL,
+                  min(PANEL, op->key_width - first), unscaled, 0);
     for (int64_t at = 0; at < PANEL; at += LANES) {
       vec scales = key_scales(op, keys, block + at, first, LANES);
       for (int64_t own = at; own < rows * STAGED_STRIDE; own += STAGED_STRIDE) {
@@ -96,18 +96,6 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
       outputs[row * STAGED_STRIDE + column] += sum_lanes(sums);
     }
   }
-}
-
-INLINE int64_t page_read(const struct heads *op, const struct span *span, int64_t row) {
-  return max(page_of(op, span->slot, row), 0);
-}
-
-INLINE const char *block_at(const struct heads *op, const struct span *span, int64_t row) {
-  return keys_of(op, page_read(op, span, row), span->kv_head) + key_place(op, row & -PANEL, 0) * size_of(op->cache_type);
-}
-
-INLINE const char *values_at(const struct heads *op, const struct span *span, int64_t row) {
-  return values_of(op, page_read(op, span, row), span->kv_head) + value_place(op, row, 0) * size_of(op->cache_type);
 }
 
 // Pages lie anywhere, so each product asks for what the next one reads: a span's keys, its values, the next span's keys.

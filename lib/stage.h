@@ -5,12 +5,17 @@
 //
 // A record has CHUNK_ROWS values, then CHUNK_GROUPS floats. For DOT_I16, those are each group's unit. For DOT_I8, they
 // are the unit of each INT8_GROUP values, then their sums. Without zeros, a sum is multiplied by the codes' bias.
+//
+// DOT_I8_SCALED has a unit and a sum for each group, and SCALED_LINE bytes for each line: its values in int8, then a
+// 16-bit multiplier for the even ones, and one for the odd ones. Of those four, the positive ones add up to at most 128, and
+// so do the negative ones, so their products with unsigned bytes fit 16 bits.
 #ifndef KVPASS_STAGE_H
 #define KVPASS_STAGE_H
 
 #include "matrix.h"
 
 #define SUMS_AT (CHUNK_ROWS / INT8_GROUP)
+#define SCALED_LINE (LINE_ROWS + 4)
 
 struct place {
   int32_t row, expert;  // `matrices` if the row has no expert

@@ -1,23 +1,11 @@
 #include "unpack.h"
 
-#define ROUNDER 0x1.8p23f
-#define LEAST_NORM 0x1p-56f  // below it, the squares of a group's weights may have underflowed
-
 INLINE void put(struct unpacked *to, int64_t step, int vector, uvec words) { to->words[vector / 2][step][vector % 2] = words; }
 
 // For `count` bytes that were read.
 INLINE const char *ask_ahead(const char *ahead, const int count) {
   EACH(line, (count / 2 + 63) / 64) __builtin_prefetch(ahead + 64 * line, 0, 2);
   return ahead + count / 2;
-}
-
-INLINE uvec round_pairs(vec even, vec odd, vec factors) {
-  uvec low = (uvec)(even * factors + ROUNDER), high = (uvec)(odd * factors + ROUNDER) << 16;
-#ifdef KVPASS_AVX2
-  return (uvec)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
-#else
-  return (low & 0xffff) | high;
-#endif
 }
 
 // A plain weight's depth is not padded.
@@ -35,7 +23,7 @@ INLINE void unpack_plain(const enum element type, const enum dot_kind dot, const
     EACH(at, VECTORS) squares[at] += even[at] * even[at] + odd[at] * odd[at];
   }
   for (int at = 0; dot == DOT_I16 && at < VECTORS; at++) {
-    vec units = maximum(splat(LEAST_NORM), square_root(squares[at])) * (1.0f / WEIGHT_NORM);
+    vec units = units_for(squares[at]);
     // Up to a power of two, which leaves the larger 16-bit weights exact.
     vec powers = (vec)(((uvec)units + 0x007fffff) & 0x7f800000);
     to->scales[0][at] = choose((uvec)(units < __builtin_inff()), powers, splat(__builtin_nanf("")));
@@ -82,7 +70,7 @@ static void put_exceptions(const struct matrix *matrix, int64_t panel, int64_t c
 // DOT_I16 takes each code less its zero, exactly, and so in sixteenths for INT4.
 INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const struct format *format, const char *group,
                          int64_t rows, const char *ahead, struct unpacked *to) {
-  const int codes = 32 / bits_in(type), steps = codes / (dot == DOT_I8 ? 4 : dot == DOT_I16 ? 2 : 1);
+  const int is_i8 = dot == DOT_I8 || dot == DOT_I8_SCALED, codes = 32 / bits_in(type), steps = codes / (is_i8 ? 4 : dot == DOT_I16 ? 2 : 1);
   const int64_t group_rows = format->group, parts = dot == DOT_I8 ? group_rows / INT8_GROUP : 1;
   for (int64_t step = 0, number = 0; rows > 0; rows -= group_rows) {
     vec scales[VECTORS], zeros[VECTORS];
@@ -95,7 +83,7 @@ INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const
     }
     for (int64_t end = number + parts; dot != DOT_F32 && number < end; number++) {
       EACH(at, VECTORS) to->scales[number][at] = scales[at] * (dot == DOT_I16 ? zero_unit(type) : 1);
-      if (dot == DOT_I8) EACH(at, VECTORS) to->zeros[number][at] = zeros[at] + (float)code_bias(type);
+      if (is_i8) EACH(at, VECTORS) to->zeros[number][at] = zeros[at] + (float)code_bias(type);
     }
     ahead += codes_at(format) / 2, group += codes_at(format);
     for (int64_t left = group_rows; left > 0; left -= codes, group += WORD_ROW, step += steps) {
@@ -103,7 +91,7 @@ INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const
       EACH(at, VECTORS) {
         uvec words = load_words(group, at);
         EACH(own, steps) {
-          if (dot == DOT_I8) put(to, step + own, at, code_quads(type, words, own));
+          if (is_i8) put(to, step + own, at, code_quads(type, words, own));
           if (dot == DOT_I16) put(to, step + own, at, (uvec)(code_pairs(type, words, own) * (int16_t)(1 / zero_unit(type)) - zero_pairs[at]));
           if (dot == DOT_F32) put(to, step + own, at, (uvec)((widen_codes(type, words, own) - zeros[at]) * scales[at]));
         }
@@ -114,7 +102,7 @@ INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const
 
 INLINE void unpack_as(const enum element type, const enum dot_kind dot, const struct format *format, const char *from, int64_t rows,
                       const char *ahead, struct unpacked *to) {
-  to->group_rows = dot == DOT_I8 ? INT8_GROUP : dot == DOT_I16 && is_quantised(type) ? format->group : round_up(rows, LINE_ROWS);
+  to->group_rows = dot == DOT_I8 ? INT8_GROUP : dot != DOT_F32 && is_quantised(type) ? format->group : round_up(rows, LINE_ROWS);
   to->groups = ceil_div(rows, to->group_rows), to->has_zeros = format->has_zeros;
   if (is_plain(type)) unpack_plain(type, dot, from, rows, ahead, to);
   if (type == BF12) unpack_bf12(dot, from, rows, ahead, to);
@@ -124,10 +112,10 @@ INLINE void unpack_as(const enum element type, const enum dot_kind dot, const st
 void unpack_chunk(const struct matrix *matrix, enum dot_kind dot, int64_t panel, int64_t chunk, const char *ahead, struct unpacked *to) {
   const struct format format = *matrix->format;
 #define FOR(type, kind) \
-  if (format.weight_type == type && dot == kind) unpack_as(type, kind, &format, chunk_at(matrix, panel, chunk), rows_in_chunk(&format, chunk), ahead, to);
+  if (has_dot(kind) && format.weight_type == type && dot == kind) \
+    unpack_as(type, kind, &format, chunk_at(matrix, panel, chunk), rows_in_chunk(&format, chunk), ahead, to);
 #define FOR_ALL_BUT_FP8(kind) FOR(F32, kind) FOR(F16, kind) FOR(BF16_PAIRS, kind) FOR(BF12, kind) FOR(INT8, kind) FOR(INT4, kind)
-  FOR_ALL_BUT_FP8(DOT_F32) FOR(FP8, DOT_F32)
-  if (HAS_DOT_I16) { FOR_ALL_BUT_FP8(DOT_I16) }
-  if (HAS_DOT_I8) { FOR(INT8, DOT_I8) FOR(INT4, DOT_I8) }
+  FOR_ALL_BUT_FP8(DOT_F32) FOR(FP8, DOT_F32) FOR_ALL_BUT_FP8(DOT_I16)
+  FOR(INT8, DOT_I8) FOR(INT4, DOT_I8) FOR(INT8, DOT_I8_SCALED)
   if (matrix->exceptions && dot == DOT_F32) put_exceptions(matrix, panel, chunk, to);
 }

@@ -23,3 +23,4 @@ INLINE void store_f16(uint16_t *to, vec value) { _mm_storeu_si128((void *)to, _m
 
 INLINE vec maximum(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm256_min_ps(a, b); }
+INLINE vec square_root(vec a) { return _mm256_sqrt_ps(a); }

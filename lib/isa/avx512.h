@@ -23,3 +23,4 @@ INLINE void store_f16(uint16_t *to, vec value) { _mm256_storeu_si256((void *)to,
 
 INLINE vec maximum(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec minimum(vec a, vec b) { return _mm512_min_ps(a, b); }
+INLINE vec square_root(vec a) { return _mm512_sqrt_ps(a); }

@@ -26,3 +26,4 @@ INLINE void store_f16(uint16_t *to, vec value) { vst1_u16(to, vreinterpret_u16_f
 // Arm's own instructions treat a NaN otherwise.
 INLINE vec maximum(vec a, vec b) { return (vec)vbslq_f32((uint32x4_t)(a > b), (float32x4_t)a, (float32x4_t)b); }
 INLINE vec minimum(vec a, vec b) { return (vec)vbslq_f32((uint32x4_t)(a < b), (float32x4_t)a, (float32x4_t)b); }
+INLINE vec square_root(vec a) { return (vec)vsqrtq_f32((float32x4_t)a); }

@@ -1,5 +1,6 @@
 // 64-bit Arm. Its 16-bit products are no faster than f32.
 #define HAS_DOT_I16 0
+#define HAS_DOT_I8_SCALED 0
 #define HAS_UNSIGNED_WEIGHTS 0
 
 #ifdef __ARM_FEATURE_DOTPROD

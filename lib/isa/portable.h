@@ -42,3 +42,4 @@ INLINE vec maximum(vec a, vec b) {
 }
 
 INLINE vec minimum(vec a, vec b) { return -maximum(-a, -b); }
+INLINE vec square_root(vec a) { return (vec){__builtin_sqrtf(a[0]), __builtin_sqrtf(a[1]), __builtin_sqrtf(a[2]), __builtin_sqrtf(a[3])}; }

@@ -1,5 +1,6 @@
 // Any CPU: no integer products.
 #define HAS_DOT_I16 0
+#define HAS_DOT_I8_SCALED 0
 #define HAS_DOT_I8 0
 #define HAS_UNSIGNED_WEIGHTS 0
 

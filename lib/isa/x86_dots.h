@@ -1,4 +1,4 @@
-// AVX2 and AVX-512. Without VNNI, dot_i8 sums in 16 bits, which only 4-bit weights fit.
+// AVX2 and AVX-512. Without VNNI, dot_i8 sums in 16 bits, which only 4-bit weights fit; 8-bit ones take DOT_I8_SCALED.
 #define HAS_DOT_I16 1
 #define HAS_DOT_I8 1
 #define HAS_UNSIGNED_WEIGHTS 1
@@ -22,6 +22,8 @@ INLINE ivec in_order(ivec total) {
 }
 
 #ifdef KVPASS_VNNI
+#define HAS_DOT_I8_SCALED 0
+
 INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) {
   return in_order((ivec)X86(dpwssd_epi32, (integers)total, (integers)weights, (integers)inputs));
 }
@@ -32,6 +34,8 @@ INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) {
 
 INLINE ivec total_of_i8(ivec total) { return total; }
 #else
+#define HAS_DOT_I8_SCALED 1
+
 INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) {
   return in_order((ivec)((uvec)total + (uvec)X86(madd_epi16, (integers)weights, (integers)inputs)));
 }

@@ -132,5 +132,6 @@ def run_kernel(request, tmp_path_factory):
         assert all(isinstance(each, np.ndarray) and each.flags.c_contiguous for each in arrays.values())
         call(kernel.function, list(words.values()), arrays, workgroups)
 
-    run.is_emulated, run.arithmetic = way == "emulated", ARCHITECTURES[arch].fastest_arithmetic
+    run.is_emulated, run.target = way == "emulated", ARCHITECTURES[arch]
+    run.arithmetic = run.target.fastest_arithmetic
     return run

@@ -5,11 +5,20 @@ import torch
 from torch.nn import functional
 
 from kvpass.cache_spec import CacheSpec, ceil_div, stored_width
-from kvpass.targets.kernels.abi import ATTEND, CACHE_ELEMENTS, KEY_PARTS, MAX_HEAD_WIDTH, WRITE_CACHE
+from kvpass.targets.kernels.abi import (
+    ATTEND,
+    CACHE_ELEMENTS,
+    DOTS,
+    MAX_HEAD_WIDTH,
+    WRITE_CACHE,
+    Dot,
+    partials_floats,
+)
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
 LOWEST = torch.finfo(torch.float32).min
 NO_PAGE = -1
+I16_ERROR = 2e-3  # some 8 times the deviation that rounding gives a score
 SETTINGS = {
     "key_width": 8,
     "value_width": 8,
@@ -22,7 +31,7 @@ SETTINGS = {
     "token_part": 0,
     "token_parts": 1,
     "latent": False,
-    "parts": KEY_PARTS,
+    "dot": Dot.F32,
     "epsilon": 1e-3,
     "window": 0,
     "has_slopes": False,
@@ -125,7 +134,7 @@ class Layer:
             "cache": self.cache,
             "out": out,
             "lse": lse if self.has_lse else None,
-            "partials": unwritten(self.query_heads, 1 + self.parts * (self.value_width + 2)),
+            "partials": unwritten(partials_floats(self.query_heads, self.value_width)),
         }
         for kernel in (WRITE_CACHE, ATTEND):
             self.run(kernel, buffers, self.constants, tokens, workgroups)
@@ -162,7 +171,7 @@ class Layer:
         # A key that is computed first may round the other way, which moves it by one step.
         is_exact = self.dtype == torch.float32 or not (self.has_norm or self.rotary_width)
         step = 1 / 127 if self.dtype == torch.int8 else torch.finfo(self.dtype).eps
-        tolerance = {"rtol": 0, "atol": 5e-5 if is_exact else 4 * step}
+        tolerance = {"rtol": 0, "atol": (5e-5 if is_exact else 4 * step) + I16_ERROR * (self.dot == Dot.I16)}
         for token, (slot, index) in enumerate(zip(slots, indices, strict=True)):
             first = max(index + 1 - self.window, 0) if self.window else 0
             seen = [at for at in range(first, index + 1) if at % self.token_parts == self.token_part]
@@ -261,6 +270,66 @@ def test_one_token_divides_its_keys(run_kernel, dtype):
             layer.free_pages(0, window and end + 1 - window)
             layer.check([0], [end], pick([1, 5, 14]))
             length = end + 1
+
+
+@pytest.mark.parametrize("dtype", ["f32", "int8"])
+def test_a_few_tokens_divide_their_keys(run_kernel, dtype):
+    """Sequences that decode together, and drafts."""
+    torch.manual_seed(0)
+    pick = random.Random(0).choice
+    for window, heads in [(0, [0] * 13), (0, [0, 0, 1]), (290, [0, 1])]:
+        flags = {name: pick([False, True]) for name in ("latent", "has_slopes", "has_sinks")}
+        layer = Layer(run_kernel, dtype, heads, window=window, slot_count=3, context=1100, **flags)
+        for slot, length in enumerate([1030, 9, 380]):
+            layer.check([slot] * length, list(range(length)), 1, is_only_stored=True)
+        layer.check([0, 2], [1030, 380], 14)
+        layer.check([2] * 4 + [1] + [0] * 3, [*range(381, 385), 9, *range(1031, 1034)], 5)
+        layer.check([0] * 30 + [2] * 2, [*range(1034, 1064), 385, 386], 14)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+def test_long_calls_in_the_fastest_product(run_kernel, dtype):
+    torch.manual_seed(0)
+    pick = random.Random(dtype).choice
+    for tokens, widths, window, parts in [
+        (48, (128, 128), 0, 1),
+        (131, (32, 96), 0, 2),
+        (390, (64, 64), 5, 1),
+        (201, (96, 32), 150, 1),
+        (60, (40, 32), 0, 1),
+    ]:
+        settings = {name: pick([False, True]) for name in ("has_slopes", "has_sinks")}
+        settings |= {"key_width": widths[0], "value_width": widths[1], "scale": widths[0] ** -0.5}
+        settings |= {"token_part": parts - 1, "token_parts": parts, "soft_cap": pick([0.0, 0.0, 2.0])}
+        settings |= {"slot_count": 2, "window": window, "context": 2 * tokens}
+        heads, dot = pick([[0, 1], [0, 0, 0, 1], [0] * 5]), DOTS[run_kernel.arithmetic.attention]
+        layer = Layer(run_kernel, dtype, heads, dot=dot, **settings)
+        layer.check([0] * tokens, list(range(tokens)), pick([1, 3, 14]))
+        layer.free_pages(0, window and tokens + 1 - window)
+        more = tokens - 19
+        layer.check([1] * 19 + [0] * more, [*range(19), *range(tokens, tokens + more)], pick([1, 3, 14]))
+
+
+def test_int16_is_used_and_keeps_faint_weights_beside_a_sink(run_kernel):
+    """Each of the later keys weighs a millionth of the first, whose value is 0."""
+    torch.manual_seed(0)
+    dot, qkv, outputs = DOTS[run_kernel.arithmetic.attention], torch.zeros(400, 96), []
+    qkv[:, 0], qkv[0, 32], qkv[1:, 64:] = 1, 14, torch.rand(399, 32)
+    for each in (Dot.F32, dot):
+        layer = Layer(run_kernel, "f16", [0], key_width=32, value_width=32, context=400, scale=1.0, dot=each)
+        outputs.append(layer.call(qkv, None, None, [0] * 400, list(range(400)), 3)[0])
+    later = [each[383] - each[127] for each in outputs]  # what the spans without the sink add
+    torch.testing.assert_close(*later, rtol=2e-3, atol=0)
+    assert torch.equal(*outputs) == (dot == Dot.F32)
+
+
+@pytest.mark.parametrize("column", [32, 64])
+def test_an_overflow_spoils_a_long_call_in_the_fastest_product(run_kernel, column):
+    dot, qkv = DOTS[run_kernel.arithmetic.attention], torch.rand(100, 96)
+    layer = Layer(run_kernel, "f16", [0], key_width=32, value_width=32, context=100, dot=dot)
+    qkv[1, column] = -1e5
+    out, _ = layer.call(qkv, None, None, [0] * 100, list(range(100)), 3)
+    assert out[1:, 0, 0].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "int8"])

@@ -8,7 +8,6 @@ from kvpass.ir.packing import arrange, pack
 from kvpass.ir.quantised import Scheme, plain, quantised_matrix
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.abi import (
-    DOTS,
     EMBEDDING,
     EXPERT_LINEAR,
     INT8_GROUP,
@@ -28,13 +27,13 @@ UNFUSED |= {"activation": Activation.IDENTITY, "gated": False}
 def random_matrices(codes, count, width, depth, dot=Dot.F32):
     """With groups of any size that start anywhere, as sharding leaves them, and perhaps in any order."""
     size, is_shuffled, has_zeros = (
-        random.choice([32, 64, 96, 256] if dot == Dot.I8 else [8, 20, 32, 128, 700]),
+        random.choice([32, 64, 96, 256] if dot >= Dot.I8 else [8, 20, 32, 128, 700]),
         *random.choices([False, True], k=2),
     )
     scheme = Scheme(codes, random.choice(list(DTYPES.values())), has_zeros and codes != "fp8")
     rows, limit, made = width + -width % 32, 8 if codes == "int4" else 128, []
     for number in range(count):
-        groups = (torch.arange(depth) + random.choice([0, 0, size // 2]) * (dot != Dot.I8)) // size
+        groups = (torch.arange(depth) + random.choice([0, 0, size // 2]) * (dot < Dot.I8)) // size
         shape = (rows, int(groups.max()) + 1)
         parts = {
             "codes": FP8_NUMBERS[torch.randint(len(FP8_NUMBERS), (rows, depth))]
@@ -50,14 +49,14 @@ def random_matrices(codes, count, width, depth, dot=Dot.F32):
 
 def packed(matrices, dot=Dot.F32):
     arrangement = arrange(matrices)
-    assert dot != Dot.I8 or arrangement.layout.group % INT8_GROUP == 0
+    assert dot < Dot.I8 or arrangement.layout.group % INT8_GROUP == 0
     return fenced(pack(matrices, arrangement)), format_of(arrangement.layout, dot)
 
 
 def dots_of(run_kernel, codes):
     """All that this instruction set has for them, the fastest last."""
     choices = Arithmetic(), run_kernel.arithmetic.without_int8(), run_kernel.arithmetic
-    return sorted({DOTS[getattr(each, codes, "f32")] for each in choices})
+    return sorted({run_kernel.target.dot_for(getattr(each, codes, "f32"), codes) for each in choices})
 
 
 def random_inputs(tokens, depth, dot):
@@ -72,6 +71,8 @@ def assert_product(out, x, weight, dot):
     """Rounding to 16 bits moves an input by at most 2^-16 of its row's largest."""
     x, weight = x.double(), weight.double()
     allowed = (x.abs().amax(-1, keepdim=True) * 2**-16 * (dot == Dot.I16) + 1e-6 * x.abs()) @ weight.abs().T
+    if dot == Dot.I8_SCALED:  # six deviations, if every step were that of four of the largest inputs
+        allowed += 6 * x.abs().amax(-1, keepdim=True) * 4 / 126 / 12**0.5 * weight.norm(dim=-1)
     assert ((out - x @ weight.T).abs() <= allowed + 1e-5).all()
 
 
@@ -104,7 +105,7 @@ def uniform_matrix(codes, code, zero=None):
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
 def test_odd_shapes_groups_and_orders(run_kernel, codes):
     for dot, tokens in itertools.product(dots_of(run_kernel, codes), [1] * 8 + [*range(2, 15), 25, 49, 131]):
-        depth = random.choice([768, 1536 - 3] if dot == Dot.I8 else [17, 96, 577, 1201])
+        depth = random.choice([768, 1536 - 3] if dot >= Dot.I8 else [17, 96, 577, 1201])
         width = random.choice([1, 32, 63, 260])
         matrices, x = random_matrices(codes, 1, width, depth, dot), random_inputs(tokens, depth, dot)
         assert_product(projected(run_kernel, x, matrices, width, dot), x, plain(matrices)[0, :width], dot)
@@ -113,7 +114,7 @@ def test_odd_shapes_groups_and_orders(run_kernel, codes):
 @pytest.mark.parametrize("tokens", [1, 7])
 @pytest.mark.parametrize("codes", ["int4", "int8"])
 def test_each_group_of_inputs_has_its_own_unit(run_kernel, codes, tokens):
-    dot = dots_of(run_kernel, codes)[-1]
+    dot = max(set(dots_of(run_kernel, codes)) - {Dot.I8_SCALED})
     parts = {"codes": torch.randint(-8, 8, (32, 8448), dtype=torch.int8), "scales": torch.rand(32, 132)}
     scheme, groups = Scheme(codes, torch.float32, False), torch.arange(8448) // 64
     matrices = quantised_matrix("", (32, 8448), scheme, parts.__getitem__, groups)[None]
@@ -128,6 +129,19 @@ def test_each_group_of_inputs_has_its_own_unit(run_kernel, codes, tokens):
     )
 
 
+@pytest.mark.parametrize("tails", [0, 1])
+def test_int8_inputs_lose_about_what_groups_of_32_do(run_kernel, tails):
+    """Scaled in fours, they lose a third more on a normal distribution, and less where it has outliers."""
+    parts = {"codes": torch.randint(-128, 128, (64, 1024), dtype=torch.int8), "scales": torch.rand(64, 16)}
+    scheme, groups = Scheme("int8", torch.float32, False), torch.arange(1024) // 64
+    matrices = quantised_matrix("", (64, 1024), scheme, parts.__getitem__, groups)[None]
+    x = torch.randn(50, 32, INT8_GROUP) * (tails * torch.randn(50, 32, INT8_GROUP)).exp()
+    units, weight = x.abs().amax(-1, keepdim=True) / 127, plain(matrices)[0].double()
+    usual = (((x / units).round() * units - x).flatten(1).double() @ weight.T).square().mean()
+    out = projected(run_kernel, x.flatten(1), matrices, 64, dots_of(run_kernel, "int8")[-1])
+    assert (out - x.flatten(1).double() @ weight.T).square().mean() < usual * (1.05 if tails else 1.4)
+
+
 @pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])
 @pytest.mark.parametrize(
     "extreme", [("int8", -128), ("int8", 127), ("int4", 7), ("int8", -128, 127), ("int4", -8, 127)], ids=str
@@ -138,7 +152,8 @@ def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, extreme, 
         x = torch.full((tokens, 512), value)
         out = projected(run_kernel, x, matrices, 32, dot)
         if x.isfinite().all():
-            torch.testing.assert_close(out, x @ plain(matrices)[0].T, rtol=1e-4, atol=0)
+            step = 1 / 31 if dot == Dot.I8_SCALED else 0  # four equal inputs share 126 units
+            torch.testing.assert_close(out, x @ plain(matrices)[0].T, rtol=1e-4 + step / 2, atol=0)
         else:
             assert not out.isfinite().any()
 
@@ -146,7 +161,7 @@ def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, extreme, 
 @pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
 def test_each_expert_has_groups_of_its_own(run_kernel, codes):
     for dot, tokens in itertools.product(dots_of(run_kernel, codes), (1, 5, 40)):
-        depth = 768 if dot == Dot.I8 else 100
+        depth = 768 if dot >= Dot.I8 else 100
         matrices, experts = random_matrices(codes, 3, 40, depth, dot), torch.randint(3, (tokens, 2))
         (weight, described), x = packed(matrices, dot), random_inputs(tokens, depth, dot)
         buffers = {

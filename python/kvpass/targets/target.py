@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvpass.artifact.manifest import TargetDescription
 from kvpass.targets.arithmetic import Arithmetic
+from kvpass.targets.kernels.abi import DOTS, Dot
 
 if TYPE_CHECKING:  # choosing a target must not import the compiler
     from iree.compiler import ir
@@ -22,7 +23,7 @@ class Target(ABC):
     arch: str
 
     step_function: ClassVar[str]  # the entry point whose commands are replayed
-    key_parts: ClassVar[int]  # into how many runs attention may divide one token's keys
+    divides_keys: ClassVar[bool]  # a short call's attention shares out each token's keys
     counts_workers: ClassVar[bool]  # a kernel's workgroups depend on the device's workers
     stages_rows: ClassVar[bool]  # a kernel of its own prepares a projection's input
     reads_bf12: ClassVar[bool]  # the kernels take bf16 weights in 12 bits
@@ -56,6 +57,10 @@ class Target(ABC):
     def fastest_arithmetic(self) -> Arithmetic:
         """The export's probe decides how much of it a model gets."""
         return Arithmetic()
+
+    def dot_for(self, dtype: str, codes: str) -> Dot:
+        """How inputs of that type meet a quantised weight."""
+        return DOTS[dtype]
 
     @abstractmethod
     def uses_kernels(self, no_kernels: bool) -> bool: ...

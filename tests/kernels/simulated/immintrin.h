@@ -32,6 +32,7 @@ INTRINSIC SIXTEEN(_Float16) _mm512_cvtps_ph(SIXTEEN(float) a, int rounding) {
   LANE_BY_LANE(_Float16, a[at]);
 }
 
+INTRINSIC SIXTEEN(float) _mm512_sqrt_ps(SIXTEEN(float) a) { LANE_BY_LANE(float, sqrtf(a[at])); }
 INTRINSIC SIXTEEN(float) _mm512_max_ps(SIXTEEN(float) a, SIXTEEN(float) b) { LANE_BY_LANE(float, a[at] > b[at] ? a[at] : b[at]); }
 INTRINSIC SIXTEEN(float) _mm512_min_ps(SIXTEEN(float) a, SIXTEEN(float) b) { LANE_BY_LANE(float, a[at] < b[at] ? a[at] : b[at]); }
 

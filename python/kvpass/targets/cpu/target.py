@@ -13,7 +13,7 @@ from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.manifest import Interface, TargetDescription
 from kvpass.errors import KVPassError
 from kvpass.targets.arithmetic import Arithmetic
-from kvpass.targets.kernels.abi import KEY_PARTS
+from kvpass.targets.kernels.abi import DOTS, Dot
 from kvpass.targets.target import Target
 
 if TYPE_CHECKING:
@@ -35,8 +35,8 @@ class CpuTarget(Target):
     features: tuple[str, ...]
     name: str = "cpu"
 
-    step_function, key_parts, counts_workers, widens_weights = "forward_one", KEY_PARTS, True, True
-    stages_rows = reads_bf12 = True
+    step_function = "forward_one"
+    divides_keys = counts_workers = stages_rows = reads_bf12 = widens_weights = True
 
     @property
     def description(self) -> TargetDescription:
@@ -70,10 +70,11 @@ class CpuTarget(Target):
     def fastest_arithmetic(self) -> Arithmetic:
         if "asimddp" in self.features:
             return Arithmetic(int8="int8", int4="int8")
-        if "avx2" not in self.features:
-            return Arithmetic()
-        # Without VNNI, the products of int8 weights and inputs would saturate.
-        return Arithmetic("int16", "f32", "int8" if "avx512_vnni" in self.features else "int16", "int8")
+        return Arithmetic("int16", "int16", "int8", "int8") if "avx2" in self.features else Arithmetic()
+
+    def dot_for(self, dtype: str, codes: str) -> Dot:
+        has_short_sums = "avx2" in self.features and "avx512_vnni" not in self.features
+        return Dot.I8_SCALED if dtype == codes == "int8" and has_short_sums else DOTS[dtype]
 
     @property
     def object_name(self) -> str:

@@ -53,8 +53,8 @@ class GpuTarget(Target):
     name: str
     arch: str
 
-    step_function, key_parts, counts_workers, widens_weights = "step", 1, False, False
-    stages_rows = reads_bf12 = False
+    step_function = "step"
+    divides_keys = counts_workers = stages_rows = reads_bf12 = widens_weights = False
 
     @property
     def description(self) -> TargetDescription:

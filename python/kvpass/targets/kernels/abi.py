@@ -13,7 +13,8 @@ ROUNDS = 7
 ROUNDS_FOR_ONE_TOKEN = 4
 PANEL = 32  # the output columns of a weight's panel, and the tokens of a block of keys
 MAX_HEAD_WIDTH = 576
-KEY_PARTS = 8
+KEY_PARTS = 8  # into how many runs attention may divide a token's keys
+PART_SLOTS = 64  # and how many runs all of a call's tokens may have
 LARGEST_BUFFER = 2**31  # on a GPU, whose kernels count in 32 bits
 
 # A projection takes its depth a chunk at a time: at most so many rows of a panel, in so many groups.
@@ -41,6 +42,7 @@ class Dot(IntEnum):
     F32 = 0
     I16 = 1
     I8 = 2
+    I8_SCALED = 3  # for int8 weights on x86 without VNNI, whose sums of bytes' products have 16 bits
 
 
 class NormKind(IntEnum):
@@ -62,7 +64,9 @@ WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_
 QUANTISED = (Element.INT8, Element.INT4, Element.FP8)
 DOTS = {"f32": Dot.F32, "int16": Dot.I16, "int8": Dot.I8}
 # A chunk of a staged row: its values, then a float for each group.
-STAGED_BYTES = {dot: size * CHUNK_ROWS + 4 * CHUNK_GROUPS for dot, size in zip(Dot, (4, 2, 1), strict=True)}
+STAGED_BYTES = {
+    dot: size * CHUNK_ROWS + 4 * CHUNK_GROUPS for dot, size in zip(Dot, (4, 2, 1, 2), strict=True)
+}
 
 
 def chunk_rows(depth: int, group: int = 1) -> int:
@@ -91,6 +95,11 @@ class WeightFormat:
 def staged_row_bytes(constants: Mapping[str, float]) -> int:
     chunks = -(-constants["group"] * constants["groups"] // constants["chunk_rows"])
     return int(chunks) * STAGED_BYTES[Dot(int(constants["dot"]))] + PLACE_BYTES
+
+
+def partials_floats(query_heads: int, value_width: int) -> int:
+    """For each head and slot: a count of finished runs, and a run's sums, peak and total."""
+    return query_heads * PART_SLOTS * (value_width + 3)
 
 
 INTEGER, FLOAT = "int64_t", "float"
@@ -168,7 +177,7 @@ _HEADS = Struct(
         "cache": "char *",
         "partials": "float *",
         **_all(INTEGER, "query_heads kv_heads key_width value_width rotary_width key_columns value_columns"),
-        **_all(INTEGER, "cache_type pool pools page_rows token_part token_parts latent parts"),
+        **_all(INTEGER, "cache_type pool pools page_rows token_part token_parts latent"),
         "epsilon": FLOAT,
     },
 )
@@ -179,7 +188,7 @@ _ATTENTION = Struct(
         "head_map": "const int64_t *",
         **_all("const float *", "slopes sinks"),
         **_all("float *", "out lse"),
-        "window": INTEGER,
+        **_all(INTEGER, "window dot"),
         **_all(FLOAT, "scale soft_cap"),
     },
 )

@@ -83,7 +83,7 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
         "table": table.tensor,
         "cache": pages.tensor,
     }
-    sizes, parts = {"table": table.size, "cache": pages.size}, calls.target.key_parts
+    sizes = {"table": table.size, "cache": pages.size}
     shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts", "latent")
     constants = {name: getattr(attention, name) for name in shared} | {
         "key_columns": stored_width(attention.key_width, cache.spec.dtype),
@@ -93,11 +93,10 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
         "pool": pools.number_of(cache),
         "pools": len(pools.sizes.pools),
         "page_rows": cache.spec.page_rows,
-        "parts": parts,
         "epsilon": epsilon,
     }
-    floats = attention.query_heads * (1 + parts * (attention.value_width + 2))
-    scratch = {"partials": TensorType((floats,))} if parts > 1 else {}
+    floats = abi.partials_floats(attention.query_heads, attention.value_width)
+    scratch = {"partials": TensorType((floats,))} if calls.target.divides_keys else {}
     written = calls.call(builder, abi.WRITE_CACHE, inputs, constants, scratch, ["cache"], sizes)
     inputs |= zip([*scratch, "cache"], written, strict=True)
     pages.store(builder, written[-1])
@@ -107,6 +106,7 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
     inputs["sinks"] = attention.sinks
     constants = constants | {
         "window": attention.window or 0,
+        "dot": abi.DOTS[calls.packer.arithmetic.attention],
         "scale": attention.scale,
         "soft_cap": attention.soft_cap or 0.0,
     }

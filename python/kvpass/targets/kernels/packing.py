@@ -143,7 +143,9 @@ class WeightPacker:
         dtype = "f32" if layout.codes == "fp8" else getattr(self.arithmetic, layout.codes)
         if dtype == "int8" and layout.group % INT8_GROUP:
             dtype = getattr(target.fastest_arithmetic.without_int8(), layout.codes)
-        return build_pack(builder, matrices, arrangement), format_of(layout, DOTS[dtype])
+        return build_pack(builder, matrices, arrangement), format_of(
+            layout, target.dot_for(dtype, layout.codes)
+        )
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:
