@@ -21,10 +21,14 @@ from kvpass.targets.await_writes import AwaitWrites
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.offload import OffloadToKernels
+from kvpass.targets.replay_batches import ReplayBatches
 from kvpass.targets.scratch import PreallocateScratch
 
-_STREAM_PASSES = (AwaitWrites, ElideStaging, HoistSizes, PreallocateScratch)
-PASSES: dict[str, Any] = {each.name: each for each in (*NEUTRAL_PASSES, OffloadToKernels, *_STREAM_PASSES)}
+PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
+PASSES |= {
+    each.name: each
+    for each in (OffloadToKernels, AwaitWrites, ElideStaging, HoistSizes, PreallocateScratch, ReplayBatches)
+}
 
 _SPLIT_MARKER = "// -----"
 _TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}

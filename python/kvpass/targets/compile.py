@@ -1,4 +1,4 @@
-"""Runs `iree-compile`, in two halves with passes of ours between them."""
+"""Runs `iree-compile`, in stages with passes of ours between them."""
 
 import gzip
 import io
@@ -19,10 +19,11 @@ from iree.compiler.tools.binaries import find_tool
 from kvpass.artifact.manifest import source_of
 from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
-from kvpass.ir.pass_manager import mlir_context, run_passes
+from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.targets.await_writes import AwaitWrites
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
+from kvpass.targets.replay_batches import INDIRECT_COMMANDS, ReplayBatches
 from kvpass.targets.scratch import PreallocateScratch
 from kvpass.targets.target import Target
 
@@ -99,6 +100,17 @@ def _iree_compile(
     raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
 
 
+def _stops(target: Target) -> dict[str, list[Pass]]:
+    """The phases of IREE's pipeline after which passes of ours run."""
+    step = target.step_function
+    stops: dict[str, list[Pass]] = {
+        "stream": [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
+    }
+    if target.description.is_host:
+        stops["hal"] = [ReplayBatches("embed"), ReplayBatches("forward_embeddings")]
+    return stops
+
+
 def _compile_decoder(
     module: ir.Operation,
     target: Target,
@@ -106,13 +118,16 @@ def _compile_decoder(
     output: Path,
     meanwhile: Callable[[], None] = _nothing,
 ) -> None:
-    _iree_compile(module, [*flags, "--compile-to=stream", "--emit-mlir-bytecode"], output, meanwhile)
-    scheduled = ir.Module.parse(output.read_bytes())
-    step = target.step_function
-    run_passes(
-        scheduled.operation, [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
-    )
-    _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
+    if target.description.is_host:
+        flags = [*flags, INDIRECT_COMMANDS]
+    start: list[str] = []
+    for phase, passes in _stops(target).items():
+        stop = [f"--compile-to={phase}", "--emit-mlir-bytecode"]
+        _iree_compile(module, [*flags, *start, *stop], output, meanwhile)
+        owner = ir.Module.parse(output.read_bytes())
+        module, start, meanwhile = owner.operation, [f"--compile-from={phase}"], _nothing
+        run_passes(module, passes)
+    _iree_compile(module, [*flags, *start], output)
 
 
 def _keep_source(module: ir.Operation, target: Target, output: Path) -> None:

@@ -15,25 +15,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.graph import ancestors, block_of, ops_in, users
 from kvpass.ir.symbols import append_symbols, find_function, render
-
-
-def _is_number(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.IndexType | ir.IntegerType)
-
-
-def _fixed_arithmetic(function: ir.Operation) -> list[ir.Value]:
-    """The numbers that are computed from constants and immutable globals alone."""
-    fixed: set[ir.Value] = set()
-    computed = []
-    for op in ops_in(function):
-        if len(op.results) != 1 or not _is_number(op.result):
-            continue
-        if op.name == "arith.constant" or (op.name == "util.global.load" and "is_immutable" in op.attributes):
-            fixed.add(op.result)
-        elif op.name.startswith(("arith.", "util.align")) and fixed.issuperset(op.operands):
-            fixed.add(op.result)
-            computed.append(op.result)
-    return computed
+from kvpass.targets.size_arithmetic import determined_by, is_fixed_at_load
 
 
 @dataclass(frozen=True)
@@ -45,8 +27,9 @@ class HoistSizes:
         function = find_function(module, self.function)
         sizes = [
             value
-            for value in _fixed_arithmetic(function)
-            if any(user.name.startswith("stream.cmd.") for user in users(value))
+            for value in determined_by(function)
+            if not is_fixed_at_load(value.owner.operation)
+            and any(user.name.startswith("stream.cmd.") for user in users(value))
         ]
         if not sizes:
             return
