@@ -9,14 +9,41 @@ import numpy as np
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
 
-_FIRST_GUESS_AT_NUCLEUS = 256
+_FIRST_GUESS_AT_NUCLEUS, _GROWTH_OF_GUESS = 256, 8
+_GROUPS_FOR_EACH_WANTED = 8
+_NOISE_STEP = 2.0**-32
 _NUMBER = (int, float, np.floating)
 
 
 def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` largest, largest first, without sorting the rest."""
-    chosen = np.argpartition(weights, -count)[-count:] if count < len(weights) else np.arange(len(weights))
+    groups = count * _GROUPS_FOR_EACH_WANTED
+    if 2 * groups <= len(weights):
+        # At least `count` weights reach the `count`th largest of the groups' maxima, and few more do.
+        maxima = weights[: len(weights) // groups * groups].reshape(-1, groups).max(0)
+        chosen = np.flatnonzero(~(weights < np.partition(maxima, -count)[-count]))
+    else:
+        chosen = np.arange(len(weights))
+    if count < len(chosen):
+        chosen = chosen[np.argpartition(weights[chosen], -count)[-count:]]
     return chosen[np.argsort(-weights[chosen], kind="stable")]
+
+
+def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
+    """The indices of the fewest weights that hold that share of their sum."""
+    needed, count = share * weights.sum(dtype=np.float64), _FIRST_GUESS_AT_NUCLEUS
+    while True:
+        largest = _most_likely(weights, count)
+        sums = np.cumsum(weights[largest], dtype=np.float64)
+        if sums[-1] >= needed or count >= len(weights):
+            return largest[: np.searchsorted(sums, needed) + 1]
+        count *= _GROWTH_OF_GUESS
+
+
+def _gumbel_scores(weights: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Each weight over an exponential variate, which is made of its 32 random bits."""
+    scores: np.ndarray = weights / -np.log(1 - (noise + 0.5) * _NOISE_STEP)
+    return scores
 
 
 class Sampler:
@@ -24,8 +51,8 @@ class Sampler:
 
     Without a temperature, it is greedy unless top-k or top-p is given.
 
-    A sample is the winner of a race: each token's weight over its own exponential noise. A draft model can
-    run the same race ahead of time, and mostly finds the same winner, without having any say in it.
+    It samples by the Gumbel-max trick: the best of each token's weight over its own exponential noise. A
+    draft model shares the noise, so it mostly finds the same token, without having any say in it.
     """
 
     def __init__(
@@ -58,32 +85,43 @@ class Sampler:
     def choose(self, logits: np.ndarray) -> int:
         if self.is_greedy:
             return int(logits.argmax())
-        tokens, scores = self._race(logits, 0)
+        tokens, weights, noise = self._candidates(logits, 0)
         self._noises.popleft()
-        return int(tokens[scores.argmax()])
+        # -log(1 - u) is at least u, which rules out nearly every token without taking a logarithm.
+        likeliest = weights.argmax()
+        bar = _gumbel_scores(weights[likeliest], noise[likeliest]) * _NOISE_STEP / 2
+        rivals = np.flatnonzero(~(weights < noise.astype(np.float32) * np.float32(bar)))
+        return int(tokens[rivals[_gumbel_scores(weights[rivals], noise[rivals]).argmax()]])
 
     def foresee(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
         """What `choose` would make of `logits` after `ahead` other choices, and how clearly, up to 1."""
         if self._temperature == 0:
             return int(logits.argmax()), float(1 / np.exp(logits - logits.max()).sum())
-        tokens, scores = self._race(logits, ahead)
+        tokens, weights, noise = self._candidates(logits, ahead)
+        scores = _gumbel_scores(weights, noise)
         return int(tokens[scores.argmax()]), float(scores.max() / scores.sum())
 
-    def _race(self, logits: np.ndarray, ahead: int) -> tuple[np.ndarray, np.ndarray]:
+    def _candidates(
+        self, logits: np.ndarray, ahead: int
+    ) -> tuple[np.ndarray | range, np.ndarray, np.ndarray]:
+        """The tokens that top-k and top-p leave, their weights, and their noise."""
         while len(self._noises) <= ahead:
-            self._noises.append(self._random.standard_exponential(len(logits)))
-        tokens, weights = self._candidates(logits)
-        return tokens, weights / self._noises[ahead][tokens]
-
-    def _candidates(self, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        tokens = _most_likely(logits, self._top_k) if self._top_k else np.arange(len(logits))
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self._temperature)
+            self._noises.append(self._random.bit_generator.random_raw(len(logits) // 2 + 1).view(np.uint32))
+        noise = self._noises[ahead][: len(logits)]
+        if self._top_k:
+            tokens = _most_likely(logits, self._top_k)
+            weights = self._weights(logits[tokens])
+            kept = _nucleus(weights, self._top_p) if self._top_p < 1 else slice(None)
+            return tokens[kept], weights[kept], noise[tokens[kept]]
+        weights = self._weights(logits)
         if self._top_p < 1:
-            needed = self._top_p * weights.sum()
-            nucleus = _most_likely(weights, _FIRST_GUESS_AT_NUCLEUS)
-            if weights[nucleus].sum() < needed:
-                nucleus = _most_likely(weights, len(weights))
-            nucleus = nucleus[: np.searchsorted(np.cumsum(weights[nucleus]), needed) + 1]
-            tokens, weights = tokens[nucleus], weights[nucleus]
-        return tokens, weights
+            tokens = _nucleus(weights, self._top_p)
+            return tokens, weights[tokens], noise[tokens]
+        return range(len(logits)), weights, noise
+
+    def _weights(self, logits: np.ndarray) -> np.ndarray:
+        """Divides in f64, as a temperature may be beyond f32's range. `exp` is many times as fast in f32."""
+        with np.errstate(over="ignore"):
+            exponents = ((logits - logits.max()).astype(np.float64) / self._temperature).astype(np.float32)
+        weights: np.ndarray = np.exp(exponents, out=exponents)
+        return weights
