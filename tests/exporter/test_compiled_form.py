@@ -1,4 +1,4 @@
-"""What IREE makes of a module, read from its `stream` IR: where data lives, and what is copied."""
+"""What IREE makes of a module, read from its IR: where data lives, what is copied, and what is replayed."""
 
 import re
 from collections import Counter
@@ -11,11 +11,12 @@ import kvpass
 from kvpass.artifact.manifest import read_manifest
 from kvpass.cache_spec import bytes_per_device
 from kvpass.exporter import pipeline
-from kvpass.ir.graph import block_of, ops_in, producer, users
+from kvpass.ir.graph import block_of, nested_ops, ops_in, producer, users
 from kvpass.ir.pass_manager import mlir_context
-from kvpass.ir.symbols import symbol_name
+from kvpass.ir.symbols import find_function, symbol_name
 from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.targets.compile import compile_flags
+from kvpass.targets.replay_batches import ReplayBatches
 from support.commands import run_tool
 
 LAYERS = 2
@@ -81,13 +82,39 @@ def test_caches_and_weights_stay_on_their_device_and_are_never_copied(tiny, stre
             stored = [op.attributes["global"].value for op in ops_in(function, "util.global.store")]
             assert all(symbol.endswith("__timepoint") for symbol in stored)
         # Only the pages asked for are copied. A whole pool's length would be one of its globals.
-        for name in ("stage_pages", "read_pages", "write_pages"):
+        count = len(manifest.caches)
+        staged = len({(each.device, *each.widths.values()) for each in manifest.caches})
+        for name, copies in [("stage_pages", count), ("read_pages", staged), ("write_pages", count)]:
             function = next(op for op in ops_in(module.operation) if symbol_name(op) == name)
             lengths = re.findall(r"stream\.cmd\.copy .*, %(\S+) :", str(function))
-            assert len(lengths) == len(manifest.caches)
+            assert len(lengths) == copies
             assert not any(each.startswith(("cache.", "pages.")) for each in lengths)
     pages = choose_sizes(manifest, None, None, None).pages
     assert bytes_per_device(pages, manifest.page_bytes) == plan.cache_bytes
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("llama", {}),
+        ("mixtral", {"devices": 2}),
+        pytest.param("llama", {"devices": 3, "split": "tokens"}, marks=pytest.mark.full),
+    ],
+    ids=str,
+)
+def test_a_batch_replays_every_submission(tiny, tmp_path, monkeypatch, family, options):
+    run, recorders = ReplayBatches.run, {}
+
+    def observed(self, module):
+        run(self, module)
+        function = find_function(module, self.function)
+        assert not nested_ops(function, "hal.command_buffer.create")
+        calls = [producer(op.operands[4]) for op in nested_ops(function, "hal.device.queue.execute.indirect")]
+        recorders[self.function] = {op.attributes["callee"].value.rpartition(".")[0] for op in calls}
+
+    monkeypatch.setattr(ReplayBatches, "run", observed)
+    kvpass.export_model(tiny(family), tmp_path / "artifact", **options)
+    assert recorders == {name: {f"{name}.replay"} for name in ("embed", "forward_embeddings")}
 
 
 def test_a_layer_split_by_heads_has_two_reductions(tiny, tmp_path, stream_ir):

@@ -8,8 +8,8 @@ import torch
 import torch_mlir.ir
 from iree.compiler import ir
 from torch_mlir.dialects import torch as torch_dialect
-from torch_mlir.extras.fx_importer import FxImporter, FxImporterHooks
 
+from kvpass.frontend.fx_importer import allow_literals_of, fx_importer
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import KEY_PREFIX
 from kvpass.frontend.stored_weights import StoredWeights
@@ -21,7 +21,7 @@ from kvpass.ir.parameters import PARAMETER
 from kvpass.ir.signature import DECODER, EMBEDDER, update_signature
 
 
-class _Hooks(FxImporterHooks):
+class _Hooks(fx_importer.FxImporterHooks):  # type: ignore[name-defined]
     """Saved tensors become named parameters; those that the model computes become readable literals."""
 
     def __init__(self, weights: StoredWeights) -> None:
@@ -36,7 +36,10 @@ class _Hooks(FxImporterHooks):
         return torch_mlir.ir.Operation.create("torch.operator", [info.ir_type], attributes=attributes).result
 
     def resolve_literal(self, gni: Any, literal: Any, info: Any) -> Any:
-        if not isinstance(literal, torch.Tensor) or literal.dtype == torch.bfloat16 or literal.is_complex():
+        if not isinstance(literal, torch.Tensor):
+            return None
+        if literal.dtype == torch.bfloat16 or literal.is_complex():
+            allow_literals_of(literal.dtype)
             return None
         data = torch_mlir.ir.DenseElementsAttr.get(
             np.array(literal.detach().numpy(), order="C"), signless=False
@@ -51,7 +54,7 @@ def _import(program: Any, weights: StoredWeights) -> bytes:
     context = torch_mlir.ir.Context()
     torch_dialect.register_dialect(context)
     # Its check of the context calls `logging.debug`, which gives the root logger a handler.
-    importer = FxImporter(context=context, hooks=_Hooks(weights), config_check=False)
+    importer = fx_importer.FxImporter(context=context, hooks=_Hooks(weights), config_check=False)
     with refusing("torch-mlir cannot import the model"):
         importer.import_program(program)
         importer.module.operation.verify()

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Protocol
 from iree.compiler import ir, passmanager
 
 from kvpass.ir.graph import erase_dead_ops, functions
+from kvpass.ir.tensors import forget_types
 
 
 class Pass(Protocol):
@@ -27,7 +28,10 @@ def mlir_context() -> Iterator[None]:
     with ir.Context() as context, ir.Location.unknown():
         context.enable_multithreading(False)
         context.load_all_available_dialects()
-        yield
+        try:
+            yield
+        finally:
+            forget_types()
 
 
 def run_passes(module: ir.Operation, passes: Sequence[Pass], *, print_after_all: bool = False) -> None:

@@ -51,20 +51,25 @@ class TensorType:
 
 
 @cache
-def _parse(text: str) -> TensorType | None:
-    match = re.fullmatch(r"!torch\.vtensor<\[([\d?,]*)\],(.+)>", text)
+def _parse(type_: ir.Type) -> TensorType | None:
+    match = re.fullmatch(r"!torch\.vtensor<\[([\d?,]*)\],(.+)>", str(type_))
     if match is None:
         return None
     sizes = match[1].split(",") if match[1] else []
     return TensorType(tuple(DYNAMIC if size == "?" else int(size) for size in sizes), match[2])
 
 
+def forget_types() -> None:
+    """A type that has been read keeps its context alive."""
+    _parse.cache_clear()
+
+
 def is_tensor(value: ir.Value) -> bool:
-    return _parse(str(value.type)) is not None
+    return _parse(value.type) is not None
 
 
 def type_of(value: ir.Value) -> TensorType:
-    parsed = _parse(str(value.type))
+    parsed = _parse(value.type)
     assert parsed is not None, f"{value.type} is not a ranked torch tensor"
     return parsed
 
