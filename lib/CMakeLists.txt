@@ -55,6 +55,7 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aa
   add_kernels(portable)
   add_kernels(neon -DKVPASS_NEON)
   add_kernels(neondot -DKVPASS_NEON -march=armv8.2-a+dotprod)
+  add_kernels(neoni8mm -DKVPASS_NEON -march=armv8.2-a+dotprod+i8mm+bf16)
 elseif(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   add_kernels(portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -69,8 +70,9 @@ elseif(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
                         BUILD_ALWAYS ON INSTALL_COMMAND ""
                         CMAKE_ARGS -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_FLAGS=
                                    -DCMAKE_C_COMPILER=${KVPASS_ARM_COMPILER} -DPython_EXECUTABLE=${Python_EXECUTABLE}
-                        BUILD_COMMAND ${CMAKE_COMMAND} --build . --target neon neondot)
-    install(FILES ${CMAKE_CURRENT_BINARY_DIR}/arm/lib/neon.o ${CMAKE_CURRENT_BINARY_DIR}/arm/lib/neondot.o
-            DESTINATION kvpass/targets/cpu/objects)
+                        BUILD_COMMAND ${CMAKE_COMMAND} --build . --target neon neondot neoni8mm)
+    foreach(isa neon neondot neoni8mm)
+      install(FILES ${CMAKE_CURRENT_BINARY_DIR}/arm/lib/${isa}.o DESTINATION kvpass/targets/cpu/objects)
+    endforeach()
   endif()
 endif()

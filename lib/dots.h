@@ -54,7 +54,8 @@ INLINE uvec round_pairs(vec first, vec second, vec factors) {
 }
 
 INLINE int has_dot(enum dot_kind dot) {
-  return dot == DOT_F32 || (dot == DOT_I16 ? HAS_DOT_I16 : dot == DOT_I8 ? HAS_DOT_I8 : HAS_DOT_I8_SCALED);
+  return dot == DOT_F32 || (dot == DOT_I16 && HAS_DOT_I16) || (dot == DOT_I8 && HAS_DOT_I8) ||
+         (dot == DOT_I8_SCALED && HAS_DOT_I8_SCALED) || (dot == DOT_BF16 && HAS_MMLA);
 }
 
 // DOT_I8_SCALED keeps twice as many weights and products in registers.

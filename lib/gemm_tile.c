@@ -1,5 +1,7 @@
 #include "gemm_tile.h"
 
+#include "mmla.h"
+
 #define LINES (CHUNK_ROWS / LINE_ROWS)
 #define EACH_TOTAL EACH(row, rows) EACH(half, 2)
 
@@ -59,24 +61,40 @@ INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip
   }
 }
 
+#if HAS_MMLA
+INLINE void multiply_bf16(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+  ivec totals[TILE_ROWS][2];
+  for (int64_t row = 0; row < tile->weights->group_rows; row += LINE_ROWS) prefetch_for(1, DOT_BF16, asked);
+  multiply_blocks(DOT_BF16, rows, tile->records, tile->weights->words[strip], tile->weights->group_rows / 2, totals);
+  EACH_TOTAL tile->sums[row][2 * strip + half] += (vec)totals[row][half];
+}
+#endif
+
+INLINE void multiply_i8_group(const int rows, const char *input, const uvec (*words)[2], ivec (*totals)[2]) {
+#if HAS_MMLA
+  multiply_blocks(DOT_I8, rows, input, words, INT8_GROUP / 4, totals);
+#else
+  EACH_TOTAL totals[row][half] = (ivec){0};
+  EACH(step, INT8_GROUP / 4) {
+    uvec own[2] = {words[step][0], words[step][1]};
+    EACH(row, rows) {
+      ivec inputs = splat_word(input + row * STAGED_BYTES[DOT_I8] + 4 * step);
+      EACH(half, 2) totals[row][half] = dot_i8(totals[row][half], own[half], inputs);
+    }
+  }
+#endif
+}
+
 INLINE void multiply_i8(const int rows, const int has_zeros, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
   const struct unpacked *weights = tile->weights;
   const uvec(*words)[2] = weights->words[strip];
   const char *input = tile->records;
   const float *units = units_of(DOT_I8, input);
   vec *sums = tile->sums[0] + 2 * strip;
-  for (int64_t group = 0, groups = weights->groups; group < groups; group++, units++) {
+  for (int64_t group = 0, groups = weights->groups; group < groups; group++, units++, input += INT8_GROUP, words += INT8_GROUP / 4) {
     ivec totals[TILE_ROWS][2];
-    EACH_TOTAL totals[row][half] = (ivec){0};
     prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8, asked);
-    EACH(step, INT8_GROUP / 4) {
-      uvec own[2] = {(*words)[0], (*words)[1]};
-      EACH(row, rows) {
-        ivec inputs = splat_word(input + row * STAGED_BYTES[DOT_I8]);
-        EACH(half, 2) totals[row][half] = dot_i8(totals[row][half], own[half], inputs);
-      }
-      input += 4, words++;
-    }
+    multiply_i8_group(rows, input, words, totals);
     EACH(row, rows) {
       float unit = units[row * STAGED_BYTES[DOT_I8] / 4], sum = units[row * STAGED_BYTES[DOT_I8] / 4 + SUMS_AT];
       EACH(half, 2) {
@@ -132,6 +150,9 @@ INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gem
   for (int strip = 0; strip < STRIPS; strip++) {
     if (dot == DOT_F32) multiply_f32(rows, tile, strip, &asked);
     if (dot == DOT_I16) multiply_i16(rows, tile, strip, &asked);
+#if HAS_MMLA
+    if (dot == DOT_BF16) multiply_bf16(rows, tile, strip, &asked);
+#endif
     if (dot == DOT_I8_SCALED) multiply_i8_scaled(rows, tile, strip, &asked);
     if (dot == DOT_I8) tile->weights->has_zeros ? multiply_i8(rows, 1, tile, strip, &asked) : multiply_i8(rows, 0, tile, strip, &asked);
   }
@@ -147,7 +168,8 @@ INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gem
 #define FOR_ROWS(each, dot) \
   each(dot, 1) each(dot, 2) each(dot, 3) each(dot, 4) each(dot, 5) each(dot, 6) each(dot, 7) each(dot, 8) each(dot, 9) each(dot, 10) each(dot, 11) each(dot, 12)
 #endif
-#define FOR_TILES(each) FOR_ROWS(each, DOT_F32) FOR_ROWS(each, DOT_I16) FOR_ROWS(each, DOT_I8) FOR_ROWS(each, DOT_I8_SCALED)
+#define FOR_TILES(each) \
+  FOR_ROWS(each, DOT_F32) FOR_ROWS(each, DOT_I16) FOR_ROWS(each, DOT_I8) FOR_ROWS(each, DOT_I8_SCALED) FOR_ROWS(each, DOT_BF16)
 
 #define DEFINE(dot, count) \
   static void tile_##dot##_##count(struct gemm_tile *tile) { multiply_tile_as(dot, count, tile); }

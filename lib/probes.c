@@ -1,5 +1,5 @@
 // Loops that do nothing but read memory, or multiply: the limits that `kvpass bench` holds the kernels against.
-#include "dots.h"
+#include "mmla.h"
 
 #define LINE 64
 
@@ -31,16 +31,20 @@ INLINE float multiply_floats(int64_t operations, float factor) {
 }
 
 // A tile's products, without its epilogue.
-INLINE float multiply_integers(const enum dot_kind dot, int64_t operations) {
+INLINE float multiply_narrow(const enum dot_kind dot, int64_t operations) {
   ivec totals[TILE_ROWS][2], operands[TILE_ROWS + 2];
   EACH(row, TILE_ROWS) EACH(half, 2) totals[row][half] = (ivec){0};
   EACH(at, TILE_ROWS + 2) operands[at] = (ivec){0};
-  for (; operations > 0; operations -= (dot == DOT_I8 ? 16 : 8) * TILE_ROWS * LANES) {
+  for (; operations > 0; operations -= (dot == DOT_I8 ? 16 : 8) * (1 + HAS_MMLA) * TILE_ROWS * LANES) {
     __asm__ volatile("" : : "r"(operands) : "memory");
     uvec weights[2] = {(uvec)operands[TILE_ROWS], (uvec)operands[TILE_ROWS + 1]};
     EACH(row, TILE_ROWS) {
       ivec inputs = operands[row];
+#if HAS_MMLA
+      EACH(half, 2) totals[row][half] = dot_block(dot, totals[row][half], (uvec)inputs, weights[half]);
+#else
       EACH(half, 2) totals[row][half] = (dot == DOT_I8 ? dot_i8 : dot_i16)(totals[row][half], weights[half], inputs);
+#endif
     }
   }
   ivec all = {0};
@@ -51,5 +55,5 @@ INLINE float multiply_integers(const enum dot_kind dot, int64_t operations) {
 // Does that many operations, in independent multiply-adds.
 float kvpass_probe_multiply(int64_t dot, int64_t operations, float factor) {
   if (dot == DOT_F32) return multiply_floats(operations, factor);
-  return dot == DOT_I8 ? multiply_integers(DOT_I8, operations) : multiply_integers(DOT_I16, operations);
+  return dot == DOT_I8 ? multiply_narrow(DOT_I8, operations) : multiply_narrow(HAS_MMLA ? DOT_BF16 : DOT_I16, operations);
 }

@@ -1,6 +1,7 @@
 #include "stage.h"
 
 #include "functions.h"
+#include "mmla.h"
 #include "round_inputs.h"
 #include "shares.h"
 
@@ -53,6 +54,9 @@ void stage_chunk(const struct linear *op, const struct matrix *matrix, enum dot_
   } else if (HAS_DOT_I8_SCALED && dot == DOT_I8_SCALED) {
     for (at = 0; at < count; at += format->group) round_to_i8_scaled(values + at, format->group, record + at / LINE_ROWS * SCALED_LINE, units++);
   }
+#if HAS_MMLA
+  for (at = 0; dot == DOT_BF16 && at < count; at += LINE_ROWS) round_line_to_bf16(values + at, record + 2 * at);
+#endif
 }
 
 // `last` is the place that was staged before, or -1. A token's choices mostly take the same records, which are then copied.

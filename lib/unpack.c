@@ -1,5 +1,7 @@
 #include "unpack.h"
 
+#include "mmla.h"
+
 INLINE void put(struct unpacked *to, int64_t step, int vector, uvec words) { to->words[vector / 2][step][vector % 2] = words; }
 
 // For `count` bytes that were read.
@@ -111,6 +113,13 @@ INLINE void unpack_as(const enum element type, const enum dot_kind dot, const st
 
 void unpack_chunk(const struct matrix *matrix, enum dot_kind dot, int64_t panel, int64_t chunk, const char *ahead, struct unpacked *to) {
   const struct format format = *matrix->format;
+#if HAS_MMLA
+  if (dot == DOT_BF16) {
+    unpack_chunk(matrix, DOT_F32, panel, chunk, ahead, to);
+    narrow_to_bf16(to);
+    return;
+  }
+#endif
 #define FOR(type, kind) \
   if (has_dot(kind) && format.weight_type == type && dot == kind) \
     unpack_as(type, kind, &format, chunk_at(matrix, panel, chunk), rows_in_chunk(&format, chunk), ahead, to);
@@ -118,4 +127,7 @@ void unpack_chunk(const struct matrix *matrix, enum dot_kind dot, int64_t panel,
   FOR_ALL_BUT_FP8(DOT_F32) FOR(FP8, DOT_F32) FOR_ALL_BUT_FP8(DOT_I16)
   FOR(INT8, DOT_I8) FOR(INT4, DOT_I8) FOR(INT8, DOT_I8_SCALED)
   if (matrix->exceptions && dot == DOT_F32) put_exceptions(matrix, panel, chunk, to);
+#if HAS_MMLA
+  if (dot == DOT_I8) pair_steps(to->groups * INT8_GROUP / 4, to);
+#endif
 }

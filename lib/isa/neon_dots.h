@@ -3,6 +3,12 @@
 #define HAS_DOT_I8_SCALED 0
 #define HAS_UNSIGNED_WEIGHTS 0
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#define HAS_MMLA 1
+#else
+#define HAS_MMLA 0
+#endif
+
 #ifdef __ARM_FEATURE_DOTPROD
 #define HAS_DOT_I8 1
 INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) { return (ivec)vdotq_s32((int32x4_t)total, (int8x16_t)weights, (int8x16_t)inputs); }

@@ -2,6 +2,7 @@
 #define HAS_DOT_I16 0
 #define HAS_DOT_I8_SCALED 0
 #define HAS_DOT_I8 0
+#define HAS_MMLA 0
 #define HAS_UNSIGNED_WEIGHTS 0
 
 INLINE uvec zip_low(bytes a, bytes b) { return (uvec)__builtin_shufflevector(a, b, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23); }

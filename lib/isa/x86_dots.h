@@ -1,6 +1,7 @@
 // AVX2 and AVX-512. Without VNNI, dot_i8 sums in 16 bits, which only 4-bit weights fit; 8-bit ones take DOT_I8_SCALED.
 #define HAS_DOT_I16 1
 #define HAS_DOT_I8 1
+#define HAS_MMLA 0
 #define HAS_UNSIGNED_WEIGHTS 1
 
 #ifdef KVPASS_AVX512

@@ -19,7 +19,7 @@ from support.sanitizers import IS_SANITIZED
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / ("sanitized" if IS_SANITIZED else "test")
-ARM = ["neon", "neondot"]
+ARM = ["neon", "neondot", "neoni8mm"]
 NATIVE = {"x86_64": ["avx2", "avx512", "avx512vnni"], "aarch64": ARM}.get(host_machine(), [])
 EMULATED = (
     []

@@ -8,6 +8,7 @@ from torch.nn import functional
 from kvpass.targets.kernels.abi import CHUNK_ROWS, DOTS, EMBEDDING, LINEAR, Activation, Dot, NormKind
 from support.buffers import LAYOUTS, as_tensor, fenced, in_panels, packed_floats, unwritten
 
+DEVIATIONS = {Dot.F32: 1e-6, Dot.I16: 3e-4, Dot.BF16: 3e-3}
 ACTIVATIONS = {
     Activation.IDENTITY: lambda x: x,
     Activation.SILU: functional.silu,
@@ -146,7 +147,7 @@ def test_exceptions_count_in_f32(run_kernel, tokens):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_the_fastest_product_errs_by_its_units_alone(run_kernel, layout):
-    """In int16, the error of a sum is random, and about 2^-14 of its terms' norm."""
+    """The error of a sum is random, and in proportion to its terms' norm."""
     torch.manual_seed(0)
     pick, dot = random.Random(0).choice, DOTS[run_kernel.arithmetic.floats]
     for tokens in [*range(1, 15), 49, 200]:
@@ -155,7 +156,7 @@ def test_the_fastest_product_errs_by_its_units_alone(run_kernel, layout):
         weight = (torch.randn(width, depth) * 10 ** (3 * torch.rand(width, 1) - 2)).to(LAYOUTS[layout])
         errors = projected(run_kernel, x, weight, layout, dot) - x.double() @ weight.double().T
         errors /= x.norm(dim=1)[:, None] * weight.float().norm(dim=1) / depth**0.5
-        assert errors.square().mean().sqrt() < (3e-4 if dot == Dot.I16 and tokens > 1 else 1e-6)
+        assert errors.square().mean().sqrt() < DEVIATIONS[dot if tokens > 1 else Dot.F32]
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -166,9 +167,9 @@ def test_inputs_that_are_parallel_to_the_weights_do_not_overflow(run_kernel, lay
     for kept in (1, 2, 5, 512):
         own = weight * (torch.arange(512) < kept)
         x = torch.full((2, 512), value).where(torch.arange(512) < kept, 0)
-        found = projected(run_kernel, x, own, layout, DOTS[run_kernel.arithmetic.floats])
+        found = projected(run_kernel, x, own, layout, dot := DOTS[run_kernel.arithmetic.floats])
         if x.isfinite().all():
-            torch.testing.assert_close(found, x @ own.float().T, rtol=5e-4, atol=0)
+            torch.testing.assert_close(found, x @ own.float().T, rtol=2**-7 if dot == Dot.BF16 else 5e-4, atol=0)
         else:
             assert not found.isfinite().any()
 

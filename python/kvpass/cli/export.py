@@ -28,7 +28,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--arch",
         metavar="NAME",
-        help="avx512vnni, avx512, avx2, neondot, neon or portable (default: this host's); "
+        help="avx512vnni, avx512, avx2, neoni8mm, neondot, neon or portable (default: this host's); "
         "or a GPU's, such as sm_80",
     )
     add_weights_argument(group)

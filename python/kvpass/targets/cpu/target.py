@@ -69,7 +69,7 @@ class CpuTarget(Target):
     @property
     def fastest_arithmetic(self) -> Arithmetic:
         if "asimddp" in self.features:
-            return Arithmetic(int8="int8", int4="int8")
+            return Arithmetic("bf16" if "bf16" in self.features else "f32", "f32", "int8", "int8")
         return Arithmetic("int16", "int16", "int8", "int8") if "avx2" in self.features else Arithmetic()
 
     def dot_for(self, dtype: str, codes: str) -> Dot:
@@ -109,6 +109,7 @@ _BEST_FIRST = [
     CpuTarget("avx512vnni", "x86_64", "x86-64-v4", (*_X86_64_V4, "avx512_vnni")),
     CpuTarget("avx512", "x86_64", "x86-64-v4", _X86_64_V4),
     CpuTarget("avx2", "x86_64", "x86-64-v3", _X86_64_V3),
+    CpuTarget("neoni8mm", "aarch64", "generic", ("fp", "asimd", "asimddp", "i8mm", "bf16")),
     CpuTarget("neondot", "aarch64", "generic", ("fp", "asimd", "asimddp")),
     CpuTarget("neon", "aarch64", "generic", ("fp", "asimd")),
     CpuTarget("portable", host_machine(), "generic", ()),

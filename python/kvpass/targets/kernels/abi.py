@@ -43,6 +43,7 @@ class Dot(IntEnum):
     I16 = 1
     I8 = 2
     I8_SCALED = 3  # for int8 weights on x86 without VNNI, whose sums of bytes' products have 16 bits
+    BF16 = 4
 
 
 class NormKind(IntEnum):
@@ -62,10 +63,10 @@ class Activation(IntEnum):
 CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16, "int8": Element.INT8}
 WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_PAIRS}
 QUANTISED = (Element.INT8, Element.INT4, Element.FP8)
-DOTS = {"f32": Dot.F32, "int16": Dot.I16, "int8": Dot.I8}
+DOTS = {"f32": Dot.F32, "int16": Dot.I16, "int8": Dot.I8, "bf16": Dot.BF16}
 # A chunk of a staged row: its values, then a float for each group.
 STAGED_BYTES = {
-    dot: size * CHUNK_ROWS + 4 * CHUNK_GROUPS for dot, size in zip(Dot, (4, 2, 1, 2), strict=True)
+    dot: size * CHUNK_ROWS + 4 * CHUNK_GROUPS for dot, size in zip(Dot, (4, 2, 1, 2, 2), strict=True)
 }
 
 
