@@ -169,7 +169,9 @@ def test_inputs_that_are_parallel_to_the_weights_do_not_overflow(run_kernel, lay
         x = torch.full((2, 512), value).where(torch.arange(512) < kept, 0)
         found = projected(run_kernel, x, own, layout, dot := DOTS[run_kernel.arithmetic.floats])
         if x.isfinite().all():
-            torch.testing.assert_close(found, x @ own.float().T, rtol=2**-7 if dot == Dot.BF16 else 5e-4, atol=0)
+            torch.testing.assert_close(
+                found, x @ own.float().T, rtol=2**-7 if dot == Dot.BF16 else 5e-4, atol=0
+            )
         else:
             assert not found.isfinite().any()
 

@@ -10,10 +10,11 @@ from pathlib import Path
 from kvpass.artifact.flag_files import call_flags
 from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError
+from kvpass.targets.kernels.abi import KERNELS
 
 _ROW = re.compile(r"^ +host_execute (\w+) +count=\d+ total=([\d.]+) (ns|us|ms|s)\b", re.MULTILINE)
 _SECONDS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0}
-_KERNEL = re.compile(r"(linear|expert_linear|embedding|write_cache|attend)_\d+(?:_(\w+))?")
+_KERNEL = re.compile(rf"({'|'.join(KERNELS)})_\d+(?:_(\w+))?")
 
 
 def shares_by_kernel(folder: Path, manifest: Manifest, indices: range, threads: int) -> dict[str, float]:
@@ -35,6 +36,7 @@ def shares_by_kernel(folder: Path, manifest: Manifest, indices: range, threads: 
     for name, amount, unit in _ROW.findall(done.stdout + done.stderr):
         kernel = _KERNEL.fullmatch(name)
         label = " ".join(filter(None, kernel.groups())) if kernel else "generated code"
+        label = "stage" if label.startswith("stage") else label
         seconds[label] += float(amount) * _SECONDS[unit]  # type: ignore[assignment]
     if done.returncode or not seconds.total():
         raise KVPassError(f"IREE's profiler gave no figures: {' '.join(done.stderr.split())[-200:]}")

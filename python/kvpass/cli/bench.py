@@ -72,8 +72,9 @@ def run(arguments: argparse.Namespace) -> int:
             )
         is_cpu, arch = model.manifest.target.is_host, model.manifest.target.arch
         machine = Machine(arch, arguments.threads) if is_cpu and has_probes(arch) else None
+        product = str(model.manifest.options.get("activations", "f32"))
         for timing in time_prefills(model, lengths, rounds):
-            peak = machine.peak_arithmetic() if machine else 0
+            peak = machine.peak_arithmetic(product) if machine else 0
             _print_timing(f"prefill of {timing.tokens} tokens", timing, "GFLOP/s", peak)
         for timing in time_decoding(model, depths, rounds):
             _print_timing(
