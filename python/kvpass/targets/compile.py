@@ -19,7 +19,7 @@ from iree.compiler.tools.binaries import find_tool
 from kvpass.artifact.manifest import source_of
 from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
-from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
+from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.targets.await_writes import AwaitWrites
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
@@ -28,6 +28,7 @@ from kvpass.targets.scratch import PreallocateScratch
 from kvpass.targets.target import Target
 
 _OBJECTS = "--iree-hal-executable-object-search-path"
+_UNVERIFIED = "--verify=false"
 
 
 def compile_flags(target: Target, devices: int, input_type: str = "none") -> list[str]:
@@ -94,21 +95,28 @@ def _iree_compile(
     (kept / "model.mlirbc").write_bytes(source.getvalue())
     for kernels in output.parent.glob("*.o"):
         shutil.copy(kernels, kept)
+    flags = [flag for flag in flags if flag != _UNVERIFIED]
     again = shlex.join(
         map(str, [tool, kept / "model.mlirbc", *flags, f"{_OBJECTS}={kept}", "-o", kept / "output"])
     )
     raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
 
 
-def _stops(target: Target) -> dict[str, list[Pass]]:
-    """The phases of IREE's pipeline after which passes of ours run."""
-    step = target.step_function
-    stops: dict[str, list[Pass]] = {
-        "stream": [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
-    }
-    if target.description.is_host:
-        stops["hal"] = [ReplayBatches("embed"), ReplayBatches("forward_embeddings")]
-    return stops
+def _stop_at(phase: str) -> list[str]:
+    return [f"--compile-to={phase}", "--emit-mlir-bytecode"]
+
+
+def _schedule(
+    module: ir.Operation, flags: list[str], output: Path, meanwhile: Callable[[], None]
+) -> ir.Module:
+    """Verifying after each pass would take a quarter of the time. Parsing the result verifies it once."""
+    flags = [*flags, *_stop_at("stream")]
+    _iree_compile(module, [*flags, _UNVERIFIED], output, meanwhile)
+    try:
+        return ir.Module.parse(output.read_bytes())
+    except ir.MLIRError:
+        _iree_compile(module, flags, output)  # fails at the pass that is at fault
+        raise
 
 
 def _compile_decoder(
@@ -118,16 +126,19 @@ def _compile_decoder(
     output: Path,
     meanwhile: Callable[[], None] = _nothing,
 ) -> None:
-    if target.description.is_host:
-        flags = [*flags, INDIRECT_COMMANDS]
-    start: list[str] = []
-    for phase, passes in _stops(target).items():
-        stop = [f"--compile-to={phase}", "--emit-mlir-bytecode"]
-        _iree_compile(module, [*flags, *start, *stop], output, meanwhile)
-        owner = ir.Module.parse(output.read_bytes())
-        module, start, meanwhile = owner.operation, [f"--compile-from={phase}"], _nothing
-        run_passes(module, passes)
-    _iree_compile(module, [*flags, *start], output)
+    scheduled, step = _schedule(module, flags, output, meanwhile), target.step_function
+    run_passes(
+        scheduled.operation, [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
+    )
+    if not target.description.is_host:
+        _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
+        return
+    _iree_compile(
+        scheduled.operation, [*flags, INDIRECT_COMMANDS, "--compile-from=stream", *_stop_at("hal")], output
+    )
+    recording = ir.Module.parse(output.read_bytes())
+    run_passes(recording.operation, [ReplayBatches("embed"), ReplayBatches("forward_embeddings")])
+    _iree_compile(recording.operation, [*flags, "--compile-from=hal"], output)
 
 
 def _keep_source(module: ir.Operation, target: Target, output: Path) -> None:
