@@ -21,13 +21,14 @@ TRIAL_PREFILL = 8e10  # operations: about a second
 TRIAL_DECODING = 8e9  # bytes: about half a second
 
 
-def _jobs(limits: Limits, threads: int, steps: int) -> tuple[list[Job], list[list[Job]]]:
+def _jobs(limits: Limits, weights: str, threads: int, steps: int) -> tuple[list[Job], list[list[Job]]]:
     """The trial's, and the pairs that an engine does in one turn. The second pair shares its prompt."""
 
     def prefill(tokens: int) -> Job:
         return Job(tokens, is_slow=limits.operations(tokens) > SLOW_PREFILL * threads)
 
-    length = next((each for each in (512, 256) if limits.operations(each) < TRIAL_PREFILL * threads), 128)
+    budget = TRIAL_PREFILL * threads * (1 if weights == "bf16" else 2)  # quantised prefills are faster
+    length = next((each for each in (512, 256) if limits.operations(each) < budget), 128)
     few = min(max(round(TRIAL_DECODING * threads / limits.step_bytes(0)), 6), 64)
     pairs = [[prefill(512), Job(64, steps)], [prefill(2048), Job(2048, steps)]]
     return [prefill(length), Job(16, few)], pairs
@@ -78,7 +79,7 @@ def against_peers(arguments: Namespace) -> Results:
     print(
         f"{row_name(model, weights)}: {bandwidth / 1e9:.1f} GB/s, {peak / 1e9:.0f} Gop/s in {limits.product}"
     )
-    trial, pairs = _jobs(limits, threads, arguments.steps)
+    trial, pairs = _jobs(limits, weights, threads, arguments.steps)
     row: Results = {"product": limits.product, "steps": arguments.steps, "rates": {}, "credit": {}}
     with closing(Engines([own, *systems])) as engines:
         contest = Contest(engines, settings, limits)

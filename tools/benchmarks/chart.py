@@ -14,7 +14,7 @@ def draw(panel: Axes, row: Results, workload: str) -> None:
     rates, (peer, credited) = row["rates"][workload], best_peer(row, workload)
     low, middle, high = np.quantile([rates[OWN], credited], [0.25, 0.5, 0.75], axis=1)
     panel.barh([0, 1], middle, xerr=[middle - low, high - middle], color=["lightskyblue", "silver"])
-    for at, label in enumerate([f"{OWN}: {ratios(rates[OWN], credited)[1]:.2f}x", peer]):
+    for at, label in enumerate([f"{OWN}: {ratios(rates[OWN], credited)[1]:.2f}x", peer.partition(",")[0]]):
         panel.annotate(label, (0, at), (3, 0), textcoords="offset points", va="center", fontsize=7)
     panel.axvline(np.median(rates[LIMIT]), color="black", linestyle=":")
     panel.set_yticks([])

@@ -121,16 +121,16 @@ def parse_arguments() -> argparse.Namespace:
     suites = arguments.suites = arguments.suites or ([] if arguments.chart or arguments.tables else ["peers"])
     arguments.llama_bench = [_llama_bench(parser, words) for words in arguments.llama_bench]
     names = [name for name, _, _ in arguments.llama_bench]
-    if not set(suites) <= set(SUITES) or arguments.rounds < 2:
-        parser.error(f"choose suites among {', '.join(SUITES)}, and at least 2 rounds")
+    if not set(suites) <= set(SUITES) or arguments.rounds < 1:
+        parser.error(f"choose suites among {', '.join(SUITES)}, and at least 1 round")
     if not 1 <= arguments.steps <= 1024 or arguments.threads < 1:
         parser.error("--steps must be from 1 to 1024, and --threads at least 1")
     if {"release", "release-batch"} & set(suites) and not arguments.release:
         parser.error("the release suites need --release")
     if arguments.release and not (arguments.release / "bin" / "kvpass").is_file():
         parser.error(f"--release: {arguments.release} has no bin/kvpass")
-    if "quantise" in suites and (arguments.weights == "bf16" or arguments.model):
-        parser.error("the quantise suite needs --weights int8 or int4, and takes no --model")
+    if "quantise" in suites and arguments.weights == "bf16":
+        parser.error("the quantise suite needs --weights int8 or int4")
     if (arguments.chart or arguments.same_peers) and not arguments.json:
         parser.error("--chart and --same-peers need --json")
     if arguments.json and not arguments.json.parent.is_dir():
@@ -170,6 +170,7 @@ def main() -> None:
         except (SystemFailedError, KVPassError) as error:
             sys.exit(str(error))
         if arguments.json and found:
+            results = _results_so_far(arguments)  # another run may have added to it
             results.setdefault(name, {})[row_name(model, arguments.weights)] = found
             write(arguments.json, results)
     for path in arguments.tables:

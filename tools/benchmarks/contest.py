@@ -79,7 +79,9 @@ class Contest:
         return [name for name in leaders if credited[name] >= NEAR * credited[leaders[0]]]
 
     def rounds(self, finalists: dict[Job, list[str]], numbers: range) -> dict[Job, Rates]:
-        rates: dict[Job, Rates] = {job: {} for job in finalists}
+        rates: dict[Job, Rates] = {
+            job: {name: [] for name in (OWN, LIMIT, *each)} for job, each in finalists.items()
+        }
         names = list(dict.fromkeys([OWN, *(name for each in finalists.values() for name in each)]))
         self._engines.keep(names)
         for number in numbers:
@@ -91,7 +93,7 @@ class Contest:
                     found = {job: {name: rate} for job, rate in self._engines.time(name, jobs).items()}
                 for job, each in found.items():
                     for key, rate in each.items():
-                        rates[job].setdefault(key, []).append(rate)
+                        rates[job][key].append(rate)
         return rates
 
     def _time_own(self, jobs: list[Job]) -> dict[Job, dict[str, float]]:

@@ -4,6 +4,7 @@ With --release, the other system is that kvpass.
 """
 
 import json
+import math
 import shutil
 import statistics
 import subprocess
@@ -21,7 +22,8 @@ from peers import GGUF_FORMATS
 from prompts import MIXED
 from results import OWN, RELEASE, Results
 from rounds import random_ids, ratio_of
-from systems import HERE, WORK, artifact, export_flags, folder_of, released, weight_options
+from safetensors import safe_open
+from systems import WORK, artifact, export_flags, folder_of, released, weight_options
 
 KVPASS = Path(sys.executable).with_name("kvpass")
 SCRATCH = WORK / "scratch"
@@ -59,7 +61,9 @@ def watch(command: list[Any], field: str = "RssAnon") -> tuple[float, int]:
 
 def _export_seconds(command: list[Any]) -> float:
     shutil.rmtree(SCRATCH, ignore_errors=True)
-    return watch([*command, SCRATCH])[0]
+    seconds, _ = watch([*command, SCRATCH])
+    shutil.rmtree(SCRATCH)
+    return seconds
 
 
 def _seconds_to_output(command: list[Any], outputs: set[bytes]) -> float:
@@ -103,18 +107,25 @@ def exporting(arguments: Namespace) -> Results:
     return _in_turns("cold export", timers, arguments.rounds)
 
 
-def _million_weights_a_second(program: Path, weights: str, threads: int) -> float:
-    command: list[Any] = [program.with_name("python"), HERE / "time_quantiser.py", weights, str(threads)]
-    return float(subprocess.check_output(command)) / 1e6
+def _weight_count(model: str) -> int:
+    count = 0
+    for path in folder_of(model).glob("*.safetensors"):
+        with safe_open(path, "np") as file:
+            count += sum(math.prod(file.get_slice(key).get_shape()) for key in file.keys())  # noqa: SIM118
+    return count
 
 
 def quantising(arguments: Namespace) -> Results:
-    """The quantiser alone. The `export` suite times it with the rest of an export."""
-    timers = {
-        name: partial(_million_weights_a_second, program, arguments.weights, arguments.threads)
-        for name, program in _programs(arguments).items()
-    }
-    return _in_turns("quantising", timers, arguments.rounds, "million/s")
+    """Over a whole cold export, so that packing and writing count. Tracing and compiling do too."""
+    model, weights = arguments.model, arguments.weights
+    if not (millions := _weight_count(model) / 1e6):
+        sys.exit(f"{model} has no safetensors files to count the weights of")
+
+    def rate(program: Path) -> float:
+        return millions / _export_seconds(_export_command(program, model, weights))
+
+    timers = {name: partial(rate, program) for name, program in _programs(arguments).items()}
+    return _in_turns("a quantising export", timers, arguments.rounds, "million/s")
 
 
 def first_token(arguments: Namespace) -> Results:

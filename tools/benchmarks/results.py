@@ -53,4 +53,5 @@ def best_peer(row: Results, workload: str) -> tuple[str, list[float]]:
 
 def ratios(own: list[float], baseline: list[float]) -> list[float]:
     """The lower quartile, the median and the upper quartile of the rounds' ratios."""
-    return statistics.quantiles([a / b for a, b in zip(own, baseline, strict=True)], method="inclusive")
+    each = [a / b for a, b in zip(own, baseline, strict=True)]
+    return statistics.quantiles(each, method="inclusive") if len(each) > 1 else each * 3

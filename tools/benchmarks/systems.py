@@ -74,8 +74,8 @@ def released(venv: Path, model: str, threads: int, **options: Any) -> System:
         "-o",
         folder,
     ]
-    if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
-        raise SystemFailedError(f"the release cannot export {model}")
+    if (done := subprocess.run(command, capture_output=True, errors="replace")).returncode:
+        raise SystemFailedError(f"the release cannot export {model}:\n{done.stderr[-2000:]}")
     settings = {"path": str(folder), "threads": threads}
     return System(RELEASE, "kvpass", settings, venv / "bin" / "python", is_baseline=True)
 

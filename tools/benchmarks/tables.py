@@ -33,7 +33,7 @@ def _ratio(own: list[float], baseline: list[float], is_more_better: bool = True)
     """A loss is in bold."""
     low, middle, high = (round(each, 2) for each in ratios(own, baseline))
     mark = "**" if (middle < 1 if is_more_better else middle > 1) else ""
-    return f"{mark}{middle:.2f}{mark} ({low:.2f} to {high:.2f})"
+    return f"{mark}{middle:.2f}{mark}" + (f" ({low:.2f} to {high:.2f})" if len(own) > 1 else "")
 
 
 def _against_peers(rows: Results) -> Iterator[str]:
@@ -95,5 +95,5 @@ def markdown(results: Results) -> str:
     if rows := list(_paired(results)):
         parts.append(_table(["model", "weights", "measure", OWN, "against", "its", "ratio", "rounds"], rows))
     if rows := list(_losses(results.get("loss", {}))):
-        parts.append(_table(["model", "weights", "mean KL", "MB"], rows))
+        parts.append(_table(["model", "system", "mean KL", "MB"], rows))
     return "\n\n".join(parts)
