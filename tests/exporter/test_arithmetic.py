@@ -19,9 +19,9 @@ from support.commands import run_kvpass
 from support.overflows import offset_values, unused_outlier
 from support.quantised import CHECKPOINTS
 
-AVX2 = Arithmetic("int16", "int16", "int16", "int8")
-VNNI = Arithmetic("int16", "int16", "int8", "int8")
-DOT = Arithmetic("f32", "f32", "int8", "int8")
+MIXED = Arithmetic("int16", "int16", "int16", "int8")
+X86 = Arithmetic("int16", "int16", "int8", "int8")
+ARM = Arithmetic("f32", "f32", "int8", "int8")
 WIDTHS = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}  # whole groups
 
 
@@ -50,15 +50,15 @@ def choose(monkeypatch, tmp_path):
 @pytest.mark.parametrize(
     ("fastest", "options", "expected", "bulk"),
     [
-        (VNNI, {}, Arithmetic("int16", "int16"), "int16"),
-        (VNNI, {"kv_dtype": "f32"}, Arithmetic(), "f32"),
-        (VNNI, {"weights": "int8"}, Arithmetic("f32", "int16", "int8"), "int8"),
-        (VNNI, {"weights": "int8", "activations": "int16"}, Arithmetic("f32", "int16", "int16"), "int16"),
-        (VNNI, {"weights": "int4", "activations": "f32"}, Arithmetic(), "f32"),
-        (VNNI, {"weights": "int4", "no_kernels": True}, Arithmetic(), "f32"),
-        (AVX2, {"weights": "int8", "activations": "int8"}, Arithmetic("f32", "int16", "int16"), "int16"),
-        (AVX2, {"weights": "int4", "kv_dtype": "f32"}, Arithmetic(int8="int16", int4="int8"), "int8"),
-        (DOT, {"weights": "int4"}, Arithmetic(int4="int8"), "int8"),
+        (X86, {}, Arithmetic("int16", "int16"), "int16"),
+        (X86, {"kv_dtype": "f32"}, Arithmetic(), "f32"),
+        (X86, {"weights": "int8"}, Arithmetic("f32", "int16", "int8"), "int8"),
+        (X86, {"weights": "int8", "activations": "int16"}, Arithmetic("f32", "int16", "int16"), "int16"),
+        (X86, {"weights": "int4", "activations": "f32"}, Arithmetic(), "f32"),
+        (X86, {"weights": "int4", "no_kernels": True}, Arithmetic(), "f32"),
+        (MIXED, {"weights": "int8", "activations": "int8"}, Arithmetic("f32", "int16", "int16"), "int16"),
+        (MIXED, {"weights": "int4", "kv_dtype": "f32"}, Arithmetic(int8="int16", int4="int8"), "int8"),
+        (ARM, {"weights": "int4"}, Arithmetic(int4="int8"), "int8"),
     ],
     ids=str,
 )
@@ -68,29 +68,29 @@ def test_the_fastest_that_the_options_allow(choose, tiny, fastest, options, expe
 
 
 def test_fp8_weights_meet_f32(choose):
-    assert choose(CHECKPOINTS / "fp8-by-block", VNNI).activations == "f32"
+    assert choose(CHECKPOINTS / "fp8-by-block", X86).activations == "f32"
 
 
 def test_groups_that_are_no_multiple_of_32_meet_int16(choose, tiny):
-    chosen = choose(tiny(hidden_size=48, intermediate_size=48), VNNI, weights="int8")
+    chosen = choose(tiny(hidden_size=48, intermediate_size=48), X86, weights="int8")
     assert chosen.arithmetic.int8 == chosen.activations == "int16"
 
 
 def test_a_model_that_does_not_bear_int16_gets_f32_and_keeps_its_cache(choose, tiny, changed):
-    chosen = choose(changed(tiny(**WIDTHS), unused_outlier), VNNI)
+    chosen = choose(changed(tiny(**WIDTHS), unused_outlier), X86)
     assert (chosen.arithmetic.floats, chosen.activations, chosen.warnings) == ("f32", "f32", ())
     assert set(chosen.layer_dtypes) == {"f16"}
 
 
 def test_a_loss_of_attention_alone_leaves_the_projections_fast(choose, tiny, changed):
-    chosen = choose(changed(tiny("qwen2", num_hidden_layers=3), offset_values), VNNI)
+    chosen = choose(changed(tiny("qwen2", num_hidden_layers=3), offset_values), X86)
     assert chosen.arithmetic.attention == "f32"
     assert chosen.layer_dtypes == ("f16", "f32", "f16")
 
 
 @pytest.mark.parametrize(("asked", "found"), [("auto", "f32"), ("int16", "int16"), ("int8", "int8")])
 def test_a_named_type_is_obeyed_and_its_loss_reported(choose, tiny, changed, asked, found):
-    chosen = choose(changed(tiny(**WIDTHS), unused_outlier), VNNI, weights="int8", activations=asked)
+    chosen = choose(changed(tiny(**WIDTHS), unused_outlier), X86, weights="int8", activations=asked)
     assert chosen.activations == found
     assert [f"in {asked} lose" in each for each in chosen.warnings] == [True] * (asked != "auto")
 
@@ -105,7 +105,7 @@ def test_the_output_head_never_meets_int8(tiny, tmp_path, monkeypatch):
     def stop(*arguments, **keywords):
         raise _StopError
 
-    monkeypatch.setattr(CpuTarget, "fastest_arithmetic", VNNI)
+    monkeypatch.setattr(CpuTarget, "fastest_arithmetic", X86)
     monkeypatch.setattr(WeightPacker, "pack", recording)
     monkeypatch.setattr(pipeline, "compile_module", stop)
     with pytest.raises(_StopError):
