@@ -1,6 +1,7 @@
 // Packs bf16 weights, [panels * PANEL][depth], as BF12. An export calls this on its own host.
 #include "bf12.h"
 
+#define memcpy __builtin_memcpy  // which is inlined, even in freestanding code
 #define BIAS 127
 #define BINADES 14  // that a nibble and the low byte reach
 
@@ -74,10 +75,11 @@ static void write_column(const struct column *restrict column, int number, int64
   group[number] = column->top, group[PANEL + number] = factor_exponent(scaled);
   uint8_t *line = group + BF12_HEADER + bf12_place(0, number);
   for (int64_t first = 0; first < rows; first += LINE_ROWS, line += BF12_LINE) {
-    for (int row = 0; row < 4; row++) {
-      uint8_t *to = line + bf12_place(row, 0);
-      to[0] = lows[first + row], to[BF12_PLANE] = lows[first + 4 + row];
-      to[2 * BF12_PLANE] = nibbles[first + row] | nibbles[first + 4 + row] << 4;
+    uint32_t planes[3], later;
+    memcpy(planes, lows + first, LINE_ROWS), memcpy(&planes[2], nibbles + first, 4), memcpy(&later, nibbles + first + 4, 4);
+    planes[2] |= later << 4;
+    for (int plane = 0; plane < 3; plane++) {
+      for (int row = 0; row < 4; row += 2) memcpy(line + plane * BF12_PLANE + bf12_place(row, 0), (char *)&planes[plane] + row, 2);
     }
   }
 }
