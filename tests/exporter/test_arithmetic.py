@@ -10,10 +10,12 @@ from kvpass.artifact.integrity import export_command
 from kvpass.artifact.manifest import read_manifest
 from kvpass.bench.comparison import kl_bound
 from kvpass.exporter import pipeline
-from kvpass.exporter.projections import Weights, parameter_keys
+from kvpass.exporter.projections import Weights
 from kvpass.exporter.rounding import round_input
+from kvpass.ir.parameters import parameter_keys
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.cpu.target import CpuTarget
+from kvpass.targets.kernels.abi import Dot
 from kvpass.targets.kernels.packing import WeightPacker
 from support.commands import run_kvpass
 from support.overflows import offset_values, unused_outlier
@@ -98,9 +100,10 @@ def test_a_named_type_is_obeyed_and_its_loss_reported(choose, tiny, changed, ask
 def test_the_output_head_never_meets_int8(tiny, tmp_path, monkeypatch):
     pack, found = WeightPacker.pack, {}
 
-    def recording(packer, target, builder, parts):
-        found.update(dict.fromkeys(parameter_keys(parts), packer.arithmetic.int8))
-        return pack(packer, target, builder, parts)
+    def recording(packer, builder, parts):
+        weight, described = pack(packer, builder, parts)
+        found.update(dict.fromkeys(parameter_keys(parts), described["dot"]))
+        return weight, described
 
     def stop(*arguments, **keywords):
         raise _StopError
@@ -110,8 +113,8 @@ def test_the_output_head_never_meets_int8(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "compile_module", stop)
     with pytest.raises(_StopError):
         kvpass.export_model(tiny(**WIDTHS), tmp_path, weights="int8", devices=2)
-    assert found.pop("lm_head.weight") == "int16"
-    assert set(found.values()) == {"int8"}
+    assert found.pop("lm_head.weight") == Dot.I16
+    assert set(found.values()) in ({Dot.I8}, {Dot.I8_SCALED})
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
@@ -128,6 +131,15 @@ def test_the_probe_s_inputs_bear_at_least_the_error_of_inputs_and_weights_in_int
     error = (product - rows @ weight.T).norm()
     simulated = ((round_input(rows, Weights("f32"), "int16") - rows) @ weight.T).norm()
     assert 0.95 * error < simulated < (1.1 if stored == torch.float32 else 3) * error
+
+
+@pytest.mark.parametrize("stored", ["bf16", "f32"])
+def test_the_probe_s_inputs_bear_the_error_of_inputs_and_weights_in_bf16(stored):
+    rows, weight = torch.randn(2, 256, 576, generator=torch.Generator().manual_seed(0))
+    weight = weight.bfloat16().float() if stored == "bf16" else weight
+    error = (rows.bfloat16().float() @ weight.bfloat16().float().T - rows @ weight.T).norm()
+    simulated = ((round_input(rows, Weights(stored), "bf16") - rows) @ weight.T).norm()
+    assert simulated == pytest.approx(error, rel=0.05)
 
 
 def test_the_manifest_and_verify_follow(tiny, compiled, capsys):

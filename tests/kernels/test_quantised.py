@@ -4,6 +4,8 @@ import random
 import pytest
 import torch
 
+from kvpass.exporter.projections import Weights
+from kvpass.exporter.rounding import round_input
 from kvpass.ir.packing import arrange, pack
 from kvpass.ir.quantised import Scheme, plain, quantised_matrix
 from kvpass.targets.arithmetic import Arithmetic
@@ -138,8 +140,13 @@ def test_int8_inputs_lose_about_what_groups_of_32_do(run_kernel, tails):
     x = torch.randn(50, 32, INT8_GROUP) * (tails * torch.randn(50, 32, INT8_GROUP)).exp()
     units, weight = x.abs().amax(-1, keepdim=True) / 127, plain(matrices)[0].double()
     usual = (((x / units).round() * units - x).flatten(1).double() @ weight.T).square().mean()
-    out = projected(run_kernel, x.flatten(1), matrices, 64, dots_of(run_kernel, "int8")[-1])
-    assert (out - x.flatten(1).double() @ weight.T).square().mean() < usual * (1.05 if tails else 1.4)
+    x, dot = x.flatten(1), dots_of(run_kernel, "int8")[-1]
+    loss = (projected(run_kernel, x, matrices, 64, dot) - x.double() @ weight.T).square().mean()
+    assert loss < usual * (1.05 if tails else 1.4)
+    simulated = round_input(
+        x, Weights("int8", 64, scales_fours=dot == Dot.I8_SCALED), run_kernel.arithmetic.int8
+    )
+    assert loss == pytest.approx(((simulated - x).double() @ weight.T).square().mean(), rel=0.15, abs=0.01)
 
 
 @pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])

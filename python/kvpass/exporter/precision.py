@@ -18,10 +18,11 @@ from kvpass.cache_types import KL_BOUNDS, WIDER_TYPES, narrowest_type
 from kvpass.exporter.cache_precision import describe_cache_types, mark_wider_layers, widen_caches
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.probe import Probe, Rounding, input_dtype
-from kvpass.exporter.projections import Weights, output_head, parameter_keys, roundable_projections
+from kvpass.exporter.projections import Weights, output_head, roundable_projections
 from kvpass.ir.attention import attention_ops, decoder_function
 from kvpass.ir.experts import PROJECTIONS
 from kvpass.ir.graph import ops_in
+from kvpass.ir.parameters import parameter_keys
 from kvpass.targets.arithmetic import Arithmetic
 
 log = logging.getLogger(__name__)
@@ -140,9 +141,8 @@ def _most_used(
         getattr(wide if getattr(chosen, each.kind) == "int8" and not each.takes_int8 else chosen, each.kind)
         for each in projections
     )
-    used["f32"] += max(
-        len(ops_in(decoder_function(module), *PROJECTIONS)) - len(projections), 0
-    )  # such as FP8
+    # Those that are never rounded, such as FP8's.
+    used["f32"] += max(len(ops_in(decoder_function(module), *PROJECTIONS)) - len(projections), 0)
     return str(max(used, key=used.__getitem__))
 
 
@@ -154,7 +154,10 @@ def choose_precision(
     read_original: Callable[[str], torch.Tensor],
 ) -> Precision:
     """Marks each attention op that needs a wider cache. A type that the user named is only measured."""
-    kv_dtype, projections = options.placement.kv_dtype, roundable_projections(module, read_stored)
+    kv_dtype, projections = (
+        options.placement.kv_dtype,
+        roundable_projections(module, options.target, read_stored),
+    )
     narrowest, (wide, in_int8) = narrowest_type(kv_dtype), _allowed(options, projections.values())
     chosen, warnings = Rounding((narrowest,) * len(attention_ops(module)), wide), list[str]()
     fastest = _with(chosen, in_int8, "int8").arithmetic

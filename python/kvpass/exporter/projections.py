@@ -1,6 +1,6 @@
 """What each projection's weights are, which decides how a kernel may round its input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,10 +11,11 @@ from kvpass.ir.evaluate import evaluate
 from kvpass.ir.experts import PROJECTIONS, is_head_projection
 from kvpass.ir.graph import ancestors, name_of, ops_in
 from kvpass.ir.packing import arrange
-from kvpass.ir.parameters import PARAMETER, is_constant, key_of, stored_dtype
+from kvpass.ir.parameters import is_constant, stored_dtype
 from kvpass.ir.tensors import shape_of
 from kvpass.planning.quantisation import CODE_BITS
-from kvpass.targets.arithmetic import INT8_GROUP
+from kvpass.targets.kernels.abi import INT8_GROUP, Dot
+from kvpass.targets.target import Target
 from kvpass.weights.unpack import as_matrices
 
 
@@ -23,6 +24,7 @@ class Weights:
     stored: str  # a float type, or a quantised weight's codes
     group: int = 0  # the columns that share a scale
     is_head: bool = False  # its errors go straight into the logits, and a prefill hardly uses it
+    scales_fours: bool = False  # in int8, it takes the scaled product
 
     @property
     def kind(self) -> str:
@@ -34,17 +36,13 @@ class Weights:
         return self.group > 0 and self.group % INT8_GROUP == 0 and not self.is_head
 
 
-def parameter_keys(values: Sequence[ir.Value]) -> frozenset[str]:
-    return frozenset(key_of(op) for op in ancestors(values) if name_of(op) == PARAMETER)
-
-
 def output_head(module: ir.Operation) -> ir.Operation:
     """Of a module on one device."""
     return ops_in(decoder_function(module), *PROJECTIONS)[-1]
 
 
 def roundable_projections(
-    module: ir.Operation, read_parameter: Callable[[str], torch.Tensor]
+    module: ir.Operation, target: Target, read_parameter: Callable[[str], torch.Tensor]
 ) -> dict[ir.Operation, Weights]:
     """The decoder's, but for those that every target computes in f32."""
     found: dict[ir.Operation, Weights] = {}
@@ -69,5 +67,6 @@ def roundable_projections(
                 arrangement = arrange(as_matrices(matrices.mT if is_by_head else matrices))
                 groups[alike] = arrangement.layout.group if arrangement else 0
             if groups[alike]:
-                found[op] = Weights(stored, groups[alike], op == head)
+                scales_fours = target.dot_for("int8", stored) == Dot.I8_SCALED
+                found[op] = Weights(stored, groups[alike], op == head, scales_fours)
     return found

@@ -10,11 +10,13 @@ from kvpass.cache_types import decode, encode
 from kvpass.exporter.projections import Weights
 from kvpass.ir.attention import Attention
 from kvpass.ir.interpret import attention_weights
-from kvpass.targets.arithmetic import INT8_GROUP
+from kvpass.targets.kernels.abi import INT8_GROUP
 
-_LONGEST_GROUP = 256  # of an int16 product with float weights, keys or values
+_LONGEST_GROUP = 256  # of an int16 product with float weights
 # The L2 norms of an input's group and a weight's, in units. No sum of their products overflows int32.
 _INPUT_NORM, _WEIGHT_NORM = 65000, 32700
+_SCALED_SUM = 126  # of the positive or the negative ones of four inputs, in the scaled int8 product
+_SPAN_KEYS = 128  # that attention rounds together
 _TO_POWER_OF_TWO = 1.47  # the root mean square of the factor by which a weight's unit is rounded up
 
 Unit = Callable[[torch.Tensor], torch.Tensor]
@@ -42,12 +44,17 @@ def _input_unit(groups: torch.Tensor) -> torch.Tensor:
     return torch.maximum(_peak(groups) / 32767, groups.norm(dim=-1, keepdim=True) / _INPUT_NORM)
 
 
-def _least_weight_unit(groups: torch.Tensor) -> torch.Tensor:
+def _weight_unit(groups: torch.Tensor) -> torch.Tensor:
     return torch.as_tensor(groups.norm(dim=-1, keepdim=True) / _WEIGHT_NORM)
 
 
-def _weight_unit(groups: torch.Tensor, growth: float = 1) -> torch.Tensor:
-    return (_least_weight_unit(groups) * growth).log2_().ceil_().exp2_()
+def _in_scaled_fours(rows: torch.Tensor) -> torch.Tensor:
+    """Every other one of 8 inputs. Their multiplier has 10 bits, so it is taken as exact."""
+    depth = rows.shape[-1]
+    fours = torch.nn.functional.pad(rows, (0, -depth % 8)).unflatten(-1, (-1, 4, 2))
+    units = (fours.abs().sum(-2, keepdim=True) + fours.sum(-2, keepdim=True).abs()) / (2 * _SCALED_SUM)
+    units.clamp_(min=torch.finfo(torch.float32).tiny)
+    return (fours / units).round_().mul_(units).flatten(-3)[..., :depth]
 
 
 def round_input(rows: torch.Tensor, weights: Weights, dtype: str) -> torch.Tensor:
@@ -60,13 +67,13 @@ def round_input(rows: torch.Tensor, weights: Weights, dtype: str) -> torch.Tenso
         return rows
     if dtype == "bf16":
         return rows.lerp(rows.bfloat16().float(), 1 if weights.stored == "bf16" else math.sqrt(2))
+    if dtype == "int8" and weights.scales_fours:
+        return _in_scaled_fours(rows)
     if dtype == "int8":
         return _in_units(rows, INT8_GROUP, lambda groups: _peak(groups) / 127)
     if weights.group:
         return _in_units(rows, weights.group, lambda groups: _peak(groups) / 32767)
-    return _in_int16(
-        rows, lambda groups: _input_unit(groups).hypot(_least_weight_unit(groups) * _TO_POWER_OF_TWO)
-    )
+    return _in_int16(rows, lambda groups: _input_unit(groups).hypot(_weight_unit(groups) * _TO_POWER_OF_TWO))
 
 
 def as_cached(heads: torch.Tensor, dtype: str) -> torch.Tensor:
@@ -78,6 +85,7 @@ def as_cached(heads: torch.Tensor, dtype: str) -> torch.Tensor:
 def attend_in_int16(attention: Attention, query: Any, key: Any, value: Any, sinks: Any) -> torch.Tensor:
     weights = attention_weights(attention, _in_int16(query, _input_unit), _in_int16(key, _weight_unit), sinks)
     # A column of values is rounded over a span of keys, and a whole span has a larger norm than a short text.
-    growth = math.sqrt(max(_LONGEST_GROUP / value.shape[2], 1))
-    columns = _in_int16(value[..., : attention.value_width].mT, lambda groups: _weight_unit(groups, growth))
-    return _in_int16(weights, _input_unit) @ columns.mT[:, list(attention.head_map)]
+    growth = math.sqrt(max(_SPAN_KEYS / value.shape[2], 1))
+    columns = value[..., : attention.value_width].mT
+    columns = _in_units(columns, _SPAN_KEYS, lambda groups: _weight_unit(groups) * growth)
+    return _in_units(weights, _SPAN_KEYS, _weight_unit) @ columns.mT[:, list(attention.head_map)]

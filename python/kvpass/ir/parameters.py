@@ -23,6 +23,10 @@ def key_of(parameter: ir.Operation) -> str:
     return str(parameter.attributes["key"].value)
 
 
+def parameter_keys(values: Iterable[ir.Value]) -> frozenset[str]:
+    return frozenset(key_of(op) for op in ancestors(values) if name_of(op) == PARAMETER)
+
+
 def is_constant(value: ir.Value) -> bool:
     """Whether a value is the same in every call."""
     if carries_tokens(value) or producer(value) is None:

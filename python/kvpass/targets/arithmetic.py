@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass, replace
 
-from kvpass.targets.kernels.abi import INT8_GROUP as INT8_GROUP
-
 
 @dataclass(frozen=True)
 class Arithmetic:

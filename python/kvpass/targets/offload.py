@@ -36,11 +36,11 @@ class OffloadToKernels:
     arch: str | None = None
 
     def packer(self) -> WeightPacker:
-        return WeightPacker()
+        return WeightPacker(find_target(self.target, self.arch))
 
     def run(self, module: ir.Operation) -> None:
-        target = find_target(self.target, self.arch)
-        calls, blocks = KernelCalls(target, self.packer()), 0
+        calls, blocks = KernelCalls(self.packer()), 0
+        target = calls.target
         if writes := write_ops(module):
             pools = Pools(module)
             blocks = sum(offload_attention(op, calls, pools) for op in writes)
@@ -77,7 +77,7 @@ class OffloadToKernels:
 class OffloadWithWeights(OffloadToKernels):
     """As an export runs it, with the checkpoint at hand."""
 
-    weights: WeightPacker = field(default_factory=WeightPacker)
+    weights: WeightPacker = field(kw_only=True)
 
     def packer(self) -> WeightPacker:
         return self.weights

@@ -11,7 +11,6 @@ from kvpass.ir.devices import affinity
 from kvpass.ir.tensors import TensorType, is_tensor
 from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, STAGE, Kernel, staged_row_bytes
 from kvpass.targets.kernels.packing import WeightPacker
-from kvpass.targets.target import Target
 
 EXECUTABLE = "kernels"
 
@@ -41,8 +40,8 @@ class Entry:
 class KernelCalls:
     """Builds dispatches, and lists the entries of the one executable that they all refer to."""
 
-    def __init__(self, target: Target, packer: WeightPacker) -> None:
-        self.target, self.packer = target, packer
+    def __init__(self, packer: WeightPacker) -> None:
+        self.target, self.packer = packer.target, packer
         self.entries: dict[str, Entry] = {}
         self.weight_bytes = 0  # that the projections read for one token
 

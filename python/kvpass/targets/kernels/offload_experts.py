@@ -51,7 +51,7 @@ def _call(
     activation: Activation = Activation.IDENTITY,
 ) -> ir.Value:
     assert inputs["input"] is not None
-    weight, described = calls.packer.pack(calls.target, builder, weights)
+    weight, described = calls.packer.pack(builder, weights)
     matrices, width, depth = shape_of(weights[0])
     constants = {
         "depth": depth,

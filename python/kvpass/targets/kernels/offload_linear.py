@@ -123,7 +123,7 @@ def offload_embedding(op: ir.Operation, calls: KernelCalls) -> bool:
     ):
         return False
     builder = Builder(op)
-    weight, described = calls.packer.pack(calls.target, builder, [table])
+    weight, described = calls.packer.pack(builder, [table])
     constants = {
         "depth": shape_of(table)[1],
         "first_id": op.attributes["first_id"].value if name_of(op) == LOOKUP else 0,

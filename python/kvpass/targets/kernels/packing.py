@@ -15,7 +15,7 @@ from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import producer
 from kvpass.ir.packing import Layout, arrange, build_pack
-from kvpass.ir.parameters import stored_dtype
+from kvpass.ir.parameters import parameter_keys, stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.quantisation import CODE_BITS
 from kvpass.targets.arithmetic import Arithmetic
@@ -81,8 +81,10 @@ def bf12_format(depth: int, dot: Dot) -> WeightFormat:
 
 @dataclass(frozen=True)
 class WeightPacker:
+    target: Target
     read_parameter: Callable[[str], Any] | None = None  # quantised and 12-bit layouts depend on the values
     arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
+    head_keys: frozenset[str] = frozenset()  # the output head's parameters, which never meet int8
 
     def would_widen(self, matrices: ir.Value) -> bool:
         """Whether they are quantised in groups that a product along their last axis cuts across."""
@@ -90,22 +92,17 @@ class WeightPacker:
             return False
         return arrange(evaluate(matrices, read_parameter=self.read_parameter)) is None
 
-    def pack(
-        self, target: Target, builder: Builder, parts: Sequence[ir.Value]
-    ) -> tuple[ir.Value, dict[str, Any]]:
+    def pack(self, builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, dict[str, Any]]:
         """The panels, in the type that the weights were stored in, and the constants that describe them."""
         panels, (*matrices, _, depth) = _in_panels(builder, parts, 1), shape_of(parts[0])
         dtype = stored_dtype(panels)
         if dtype in CODE_BITS:
             rows = shape_of(panels)[0] * PANEL // prod(matrices)
-            if packed := self._quantised(
-                target, builder, builder.view(panels, (prod(matrices), rows, depth))
-            ):
+            if packed := self._quantised(builder, builder.view(panels, (prod(matrices), rows, depth))):
                 return packed
             dtype = "f32"
         dot = DOTS[self.arithmetic.floats] if dtype == stored_dtype(panels) else Dot.F32
-        is_bf12 = dtype == "bf16" and target.reads_bf12
-        if is_bf12 and (packed := self._in_12_bits(builder, panels, bf12_format(depth, dot))):
+        if dtype == "bf16" and (packed := self._in_12_bits(builder, panels, bf12_format(depth, dot))):
             return packed
         element = WEIGHT_ELEMENTS[dtype]
         order = [0, 3, 2, 1] if element == Element.BF16_PAIRS else [0, 3, 1, 2]
@@ -117,18 +114,15 @@ class WeightPacker:
     def _in_12_bits(
         self, builder: Builder, panels: ir.Value, described: WeightFormat
     ) -> tuple[ir.Value, dict[str, Any]] | None:
-        if self.read_parameter is None:
+        if self.read_parameter is None or not self.target.reads_bf12:
             return None
-        rows = builder.convert(
-            builder.view(panels, (shape_of(panels)[0] * PANEL, shape_of(panels)[-1])), "bf16"
-        )
+        count, *_, depth = shape_of(panels)
+        rows = builder.convert(builder.view(panels, (count * PANEL, depth)), "bf16")
         values = evaluate(rows, read_parameter=self.read_parameter)
         packed = build_pack_bf12(builder, rows, values, described.group)
         return None if packed is None else (packed, asdict(described))
 
-    def _quantised(
-        self, target: Target, builder: Builder, matrices: ir.Value
-    ) -> tuple[ir.Value, dict[str, Any]] | None:
+    def _quantised(self, builder: Builder, matrices: ir.Value) -> tuple[ir.Value, dict[str, Any]] | None:
         if self.read_parameter is None:
             raise RefusalError(
                 producer(matrices), "quantised weights are packed from their checkpoint; use export"
@@ -139,13 +133,14 @@ class WeightPacker:
                 describe(builder.location),
             )
             return None
-        layout = arrangement.layout
+        dot = self._dot_for(arrangement.layout, is_head=parameter_keys([matrices]) == self.head_keys)
+        return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, dot)
+
+    def _dot_for(self, layout: Layout, is_head: bool) -> Dot:
         dtype = "f32" if layout.codes == "fp8" else getattr(self.arithmetic, layout.codes)
-        if dtype == "int8" and layout.group % INT8_GROUP:
-            dtype = getattr(target.fastest_arithmetic.without_int8(), layout.codes)
-        return build_pack(builder, matrices, arrangement), format_of(
-            layout, target.dot_for(dtype, layout.codes)
-        )
+        if dtype == "int8" and (is_head or layout.group % INT8_GROUP):
+            dtype = getattr(self.target.fastest_arithmetic.without_int8(), layout.codes)
+        return self.target.dot_for(dtype, layout.codes)
 
 
 def pack_biases(builder: Builder, parts: Sequence[ir.Value]) -> ir.Value:
