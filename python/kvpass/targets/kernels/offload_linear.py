@@ -87,9 +87,7 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
     builder = Builder(op)
     source = plain_row(projection.parts[0][0].operands[0])
     norm = match_norm(source)
-    weight, described = calls.packer.pack(
-        calls.target, builder, [weight_of(builder, part) for part in projection.parts]
-    )
+    weight, described = calls.packer.pack(builder, [weight_of(builder, part) for part in projection.parts])
     biases = biases_of(builder, projection.parts)
     inputs = {
         "input": plain_row(norm.source) if norm else source,
