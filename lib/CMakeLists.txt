@@ -52,6 +52,9 @@ endif()
 # IREE links ELF objects only. Elsewhere the package has no kernels, and exports use generated code.
 if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF" AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_compile_options(-mno-outline-atomics -ffixed-x18)
+  if(CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    add_compile_options(-fno-schedule-insns)  # which moves a tile's loads up until its totals spill
+  endif()
   add_kernels(portable)
   add_kernels(neon -DKVPASS_NEON)
   add_kernels(neondot -DKVPASS_NEON -march=armv8.2-a+dotprod)

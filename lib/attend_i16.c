@@ -35,7 +35,7 @@ INLINE void multiply(const rounded_row *rows, const uvec (*words)[2], int64_t st
       }
       input += 4, words++;
     }
-  } while (input < end);
+  } while (input != end);
 }
 
 INLINE vec load_cached(const enum element type, const char *row, int vector) {

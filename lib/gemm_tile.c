@@ -51,7 +51,7 @@ INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip
         }
         input += 4, words++;
       }
-    } while (input < end);
+    } while (input != end);
     vec(*sums)[VECTORS] = tile->sums, scales[2] = {weights->scales[group][2 * strip], weights->scales[group][2 * strip + 1]};
     const char *records = tile->records;
     EACH(row, rows) {
@@ -73,6 +73,11 @@ INLINE void multiply_bf16(const int rows, const struct gemm_tile *tile, int stri
 INLINE void multiply_i8_group(const int rows, const char *input, const uvec (*words)[2], ivec (*totals)[2]) {
 #if HAS_MMLA
   multiply_blocks(DOT_I8, rows, input, words, INT8_GROUP / 4, totals);
+#elif defined(__ARM_FEATURE_DOTPROD)
+  EACH_TOTAL totals[row][half] = (ivec){0};
+  EACH(pair, INT8_GROUP / 8) EACH_TOTAL {
+    totals[row][half] = dot_i8_twice(totals[row][half], words[2 * pair][half], words[2 * pair + 1][half], input + row * STAGED_BYTES[DOT_I8] + 8 * pair);
+  }
 #else
   EACH_TOTAL totals[row][half] = (ivec){0};
   EACH(step, INT8_GROUP / 4) {
@@ -132,7 +137,7 @@ INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int
         }
         input += SCALED_LINE, words += 2;
       }
-    } while (input < end);
+    } while (input != end);
     vec(*sums)[VECTORS] = tile->sums;
     const float *units = units_of(DOT_I8_SCALED, tile->records) + group;
     EACH(row, rows) {

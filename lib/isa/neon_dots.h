@@ -13,6 +13,12 @@
 #define HAS_DOT_I8 1
 INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) { return (ivec)vdotq_s32((int32x4_t)total, (int8x16_t)weights, (int8x16_t)inputs); }
 INLINE ivec total_of_i8(ivec total) { return total; }
+
+// With two words of inputs, which need no broadcast.
+INLINE ivec dot_i8_twice(ivec total, uvec first, uvec second, const char *inputs) {
+  int8x8_t both = vld1_s8((const int8_t *)inputs);
+  return (ivec)vdotq_lane_s32(vdotq_lane_s32((int32x4_t)total, (int8x16_t)first, both, 0), (int8x16_t)second, both, 1);
+}
 #else
 #define HAS_DOT_I8 0
 #endif
