@@ -27,6 +27,7 @@ void project_rows(const struct linear *op, const struct matrix *matrix, struct s
   // Unpacking asks for the first half of the next chunk, and the tiles for the second.
   const int64_t half = matrix->chunk_bytes / 2;
   struct gemm_tile tile = {.weights = &weights, .ahead_step = ceil_div(half, tiling.count * STRIPS * op->format.chunk_rows / LINE_ROWS)};
+  prefetch_bytes(chunk_at(matrix, panels.first, 0), matrix->chunk_bytes);
   for (int64_t first = panels.first; first < panels.end; first += batch_panels) {
     int64_t end = min(first + batch_panels, panels.end);
     for (int64_t chunk = 0; chunk < matrix->chunks; chunk++) {

@@ -49,17 +49,20 @@ INLINE void multiply_bf12(const char *panel, const struct slab *slab, vec *sums)
   vec totals[VECTORS][2];
   EACH(at, VECTORS) totals[at][0] = totals[at][1] = splat(0);
   prefetch_near(line - BF12_HEADER, BF12_HEADER);
-  for (const float *input = (const float *)slab->inputs, *end = input + slab->rows; input < end; input += LINE_ROWS, line += BF12_LINE) {
-    prefetch_near(line, BF12_LINE);
-    EACH(at, VECTORS) {
-      uvec pairs[LINE_ROWS / 2];
-      // Loading the inputs again is cheaper than the spills that keeping them causes.
-      if (!HAS_SPARE_REGISTERS) __asm__ volatile("" : "+r"(input));
-      decode_line(line, at, pairs);
-      EACH(pair, LINE_ROWS / 2) {
-        totals[at][0] += input[2 * pair] * even_row(pairs[pair]);
-        totals[at][1] += input[2 * pair + 1] * odd_row(pairs[pair]);
+  for (const float *input = (const float *)slab->inputs, *end = input + slab->rows; input != end; line += BF12_LINE) {
+    EACH(plane, 2) {
+      vec inputs[4] = {splat(input[0]), splat(input[1]), splat(input[2]), splat(input[3])};
+      prefetch_near(line + plane * BF12_LINE / 2, BF12_LINE / 2);
+      EACH(at, VECTORS) {
+        uvec pairs[2];
+        decode_plane(line, plane, at, pairs);
+        EACH(pair, 2) {
+          totals[at][0] += inputs[2 * pair] * even_row(pairs[pair]);
+          totals[at][1] += inputs[2 * pair + 1] * odd_row(pairs[pair]);
+        }
       }
+      input += 4;
+      __asm__ volatile("" : "+r"(line));  // loading the nibbles again is cheaper than the spills that keeping them causes
     }
   }
   EACH(at, VECTORS) sums[at] += (totals[at][0] + totals[at][1]) * powers_of_two(panel + slab->group, at);

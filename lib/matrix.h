@@ -105,13 +105,11 @@ INLINE vec load_zeros(const enum element type, const struct format *format, cons
 
 INLINE vec powers_of_two(const char *exponents, int vector) { return (vec)(load_uint8(exponents + vector * LANES) << 23); }
 
-// One vector of a BF12 line's columns, before their scales. Each of the LINE_ROWS / 2 `pairs` has two rows in bf16.
-INLINE void decode_line(const char *line, int vector, uvec *pairs) {
-  uvec nibbles = load_words(line + 2 * BF12_PLANE, vector);
-  EACH(plane, 2) {
-    bytes low = (bytes)load_words(line + plane * BF12_PLANE, vector), high = high_bytes((bytes)(nibbles >> 4 * plane & 0x0f0f0f0f));
-    pairs[2 * plane] = zip_low(low, high), pairs[2 * plane + 1] = zip_high(low, high);
-  }
+// One vector of columns, before their scales, in 4 rows of a BF12 line. Each of the two `pairs` has two rows in bf16.
+INLINE void decode_plane(const char *line, int plane, int vector, uvec *pairs) {
+  bytes nibbles = (bytes)(load_words(line + 2 * BF12_PLANE, vector) >> 4 * plane & 0x0f0f0f0f);
+  bytes low = (bytes)load_words(line + plane * BF12_PLANE, vector), high = high_bytes(nibbles);
+  pairs[0] = zip_low(low, high), pairs[1] = zip_high(low, high);
 }
 
 INLINE vec even_row(uvec pairs) { return (vec)(pairs << 16); }

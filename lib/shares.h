@@ -20,10 +20,10 @@ INLINE int64_t weight_before(int64_t workgroup, int64_t workers, int rounds, int
 
 // IREE's workers claim workgroups in order, and one that waits 10 microseconds for the others goes to sleep,
 // which costs far more. So each round's shares are half the size of the last: the early ones make long
-// streams, and the late ones let all workers finish together. One token's kernels are so short that starting
+// streams, and the late ones let all workers finish together. A few tokens' kernels are so short that starting
 // a workgroup counts, so they take fewer rounds, each a quarter of the last.
 INLINE struct share share_of(int64_t items, struct work work) {
-  int rounds = work.tokens == 1 ? ROUNDS_FOR_ONE_TOKEN : ROUNDS, shift = work.tokens == 1 ? 2 : 1;
+  int is_short = work.tokens <= FEW_TOKENS, rounds = is_short ? ROUNDS_FOR_FEW_TOKENS : ROUNDS, shift = is_short ? 2 : 1;
   int64_t workgroup = work.workgroup, workgroups = work.workgroups;
   int64_t workers = ceil_div(workgroups, rounds), total = weight_before(workgroups, workers, rounds, shift);
   return (struct share){items * weight_before(workgroup, workers, rounds, shift) / total,

@@ -51,7 +51,7 @@ INLINE void unpack_bf12(const enum dot_kind dot, const char *group, int64_t rows
     ahead = ask_ahead(ahead, BF12_LINE);
     EACH(at, VECTORS) {
       uvec pairs[LINE_ROWS / 2];
-      decode_line(line, at, pairs);
+      EACH(plane, 2) decode_plane(line, plane, at, pairs + 2 * plane);
       EACH(pair, LINE_ROWS / 2) {
         vec even = even_row(pairs[pair]), odd = odd_row(pairs[pair]);
         if (dot == DOT_I16) put(to, row / 2 + pair, at, round_pairs(even, odd, factors[at]));

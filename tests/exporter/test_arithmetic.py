@@ -139,7 +139,7 @@ def test_the_probe_s_inputs_bear_the_error_of_inputs_and_weights_in_bf16(stored)
     weight = weight.bfloat16().float() if stored == "bf16" else weight
     error = (rows.bfloat16().float() @ weight.bfloat16().float().T - rows @ weight.T).norm()
     simulated = ((round_input(rows, Weights(stored), "bf16") - rows) @ weight.T).norm()
-    assert simulated == pytest.approx(error, rel=0.05)
+    assert float(simulated) == pytest.approx(float(error), rel=0.05)
 
 
 def test_the_manifest_and_verify_follow(tiny, compiled, capsys):

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+ABI = "python/kvpass/targets/kernels/abi.py"
 MOCK_PYTHON = """#!/bin/sh
 case "$*" in
 "-m venv"*)
@@ -25,8 +26,9 @@ def checkout(tmp_path):
     folder = tmp_path / "a checkout"
     for name in ("tools", "lib"):
         shutil.copytree(ROOT / name, folder / name)
-    for name in ("CMakeLists.txt", "pyproject.toml"):
-        shutil.copy(ROOT / name, folder)
+    (folder / ABI).parent.mkdir(parents=True)
+    for name in ("CMakeLists.txt", "pyproject.toml", ABI):
+        shutil.copy(ROOT / name, folder / name)
     (tmp_path / "python").write_text(MOCK_PYTHON)
     (tmp_path / "python").chmod(0o755)
     return folder
@@ -53,7 +55,7 @@ def test_only_changes_set_up_again(checkout):
     assert steps_of(checkout, "run", "plan") == ["venv", "pip", "kvpass plan"]
     assert steps_of(checkout, "run", "plan") == ["kvpass plan"]
     assert [steps_of(checkout, "setup", "test"), steps_of(checkout)] == [["pip"], []]
-    for name in ("lib/tile.c", "lib/isa/avx2.h", "lib/new.h", "pyproject.toml", "tools/constraints.txt"):
+    for name in ("lib/tile.c", "lib/isa/avx2.h", "lib/new.h", ABI, "pyproject.toml", "tools/constraints.txt"):
         with (checkout / name).open("a") as file:
             file.write("\n")
         assert [steps_of(checkout), steps_of(checkout)] == [["pip"], []]

@@ -96,6 +96,6 @@ def test_int8_is_rounded_as_the_reference_rounds_it(compiled, sliding_and_full, 
             sequence.extend(random_ids(70))
             return model.cache.store.read(sequence.history.slot, 0, range(70))
 
-    exact, rounded = first_layer(), first_layer(**INT8_BY_TOKENS)
+    exact, rounded = first_layer(), first_layer(**INT8_BY_TOKENS, activations="f32")
     for part, stored in rounded.items():
         np.testing.assert_array_equal(stored, encode(exact[part], "int8"))

@@ -146,7 +146,8 @@ def test_int8_inputs_lose_about_what_groups_of_32_do(run_kernel, tails):
     simulated = round_input(
         x, Weights("int8", 64, scales_fours=dot == Dot.I8_SCALED), run_kernel.arithmetic.int8
     )
-    assert loss == pytest.approx(((simulated - x).double() @ weight.T).square().mean(), rel=0.15, abs=0.01)
+    expected = ((simulated - x).double() @ weight.T).square().mean()
+    assert float(loss) == pytest.approx(float(expected), rel=0.15, abs=0.01)
 
 
 @pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])

@@ -21,10 +21,10 @@
 // CHECK-NOT: torch.aten.{{add|relu|linear|matmul}}
 // CHECK: flow.dispatch @kernels::@linear_{{.*}} -> tensor<1x?x9xf32>
 // CHECK: path = "portable.o"
-// One token takes fewer rounds of workgroups.
+// A few tokens take fewer rounds of workgroups.
 // CHECK: stream.executable.export {{.*}} workgroups(%[[WORKERS:.*]]: index, %[[TOKENS:.*]]: index)
-// CHECK: %[[IS_ONE:.*]] = arith.cmpi eq, %[[TOKENS]], %c1
-// CHECK: %[[ROUNDS:.*]] = arith.select %[[IS_ONE]], %c4, %c7
+// CHECK: %[[IS_SHORT:.*]] = arith.cmpi ule, %[[TOKENS]], %c32
+// CHECK: %[[ROUNDS:.*]] = arith.select %[[IS_SHORT]], %c4, %c7
 // CHECK: arith.muli %[[WORKERS]], %[[ROUNDS]]
 // A kernel takes one struct.
 // CHECK: func.func private @kvpass_linear(memref<{{[0-9]+}}xi64>)

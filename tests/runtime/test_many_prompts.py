@@ -36,6 +36,7 @@ def test_each_prompt_matches_its_own_run_and_the_slots_stay_full(tiny, answer, c
 def test_text_sampling_and_end_tokens(talker, answer, ending_at):
     artifact = ending_at(talker, 60)
     requests = ["w3 w4", {"prompt": "w3 w4", "seed": 2}, {"prompt": "w9", "temperature": 0}, "w5", "w6"]
+    requests += [{"prompt": "w7", "seed": seed} for seed in range(3, 9)]  # so that some reach the limit
     _, answers, _ = answer(requests, "--temp", 1, "--seed", 1, "--max-tokens", 60, artifact=artifact)
     with kvpass.load(artifact) as model:
         for own in answers:

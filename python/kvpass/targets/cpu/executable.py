@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from iree.compiler import ir
 
 from kvpass.ir.symbols import append_symbols, render
-from kvpass.targets.kernels.abi import KERNELS, ROUNDS, ROUNDS_FOR_ONE_TOKEN, WORK
+from kvpass.targets.kernels.abi import FEW_TOKENS, KERNELS, ROUNDS, ROUNDS_FOR_FEW_TOKENS, WORK
 from kvpass.targets.kernels.dispatch import Entry
 
 
@@ -21,7 +21,8 @@ def define_kernels(
         "work": WORK.members,
         "executable_format": executable_format,
         "rounds": ROUNDS,
-        "rounds_for_one_token": ROUNDS_FOR_ONE_TOKEN,
+        "rounds_for_few_tokens": ROUNDS_FOR_FEW_TOKENS,
+        "few_tokens": FEW_TOKENS,
         "object": object_name,
     }
     append_symbols(module, render(__package__, "kernels.mlir.j2", **values))

@@ -10,7 +10,7 @@ from enum import IntEnum
 
 # Work is divided best with this many workgroups for each worker. From 8, IREE hands them out in batches.
 ROUNDS = 7
-ROUNDS_FOR_ONE_TOKEN = 4
+ROUNDS_FOR_FEW_TOKENS, FEW_TOKENS = 4, 32
 PANEL = 32  # the output columns of a weight's panel, and the tokens of a block of keys
 MAX_HEAD_WIDTH = 576
 KEY_PARTS = 8  # into how many runs attention may divide a token's keys
