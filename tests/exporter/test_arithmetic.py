@@ -97,6 +97,23 @@ def test_a_named_type_is_obeyed_and_its_loss_reported(choose, tiny, changed, ask
     assert [f"in {asked} lose" in each for each in chosen.warnings] == [True] * (asked != "auto")
 
 
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        (
+            "qwen3_moe",
+            {"head_dim": 32, "num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 70},
+        ),
+        ("gpt_oss", {"head_dim": 64, "sliding_window": 40, "num_local_experts": 5, "num_experts_per_tok": 2}),
+    ],
+)
+def test_rare_changes_of_experts_are_foreseen(choose, tiny, family, config):
+    """In f16 and int16, under 1% of tokens change their experts, which takes the mean KL over its bound."""
+    sizes = {"hidden_size": 328, "intermediate_size": 270, "max_position_embeddings": 1024}
+    chosen = choose(tiny(family, dtype=torch.bfloat16, **sizes, **config), X86)
+    assert "f32" in chosen.layer_dtypes
+
+
 def test_the_output_head_never_meets_int8(tiny, tmp_path, monkeypatch):
     pack, found = WeightPacker.pack, {}
 

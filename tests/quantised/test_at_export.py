@@ -9,13 +9,14 @@ from iree.runtime import ParameterIndex
 from safetensors.torch import load_file
 
 import kvpass
+from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
 from kvpass.frontend.quantise import quantise
 from kvpass.ir.quantised import plain
 from kvpass.planning.quantisation import AT_EXPORT
 from support.commands import run_kvpass
 from support.families import FAMILIES
 from support.matching import assert_matches
-from support.tiny_models import load_reference, random_ids, reference_logits
+from support.tiny_models import VOCABULARY, load_reference, random_ids, reference_logits
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 full = pytest.mark.full
@@ -73,8 +74,9 @@ def test_verify_matches_on_the_same_weights_and_reports_the_loss(
 
 @full
 def test_where_rounding_changes_the_experts_the_loss_is_pytorch_s_own(tiny, compiled, capsys):
-    folder, ids = family(tiny, "deepseek_v3"), random_ids(96)
-    status, out, _ = run_kvpass(capsys, "verify", compiled(folder, weights="int8", activations="f32"))
+    folder, ids = family(tiny, "deepseek_v3"), sample_ids(VERIFICATION, None, VOCABULARY, 96)
+    artifact = compiled(folder, weights="int8", activations="f32")
+    status, out, _ = run_kvpass(capsys, "verify", artifact, "--tokens", len(ids))
     assert status == 0
     assert max(map(float, re.findall(r"(?:prefill|decode) +(\S+)", out))) < 1e-4
     reference = load_reference(folder)
@@ -151,4 +153,5 @@ def test_smollm2(tmp_path, capsys, options, most_loss):
     assert status == 0, out
     assert most_loss is None or loss_in(out) < most_loss
     planned = kvpass.plan(SMALL, **options).as_dict()["devices"][0]["weight_bytes"]
+    planned *= 1 if "weights" in options else 12.1 / 16  # a CPU keeps bf16 in 12 bits, and its scales
     assert (artifact / "model.irpa").stat().st_size == pytest.approx(planned, rel=0.01)

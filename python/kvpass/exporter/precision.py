@@ -28,7 +28,6 @@ from kvpass.targets.arithmetic import Arithmetic
 log = logging.getLogger(__name__)
 
 _SHARE_OF_BOUND = 1 / 2  # other texts, and longer ones, may lose more than the probe's
-_INT8_GOAL = 0.7 * INT8_KL_BOUND  # this loss varies less from text to text
 _KINDS = {"floats": "float weights", "int8": "int8 weights", "int4": "int4 weights", "attention": "attention"}
 
 
@@ -101,7 +100,7 @@ def _choose_int8(
     loss = probe.loss(narrow)
     log.info("with activations in int8, the mean KL is %.1e", loss)
     if not is_asked:
-        return narrow if loss <= _INT8_GOAL else wide, []
+        return narrow if loss <= INT8_KL_BOUND * _SHARE_OF_BOUND else wide, []
     warning = (
         f"activations in int8 lose a mean KL of {loss:.1e}, over their bound of {INT8_KL_BOUND:.0e}, "
         "on a sample text; --activations auto avoids them where needed"
