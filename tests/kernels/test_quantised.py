@@ -6,8 +6,8 @@ import torch
 
 from kvpass.exporter.projections import Weights
 from kvpass.exporter.rounding import round_input
-from kvpass.ir.packing import arrange, pack
-from kvpass.ir.quantised import Scheme, plain, quantised_matrix
+from kvpass.quantisation.packing import arrange, pack
+from kvpass.quantisation.tensor import Scheme, plain, quantised_matrix
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.abi import (
     EMBEDDING,

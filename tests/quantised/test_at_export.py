@@ -10,9 +10,9 @@ from safetensors.torch import load_file
 
 import kvpass
 from kvpass.exporter.sample_texts import VERIFICATION, sample_ids
-from kvpass.frontend.quantise import quantise
-from kvpass.ir.quantised import plain
-from kvpass.planning.quantisation import AT_EXPORT
+from kvpass.quantisation.config import AT_EXPORT
+from kvpass.quantisation.fitting import quantise
+from kvpass.quantisation.tensor import plain
 from support.commands import run_kvpass
 from support.families import FAMILIES
 from support.matching import assert_matches

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from kvpass.frontend.quantise import quantise
-from kvpass.ir.packing import PANEL, arrange, pack, split
-from kvpass.ir.quantised import QuantisedTensor, plain
-from kvpass.ir.scale_groups import ScaleGroups
-from kvpass.planning.quantisation import AT_EXPORT
+from kvpass.quantisation.config import AT_EXPORT
+from kvpass.quantisation.fitting import quantise
+from kvpass.quantisation.packing import PANEL, arrange, pack, split
+from kvpass.quantisation.scale_groups import ScaleGroups
+from kvpass.quantisation.tensor import QuantisedTensor, plain
 
 pad = torch.nn.functional.pad
 PLACES = torch.tensor([70, 3, 3, 64, 95, 31, 32, 0])

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import kvpass
-from kvpass.frontend.quantised_files import read_state
-from kvpass.ir.quantised import plain
-from kvpass.planning.quantisation import read_quantisation
+from kvpass.quantisation.config import read_quantisation
+from kvpass.quantisation.reading import read_state
+from kvpass.quantisation.tensor import plain
 from support.json_values import JSON_VALUES, places_in, with_value
 from support.quantised import CHECKPOINTS, PACKED, state_of
 from support.tiny_models import ABSENT, edit_config

@@ -9,9 +9,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from kvpass.frontend.quantised_files import read_state
-from kvpass.ir.quantised import QuantisedTensor, plain
-from kvpass.planning.quantisation import read_quantisation
+from kvpass.quantisation.config import read_quantisation
+from kvpass.quantisation.reading import read_state
+from kvpass.quantisation.tensor import QuantisedTensor, plain
 from support.tiny_models import ABSENT, edit_config
 
 CHECKPOINTS = Path(__file__).parents[1] / "quantised" / "checkpoints"

@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from kvpass.planning.placement import KV_DTYPES, SPLITS, Placement
-from kvpass.planning.quantisation import WEIGHT_TYPES
+from kvpass.quantisation.config import WEIGHT_TYPES
 
 
 def add_placement_arguments(parser: argparse.ArgumentParser) -> None:

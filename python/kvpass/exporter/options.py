@@ -10,7 +10,7 @@ from typing import Any
 import kvpass
 from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
-from kvpass.planning.quantisation import WEIGHT_TYPES
+from kvpass.quantisation.config import WEIGHT_TYPES
 from kvpass.targets.target import Target
 
 ACTIVATION_TYPES = ("auto", "int8", "int16", "f32")

@@ -46,7 +46,6 @@ from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.hf_model import file_dtypes, load_model
 from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.importer import import_text_model
-from kvpass.frontend.scaled_activations import scale_activations_like
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import TextFormat, load_text_format
 from kvpass.frontend.text_files import save_text_files
@@ -68,6 +67,7 @@ from kvpass.passes.token_locality import check_token_locality
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
+from kvpass.quantisation.scaled_activations import scale_activations_like
 from kvpass.targets.cache_access import describe_caches
 from kvpass.targets.compile import compile_module
 from kvpass.targets.entry_points import add_entry_points

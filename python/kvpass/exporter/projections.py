@@ -10,13 +10,12 @@ from kvpass.ir.attention import decoder_function
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.experts import PROJECTIONS, is_head_projection
 from kvpass.ir.graph import ancestors, name_of, ops_in
-from kvpass.ir.packing import arrange
 from kvpass.ir.parameters import is_constant, stored_dtype
 from kvpass.ir.tensors import shape_of
-from kvpass.planning.quantisation import CODE_BITS
+from kvpass.quantisation.config import CODE_BITS
+from kvpass.quantisation.packing import arrange, as_matrices
 from kvpass.targets.kernels.abi import INT8_GROUP, Dot
 from kvpass.targets.target import Target
-from kvpass.weights.unpack import as_matrices
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,8 @@ from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import load_text_format
 from kvpass.frontend.text_files import end_tokens_of, generation_config_of
 from kvpass.frontend.vision import as_pixel_values
-from kvpass.ir.quantised import QuantisedTensor, plain
-from kvpass.planning.quantisation import AT_EXPORT
+from kvpass.quantisation.config import AT_EXPORT
+from kvpass.quantisation.tensor import QuantisedTensor, plain
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.device.sizes import choose_sizes

@@ -14,11 +14,11 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from kvpass.errors import KVPassError, one_line
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.loading_report import check_loaded
-from kvpass.frontend.quantised_files import read_state
-from kvpass.frontend.scaled_activations import scale_activations, take_activation_scales
 from kvpass.planning.config_file import read_config
 from kvpass.planning.exportable import check_has_code
-from kvpass.planning.quantisation import Quantisation, read_quantisation
+from kvpass.quantisation.config import Quantisation, read_quantisation
+from kvpass.quantisation.reading import read_state
+from kvpass.quantisation.scaled_activations import scale_activations, take_activation_scales
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 

@@ -8,9 +8,9 @@ from transformers.pytorch_utils import Conv1D
 
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import FLOAT_TYPES
-from kvpass.frontend.quantise import quantise
-from kvpass.ir.quantised import QuantisedTensor
-from kvpass.planning.quantisation import AT_EXPORT
+from kvpass.quantisation.config import AT_EXPORT
+from kvpass.quantisation.fitting import quantise
+from kvpass.quantisation.tensor import QuantisedTensor
 
 _NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
 

@@ -10,7 +10,7 @@ from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import export_program
 from kvpass.frontend.repeated_calls import RepeatedCalls
-from kvpass.ir.quantised import QuantisedTensor
+from kvpass.quantisation.tensor import QuantisedTensor
 
 # The traced function's arguments. It returns the logits and the looked-up embeddings.
 ARGUMENT_ROLES = ("embeddings", "positions", "tokens")

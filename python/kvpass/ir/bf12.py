@@ -8,8 +8,8 @@ import torch
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
-from kvpass.ir.packing import PANEL
 from kvpass.ir.tensors import TensorType, shape_of
+from kvpass.quantisation.packing import PANEL
 
 PACK_BF12 = "kvpass.pack_bf12"
 

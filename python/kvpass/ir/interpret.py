@@ -16,9 +16,9 @@ from kvpass.ir.evaluate import evaluate_op
 from kvpass.ir.experts import EXPERT_LINEAR, PROJECTIONS
 from kvpass.ir.graph import ancestors, block_of, functions, name_of, ops_in, terminator
 from kvpass.ir.parameters import PARAMETER, key_of
-from kvpass.ir.quantised import plain
 from kvpass.ir.signature import EMBEDDER, roles
 from kvpass.ir.symbols import symbol_name
+from kvpass.quantisation.tensor import plain
 
 _BLOCK_ELEMENTS = 2**20  # of a weight; in f32, they stay in a CPU's cache
 

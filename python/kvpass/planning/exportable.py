@@ -5,8 +5,8 @@ from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.planning import config_classes
-from kvpass.planning.quantisation import read_quantisation
 from kvpass.planning.topology import Topology
+from kvpass.quantisation.config import read_quantisation
 
 
 def has_own_code(config: Mapping[str, Any]) -> bool:

@@ -28,9 +28,9 @@ from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, cache_spec, place_layer, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement, check_choice
-from kvpass.planning.quantisation import WEIGHT_TYPES
 from kvpass.planning.topology import Topology, read_topology
 from kvpass.planning.weights import Weights, estimate_weights
+from kvpass.quantisation.config import WEIGHT_TYPES
 from kvpass.sizes import parse_size
 
 DEFAULT_CONTEXT = 4096

@@ -12,9 +12,9 @@ from typing import Any
 from kvpass.errors import KVPassError
 from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
-from kvpass.planning.quantisation import AT_EXPORT, read_quantisation
 from kvpass.planning.spellings import TEXT_MODEL
 from kvpass.planning.topology import Topology
+from kvpass.quantisation.config import AT_EXPORT, read_quantisation
 
 _MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
 _FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16}

@@ -22,13 +22,13 @@ from tqdm import tqdm
 from kvpass.ir.builder import DEVICE, Builder
 from kvpass.ir.evaluate import TORCH_DTYPES, evaluate
 from kvpass.ir.graph import ancestors, functions, name_of, ops_in, producer, users
-from kvpass.ir.packing import Arrangement, arrange
 from kvpass.ir.parameters import PARAMETER, build_parameter, key_of, stored_dtype
-from kvpass.ir.quantised import plain
 from kvpass.ir.tensors import TensorType, carries_tokens, is_tensor, shape_of, type_of
-from kvpass.planning.quantisation import CODE_BITS
+from kvpass.ir.unpacking import build_unpacking, part_types, parts_of
+from kvpass.quantisation.config import CODE_BITS
+from kvpass.quantisation.packing import Arrangement, arrange, as_matrices
+from kvpass.quantisation.tensor import plain
 from kvpass.weights.archive import ArchiveWriter
-from kvpass.weights.unpack import as_matrices, build_unpacking, part_types, parts_of
 
 log = logging.getLogger(__name__)
 

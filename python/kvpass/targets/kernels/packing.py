@@ -14,10 +14,11 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import producer
-from kvpass.ir.packing import Layout, arrange, build_pack
+from kvpass.ir.packing import build_pack
 from kvpass.ir.parameters import parameter_keys, stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
-from kvpass.planning.quantisation import CODE_BITS
+from kvpass.quantisation.config import CODE_BITS
+from kvpass.quantisation.packing import Layout, arrange
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.abi import (
     DOTS,

@@ -8,14 +8,10 @@ import torch
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
-from kvpass.ir.packing import Arrangement, split
-from kvpass.ir.quantised import QuantisedTensor
 from kvpass.ir.tensors import TensorType, shape_of
-from kvpass.planning.quantisation import ZERO_STEPS
-
-
-def as_matrices(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.reshape(-1, *tensor.shape[-2:])
+from kvpass.quantisation.config import ZERO_STEPS
+from kvpass.quantisation.packing import Arrangement, as_matrices, split
+from kvpass.quantisation.tensor import QuantisedTensor
 
 
 def part_types(shape: tuple[int, ...], arrangement: Arrangement, narrow: bool) -> dict[str, TensorType]:

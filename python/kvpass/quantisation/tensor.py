@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from kvpass.ir.scale_groups import ScaleGroups, follow
-from kvpass.planning.quantisation import ZERO_STEPS
+from kvpass.quantisation.config import ZERO_STEPS
+from kvpass.quantisation.scale_groups import ScaleGroups, follow
 
 # "codes" and "zeros" are int8, and an FP8 code is its bits. Equal "cells" mean a shared scale and zero.
 Planes = Callable[[str], torch.Tensor]

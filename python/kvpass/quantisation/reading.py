@@ -9,8 +9,8 @@ from safetensors import safe_open
 from transformers.pytorch_utils import Conv1D
 
 from kvpass.errors import KVPassError
-from kvpass.ir.quantised import QuantisedTensor, Scheme, quantised_matrix
-from kvpass.planning.quantisation import ZERO_STEPS, Quantisation
+from kvpass.quantisation.config import ZERO_STEPS, Quantisation
+from kvpass.quantisation.tensor import QuantisedTensor, Scheme, quantised_matrix
 
 Tensors = dict[str, torch.Tensor]
 

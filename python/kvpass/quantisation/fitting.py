@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from kvpass.errors import KVPassError
-from kvpass.ir.quantised import QuantisedTensor, Scheme, quantised_matrix
-from kvpass.planning.quantisation import CODE_BITS, ZERO_STEPS, Quantisation
+from kvpass.quantisation.config import CODE_BITS, ZERO_STEPS, Quantisation
+from kvpass.quantisation.tensor import QuantisedTensor, Scheme, quantised_matrix
 
 _BATCH_ELEMENTS = 2**17  # what stays in a core's cache through the search
 # How many codes a group's range is spread over at first, beyond those that there are.
