@@ -249,3 +249,13 @@ def test_any_load_gives_each_request_its_own_tokens(seed):
     chance.shuffle(asked)
     assert [ids(stream) for stream, _ in asked] == [tokens for _, tokens in asked]
     rig.assert_nothing_is_held()
+
+
+def test_a_salt_keeps_prefixes_apart():
+    rig, prompt, cached = Rig(), [number % 7 for number in range(100)], []
+    for salt in (None, "a", "b", "a", None):
+        answer = rig.ask(prompt, 3)
+        answer._request.salt = salt
+        assert [token.id for token in answer] == expected(prompt, 3)
+        cached.append(answer.cached_tokens)
+    assert cached == [0, 0, 0, 99, 99]

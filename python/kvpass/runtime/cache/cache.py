@@ -132,6 +132,7 @@ class Cache:
     def fork(self, history: History) -> History:
         """All its tokens must be stored. One that evicts rewrites its pages, so it is copied at once."""
         twin, slot = self.open(history.sinks), history.slot
+        twin.salt = history.salt
         try:
             if isinstance(slot, PagedSlot) and isinstance(twin.slot, PagedSlot) and history.sinks is None:
                 twin.slot.share(slot.seal(history.stored), history.stored, slot.written_floor)
@@ -146,12 +147,12 @@ class Cache:
     def publish(self, history: History) -> None:
         """Offers its pages to later prompts that start alike."""
         if isinstance(slot := history.slot, PagedSlot) and history.stored and history.sinks is None:
-            text = Text(history.tokens[: history.stored])
+            text = Text(history.tokens[: history.stored], history.salt)
             self._prefixes.add(Prefix(text, slot.seal(history.stored), slot.written_floor))
 
     def adopt(self, history: History, tokens: list[int]) -> int:
         """Gives an empty history as many of `tokens` as earlier prompts have left in the cache."""
-        prefix, length = self._prefixes.longest(tokens)
+        prefix, length = self._prefixes.longest(tokens, history.salt)
         if prefix is None or history.sinks is not None or not isinstance(history.slot, PagedSlot):
             return 0
         history.slot.share(prefix.pages, length, prefix.floor)

@@ -46,6 +46,7 @@ class History:
         self.is_closed = False
         self.owner = owner  # who must close it, if no object does so by going away
         self.sinks = sinks  # with these, a full context evicts the oldest others
+        self.salt: str | None = None  # it shares prefixes only with those of the same
         self.block = max(int((context - (sinks or 0)) * _EVICTED_SHARE), 1)
         self.evicted = self.shift = 0  # the shift is from an index to its position
 

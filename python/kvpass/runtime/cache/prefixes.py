@@ -13,14 +13,14 @@ _MOST_PREFIXES = 1024  # each request is compared with all of them
 
 
 class Text:
-    """Token ids, and the embeddings of those that come from images."""
+    """Token ids, and the embeddings of those that come from images. Texts of two salts share nothing."""
 
-    def __init__(self, tokens: list[int]) -> None:
-        self.ids = np.array(tokens, np.int32)
+    def __init__(self, tokens: list[int], salt: str | None = None) -> None:
+        self.ids, self.salt = np.array(tokens, np.int32), salt
         self.images = {at: each.embedding for at, each in enumerate(tokens) if isinstance(each, ImageToken)}
 
     def common_length(self, other: "Text") -> int:
-        length = min(len(self.ids), len(other.ids))
+        length = min(len(self.ids), len(other.ids)) if self.salt == other.salt else 0
         differences = np.flatnonzero(self.ids[:length] != other.ids[:length])
         length = int(differences[0]) if len(differences) else length
         for at in sorted(at for at in self.images.keys() | other.images.keys() if at < length):
@@ -54,9 +54,9 @@ class PrefixIndex:
         kept = [old for old in self._prefixes if not is_lost(old) and not is_covered(old)]
         self._prefixes = [*kept[1 - _MOST_PREFIXES :], new]
 
-    def longest(self, tokens: list[int]) -> tuple[Prefix | None, int]:
+    def longest(self, tokens: list[int], salt: str | None = None) -> tuple[Prefix | None, int]:
         """The prefix that has the most of `tokens` in the cache, and how many that is."""
-        text, best, most = Text(tokens), None, 0
+        text, best, most = Text(tokens, salt), None, 0
         for prefix in reversed(self._prefixes):
             if (common := text.common_length(prefix.text)) > most and (
                 length := self._usable(prefix, common)

@@ -1,5 +1,6 @@
 """One prompt's way through the scheduler."""
 
+import sys
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -43,6 +44,8 @@ class Request:
         self.pending = list(answer.prompt)  # the tokens that come next in the history
         self.prepare: Callable[[History], int] | None = None  # fills its history, in place of a prefix
         self.wanted = 1  # of the last of those, the logits are needed
+        self.most_tokens = sys.maxsize  # in one step
+        self.salt: str | None = None  # of its history
         self.last_step = 0
         self.is_cancelled = False
 

@@ -32,6 +32,16 @@ class _Work(NamedTuple):
 Plan = dict[Request, _Work]
 
 
+def _is_reading_for(request: Request, tokens: list[int], other: Request, work: _Work) -> bool:
+    """Whether `other` is about to put a prefix in the cache that `request` should wait for."""
+    if other.salt != request.salt:
+        return False
+    if other.answer.prompt is request.answer.prompt:  # several answers to one prompt
+        return not other.answer.ids
+    is_long = len(work.run.tokens) >= _A_CHUNK
+    return is_long and common_length(other.answer.prompt, tokens) >= _WORTH_WAITING_FOR
+
+
 class Scheduler:
     """All but `submit` is for one who has a turn."""
 
@@ -140,12 +150,12 @@ class Scheduler:
             return None
         request = self._waiting[0]
         tokens = request.answer.prompt + request.answer.ids
-        being_read = (each.answer.prompt for each, work in plan.items() if len(work.run.tokens) >= _A_CHUNK)
         can_share = cache.manifest.has_pages and request.sinks is None
-        if can_share and any(common_length(each, tokens) >= _WORTH_WAITING_FOR for each in being_read):
+        if can_share and any(_is_reading_for(request, tokens, *each) for each in plan.items()):
             return None
         history = cache.open(request.sinks, self)
-        cached = 0 if request.prepare else cache.adopt(history, tokens[:-1])
+        history.salt = request.salt
+        cached = 0 if request.prepare else cache.adopt(history, tokens[: -request.wanted])
         if cached and not history.room and not self._running:  # its last page is shared, and none is free
             history.truncate(cached := 0)
         if not history.slot.can_hold(min(len(tokens), cache.context)):
@@ -171,6 +181,7 @@ class Scheduler:
         """Plans up to `budget` of its tokens, and gives their count."""
         if (history := request.history) is None or budget < 1 or request.is_over:
             return 0
+        budget = min(budget, request.most_tokens)
         try:
             if history.must_evict:
                 while not history.slot.can_hold(len(history.tokens) - history.block):
