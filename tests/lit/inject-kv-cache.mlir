@@ -35,7 +35,7 @@ func.func @softmax_along_the_tokens(%q: !q, %k: !kv, %v: !kv, %indices: !list {k
       : (!q, !kv, !kv, !list) -> !q
   %none = torch.constant.none
   %int2 = torch.constant.int 2
-  // expected-error @below {{aten.softmax.int is not known to treat each token on its own}}
+  // expected-error @below {{kvpass has no support for aten.softmax.int across tokens}}
   %result = torch.aten.softmax.int %out, %int2, %none : !q, !torch.int, !torch.none -> !q
   return %result : !q
 }
@@ -50,7 +50,7 @@ func.func @scaled_by_the_length(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpas
       head_map = [0, 0, 1, 1], original_kv_heads = 2, scale = 0.5, causal = true, optional_operands = ["indices"]}
       : (!q, !kv, !kv, !list) -> !q
   %int2 = torch.constant.int 2
-  // expected-error @below {{aten.size.int is not known to treat each token on its own}}
+  // expected-error @below {{kvpass has no support for aten.size.int of the token count}}
   %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
   %result = torch.aten.mul.Scalar %out, %tokens : !q, !torch.int -> !q
   return %result : !q
@@ -69,7 +69,7 @@ func.func @view_across_the_tokens(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvp
   %int1 = torch.constant.int 1
   %int32 = torch.constant.int 32
   %shape = torch.prim.ListConstruct %int1, %int-1, %int32 : (!torch.int, !torch.int, !torch.int) -> !torch.list<int>
-  // expected-error @below {{aten.view is not known to treat each token on its own}}
+  // expected-error @below {{kvpass has no support for aten.view across tokens}}
   %result = torch.aten.view %out, %shape : !q, !torch.list<int> -> !torch.vtensor<[1,?,32],f32>
   return %result : !torch.vtensor<[1,?,32],f32>
 }
@@ -85,7 +85,7 @@ func.func @unknown_op(%q: !q, %k: !kv, %v: !kv, %indices: !list {kvpass.role = "
       : (!q, !kv, !kv, !list) -> !q
   %none = torch.constant.none
   %int2 = torch.constant.int 2
-  // expected-error @below {{aten.cumsum is not known to treat each token on its own}}
+  // expected-error @below {{kvpass has no support for aten.cumsum}}
   %result = torch.aten.cumsum %out, %int2, %none : !q, !torch.int, !torch.none -> !q
   return %result : !q
 }

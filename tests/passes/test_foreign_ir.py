@@ -145,8 +145,13 @@ def test_attention_without_a_cache_matches(tmp_path, mask, injected):
         ("none", "none", [MASK], "attention has no mask"),
         ("prefix", "none", [MASK], "neither causal nor a causal sliding window"),
         ("curved bias", "none", [MASK], "neither causal|not in proportion to the distance"),
-        ("is_causal", "arange", [MASK, CACHE], "arange.* is not known to treat each token on its own"),
-        ("is_causal", "from the end", ["--inject-positions", MASK, CACHE], "not known to treat each token"),
+        ("is_causal", "arange", [MASK, CACHE], "no support for aten.arange.* of the token count"),
+        (
+            "is_causal",
+            "from the end",
+            ["--inject-positions", MASK, CACHE],
+            "kvpass has no support for aten.slice",
+        ),
         (
             "is_causal",
             "slice",

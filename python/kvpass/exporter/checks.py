@@ -13,7 +13,7 @@ from kvpass.ir.attention import Attention, attention_ops, decoder_function
 from kvpass.ir.builder import device_of
 from kvpass.ir.cache import CacheSizes, CacheWrite, write_ops
 from kvpass.ir.diagnostics import RefusalError
-from kvpass.ir.graph import terminator
+from kvpass.ir.graph import block_of, terminator
 from kvpass.ir.tensors import shape_of
 from kvpass.planning.plan import Plan
 from kvpass.targets.target import Target
@@ -105,7 +105,8 @@ def with_traced_windows(module: ir.Operation, plan: Plan, longest_context: int) 
 def interface_of(
     module: ir.Operation, model: Any, plan: Plan, longest_context: int, largest_shift: int
 ) -> Interface:
-    vocab_size, width = model.get_input_embeddings().weight.shape
+    vocab_size = model.get_input_embeddings().weight.shape[0]
+    width = shape_of(block_of(decoder_function(module)).arguments[0])[-1]
     context = plan.usable_context
     rings = [
         (pool.pages_held(context) * pool.page_tokens, pool.window) for pool in CacheSizes.read(module).pools

@@ -53,13 +53,14 @@ from kvpass.frontend.trace import check_default_positions, trace
 from kvpass.ir.attention import decoder_function
 from kvpass.ir.cache import CacheSizes
 from kvpass.ir.diagnostics import RefusalError, TooLongError
+from kvpass.ir.graph import functions
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache, check_position_tables
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
-from kvpass.passes.raise_attention import RaiseAttention
+from kvpass.passes.raise_attention import UNDERSTOOD_OPS, RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
@@ -88,7 +89,7 @@ def _make_plan(checkpoint: Checkpoint, placement: Placement) -> Plan:
 def _import(hollow: Any, weights: StoredWeights, plan: Plan) -> tuple[ir.Module, int]:
     """The module, and the longest context that its trace allows."""
     own = min(plan.model_context or _LONGEST_UNSTATED, plan.rope_switch or MAX_CONTEXT, _LONGEST_CONTEXT)
-    program, longest = trace(hollow, plan.usable_context, max(plan.usable_context, own))
+    program, longest = trace(hollow, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS)
     return import_text_model(program, weights), longest
 
 
@@ -111,7 +112,8 @@ def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> tuple[Pl
     function, context = decoder_function(module), plan.usable_context
     longest = _as_far_as(partial(check_position_tables, function), context, longest)
     longest = _as_far_as(lambda length: run_passes(module, [InjectCausalMask(length)]), context, longest)
-    check_token_locality(function)  # before the probe runs it
+    for each in functions(module):  # before the probe runs them
+        check_token_locality(each)
     return with_traced_windows(module, plan, longest), longest
 
 

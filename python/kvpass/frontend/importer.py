@@ -13,9 +13,10 @@ from kvpass.frontend.fx_importer import allow_literals_of, fx_importer
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import KEY_PREFIX
 from kvpass.frontend.stored_weights import StoredWeights
+from kvpass.frontend.token_inputs import widen_embeddings
 from kvpass.frontend.trace import ARGUMENT_ROLES
 from kvpass.ir.builder import Builder, to_attribute
-from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.diagnostics import unsupported
 from kvpass.ir.graph import block_of, erase_dead_ops, functions, name_of, terminator, users
 from kvpass.ir.parameters import PARAMETER
 from kvpass.ir.signature import DECODER, EMBEDDER, update_signature
@@ -75,7 +76,7 @@ def _keep_only(function: ir.Operation, name: str, result: int, kept_roles: tuple
             continue
         for user in users(block.arguments[position]):
             if name_of(user) != "aten.size.int":
-                raise RefusalError(user, f"{name_of(user)} uses the {role} outside the embedding lookup")
+                raise unsupported(user, f"{name_of(user)} of the {role} in the {name}")
             user.operands[0] = kept  # all arguments are [1, tokens, ...]
         block.erase_argument(position)
     function.attributes["sym_name"] = to_attribute(name)
@@ -92,6 +93,8 @@ def import_text_model(program: Any, weights: StoredWeights) -> ir.Module:
     """As the two functions `embedder` and `decoder`."""
     module = ir.Module.parse(_import(program, weights))
     (decoder,) = functions(module.operation)
+    arguments = dict(zip(ARGUMENT_ROLES, block_of(decoder).arguments, strict=True))
+    widen_embeddings(decoder, arguments["embeddings"], arguments["tokens"])
     embedder = decoder.clone(ir.InsertionPoint(decoder)).operation
     _keep_only(embedder, EMBEDDER, 1, ("tokens",))
     _keep_only(decoder, DECODER, 0, ("embeddings", "positions"))

@@ -5,7 +5,7 @@ import logging
 import re
 import traceback
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager, redirect_stderr
 from pathlib import PurePath
 from typing import Any
@@ -27,6 +27,30 @@ def _needs_functionalising(program: Any) -> bool:
         each for each in targets if isinstance(each, torch._ops.OpOverload) and each._schema.is_mutable
     ]
     return bool(mutating) or any(isinstance(each, torch._ops.HigherOrderOperator) for each in targets)
+
+
+def _name_of(target: Any) -> str:
+    return str(target).removesuffix(".default")
+
+
+def _decompositions(program: Any, understood: Container[str]) -> dict[Any, Any]:
+    """Empty unless an activation meets such an op, as they cost a second trace. Masks are only evaluated."""
+    activations = {
+        node for node in program.graph.nodes if node.name == program.graph_signature.user_inputs[0]
+    }
+    others = set()
+    for node in program.graph.nodes:
+        if isinstance(node.meta.get("val"), torch.SymInt) or activations.isdisjoint(node.all_input_nodes):
+            continue
+        activations.add(node)
+        if isinstance(node.target, torch._ops.OpOverload) and node.target._schema.returns:
+            others |= set() if _name_of(node.target) in understood else {node.target}
+    if not others:
+        return {}
+    table = torch.export.default_decompositions().materialize()
+    if others.isdisjoint(table):
+        return {}
+    return {op: each for op, each in table.items() if _name_of(op) not in understood}
 
 
 def _failure(error: Exception) -> KVPassError:
@@ -62,8 +86,12 @@ def export_program(
     example: tuple[Any, ...],
     dynamic_shapes: Any = None,
     check: Callable[[Any], None] = lambda program: None,
+    understood: Container[str] | None = None,
 ) -> Any:
-    """`check` sees the program while it has the guards of the model's own code."""
+    """`check` sees the program while it has the guards of the model's own code.
+
+    Ops that are not `understood` are decomposed into simpler ones, where torch knows how.
+    """
     with refusing("cannot trace the model"), torch.no_grad(), warnings.catch_warnings(action="ignore"):
         try:
             # Lazy, or the graph's Python source is written six times.
@@ -72,8 +100,10 @@ def export_program(
         except Exception as error:
             raise _failure(error) from error
         check(program)
-        if _needs_functionalising(program):
-            program = program.run_decompositions({})
+        table = {} if understood is None else _decompositions(program, understood)
+        if table or _needs_functionalising(program):
+            with _use_lazy_graph_module(True):
+                program = program.run_decompositions(table)
     if changed := list(program.graph_signature.buffers_to_mutate.values()):
         raise KVPassError(
             f"cannot export a model that rewrites {changed[0].removeprefix(KEY_PREFIX)} as it runs"

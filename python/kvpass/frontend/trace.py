@@ -1,6 +1,7 @@
 """Traces the model's own code for text, without a cache and without its weights."""
 
 import inspect
+from collections.abc import Container
 from pathlib import PurePath
 from typing import Any
 
@@ -122,7 +123,9 @@ def _longest_traced(program: Any, context: int, longest: int) -> int:
     return longest
 
 
-def trace(model: Any, context: int, longest: int) -> tuple[Any, int]:
+def trace(
+    model: Any, context: int, longest: int, understood: Container[str] | None = None
+) -> tuple[Any, int]:
     """An ExportedProgram for one sequence, and the most tokens that it holds for: `context` to `longest`."""
     width = model.get_input_embeddings().weight.shape[1]
     example = (
@@ -137,5 +140,6 @@ def trace(model: Any, context: int, longest: int) -> tuple[Any, int]:
         example,
         shapes,
         lambda found: limits.append(_longest_traced(found, context, longest)),
+        understood,
     )
     return program, limits[0]

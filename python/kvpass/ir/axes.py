@@ -27,7 +27,8 @@ POINTWISE = frozenset(
     max.other min.other minimum mish mul.Scalar mul.Tensor ne.Scalar ne.Tensor neg ones_like pow.Scalar
     pow.Tensor_Scalar pow.Tensor_Tensor reciprocal relu remainder.Scalar rsqrt rsub.Scalar sigmoid silu sin
     softplus sqrt square sub.Scalar sub.Tensor tanh to.dtype where.ScalarOther where.ScalarSelf where.self
-    zeros_like
+    zeros_like acos asin atan bitwise_xor.Tensor ceil clamp.Tensor clamp_max.Tensor clamp_min.Tensor cosh exp2
+    fmod.Scalar isinf isnan log2 log10 logical_xor remainder.Tensor round sign sinh tan trunc where.Scalar
     """.split()  # noqa: SIM905
 ) | {ALL_REDUCE}
 
@@ -109,12 +110,17 @@ def _attention(op: ir.Operation, axis: int) -> Axes | None:
     )
 
 
-_REDUCTIONS = ("mean.dim", "sum.dim_IntList", "amax", "var.correction", "var.dim", "var_mean.correction")
-_ALONG_ONE_AXIS = ("slice.Tensor", "select.int", "cat", "softmax.int", "_softmax", "_safe_softmax")
+# Each has its axes as its second operand.
+_ALONG_AXES = """
+    all.dim amax amin any.dim mean.dim prod.dim_int std.correction std.dim sum.dim_IntList var.correction
+    var.dim var_mean.correction cat cumsum flip select.int slice.Tensor softmax.int _softmax _safe_softmax
+    _log_softmax
+    """.split()  # noqa: SIM905
 _RULES: dict[str, Callable[[ir.Operation, int], Axes | None]] = {
     **dict.fromkeys(POINTWISE, _broadcast),
     **dict.fromkeys(VIEWS, _view),
-    **{f"aten.{name}": _along(1) for name in _REDUCTIONS + _ALONG_ONE_AXIS},
+    **{f"aten.{name}": _along(1) for name in _ALONG_AXES},
+    "aten.linalg_vector_norm": _along(2),
     "aten.expand": _broadcast,
     "aten.permute": lambda op, axis: [literal(op.operands[1])[axis] % _rank(op)],
     "aten.index_select": _index_select,
@@ -129,6 +135,7 @@ _RULES: dict[str, Callable[[ir.Operation, int], Axes | None]] = {
     EXPERT_LINEAR: lambda op, axis: [0, *[None] * (len(tensor_operands(op)) - 2), 0] if axis == 0 else None,
     ATTENTION: _attention,
 }
+KNOWN_OPS = frozenset(_RULES)
 
 
 def operand_axes(op: ir.Operation, axis: int) -> Axes | None:

@@ -7,6 +7,8 @@ from iree.compiler import ir
 
 from kvpass.errors import KVPassError
 
+WAY_OUT = 'run this model in transformers, or see "Adding a family" in docs/contributing.md'
+
 
 def source_line(location: ir.Location) -> tuple[str, int] | None:
     """The innermost frame that is not inside torch itself."""
@@ -34,3 +36,8 @@ class TooLongError(RefusalError):
     def __init__(self, op: ir.Operation, reason: str, limit: int) -> None:
         super().__init__(op, f"{reason}; use --context {limit} or less")
         self.limit = limit
+
+
+def unsupported(op: ir.Operation, what: str) -> RefusalError:
+    """For what a model may well do, and kvpass cannot."""
+    return RefusalError(op, f"kvpass has no support for {what}; {WAY_OUT}")

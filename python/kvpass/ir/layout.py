@@ -37,6 +37,10 @@ def numbered(value: ir.Value) -> np.ndarray:
     return np.arange(prod(shape)).reshape(shape)
 
 
+def is_in_order(source: ir.Value, elements: np.ndarray) -> bool:
+    return np.array_equal(elements.ravel(), numbered(source).ravel())
+
+
 def keeps_tokens_apart(before: tuple[int, ...], after: tuple[int, ...]) -> bool:
     """Whether a view has the same elements on each side of the token axis before and after."""
 

@@ -15,17 +15,22 @@ import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.attention import Attention, attention_ops
+from kvpass.ir.axes import KNOWN_OPS
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.graph import UNKNOWN, erase_dead_ops, functions, literal, name_of, ops_in, replace_op
 from kvpass.ir.layout import numbered, origins
 from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
 from kvpass.passes.scores import NoMatchError, match_softmax_attention
-from kvpass.passes.simplify import Simplify
+from kvpass.passes.simplify import SIMPLIFIED_OPS, Simplify
+from kvpass.passes.spellings.moves import SPLITS
+from kvpass.passes.token_locality import FILLS
 
 log = logging.getLogger(__name__)
 
 _SDPA = "aten.scaled_dot_product_attention"
+# What the passes take as it is. An export has torch decompose any other op.
+UNDERSTOOD_OPS = KNOWN_OPS | SIMPLIFIED_OPS | {_SDPA, *SPLITS, *FILLS, "aten.unbind.int"}
 _NONE_FOUND = "found no attention: no SDPA, and no matmul-softmax-matmul with the token count alone dynamic"
 
 

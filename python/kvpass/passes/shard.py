@@ -35,10 +35,10 @@ from kvpass.ir.graph import (
     replace_op,
     terminator,
 )
-from kvpass.ir.layout import MOVES, origin
+from kvpass.ir.layout import MOVES
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.signature import find_argument
-from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of
+from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of, type_of
 from kvpass.passes.delay_reductions import delay_reductions
 from kvpass.passes.placing import place_ops
 from kvpass.passes.selection import Selector
@@ -211,9 +211,8 @@ class Shard:
         erase_dead_ops(decoder)
         delay_reductions(decoder, self.devices)
         for function in functions(module):
-            tokens = find_argument(function, "tokens")
             for op in ops_in(function, "aten.embedding"):
-                if tokens is not None and origin(op.operands[1])[0] == tokens:
+                if find_argument(function, "tokens") is not None and type_of(op.result).dtype == "f32":
                     sharder.split_embedding(op)
             erase_dead_ops(function)
         self._report(decoder, sharder)

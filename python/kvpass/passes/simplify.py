@@ -5,14 +5,23 @@
 %3 = aten.reshape %2, [1, %tokens, 96]
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from iree.compiler import ir
 
-from kvpass.ir.graph import erase_dead_ops, functions, name_of, ops_in, replace_op
+from kvpass.ir.graph import erase_dead_ops, functions, name_of, ops_in, producer, replace_op
 from kvpass.ir.tensors import is_tensor
-from kvpass.passes.spellings import arithmetic, moves, routing
+from kvpass.passes.spellings import (
+    Pattern,
+    arithmetic,
+    broadcasts,
+    complex_numbers,
+    dense_experts,
+    moves,
+    routing,
+)
 
 _ANNOTATIONS = (
     "aten._assert_tensor_metadata",
@@ -21,12 +30,31 @@ _ANNOTATIONS = (
     "aten.sym_constrain_range_for_size",
     "bind_symbolic_shape",
 )
-_PATTERNS = moves.PATTERNS | arithmetic.PATTERNS | routing.PATTERNS
+# Each phase is one walk, in which an op takes the first pattern that applies. A dense mixture is known by
+# its router's own ops, so those are rewritten last.
+_PHASES: Sequence[Sequence[dict[str, Pattern]]] = (
+    (broadcasts.PATTERNS, moves.PATTERNS, arithmetic.PATTERNS, complex_numbers.PATTERNS),
+    (dense_experts.PATTERNS,),
+    (routing.PATTERNS, {"aten.cat": moves.cat_after_tokens}),
+)
+SIMPLIFIED_OPS = frozenset(name for phase in _PHASES for patterns in phase for name in patterns)
 
 
 def _is_ranked(op: ir.Operation) -> bool:
     tensors = [value for value in [*op.operands, *op.results] if str(value.type).startswith("!torch.vtensor")]
     return all(map(is_tensor, tensors)) and all(map(is_tensor, op.results))
+
+
+def _rewrite(op: ir.Operation, phase: Sequence[dict[str, Pattern]]) -> None:
+    name = name_of(op)
+    patterns = [each[name] for each in phase if name in each]
+    for pattern in patterns if patterns and _is_ranked(op) else ():
+        if values := pattern(op):
+            replace_op(op, *values)
+            # Under its new name, it may be another pattern's.
+            if len(values) == 1 and (new := producer(values[0])) is not None and name_of(new) != name:
+                _rewrite(new, phase)
+            return
 
 
 @dataclass(frozen=True)
@@ -37,7 +65,7 @@ class Simplify:
         for function in functions(module):
             for op in ops_in(function, *_ANNOTATIONS):
                 op.erase()
-            for op in ops_in(function, *_PATTERNS):
-                if _is_ranked(op) and (values := _PATTERNS[name_of(op)](op)):
-                    replace_op(op, *values)
+            for phase in _PHASES:
+                for op in ops_in(function):
+                    _rewrite(op, phase)
             erase_dead_ops(function)

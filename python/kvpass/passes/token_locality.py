@@ -3,15 +3,15 @@
 from iree.compiler import ir
 
 from kvpass.ir.attention import ATTENTION
-from kvpass.ir.axes import operand_axes
+from kvpass.ir.axes import KNOWN_OPS, operand_axes
 from kvpass.ir.cache import WRITE_CACHE
-from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.diagnostics import unsupported
 from kvpass.ir.graph import LIST, literal, name_of, ops_in, tensor_operands, users
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 
 # These take the token count as part of a shape, and give every token the same values.
-_FILLS = tuple(
+FILLS = tuple(
     f"aten.{name}"
     for name in "ones zeros full new_ones new_zeros new_full empty_strided empty.memory_format".split()  # noqa: SIM905
 )
@@ -21,12 +21,12 @@ def _is_only_a_shape(size: ir.Value) -> bool:
     lists = users(size)
     consumers = [user for each in lists if name_of(each) == LIST for user in users(each.result)]
     in_lists = all(name_of(each) == LIST for each in lists)
-    return in_lists and all(name_of(each) in (*_FILLS, "aten.expand") for each in consumers)
+    return in_lists and all(name_of(each) in (*FILLS, "aten.expand") for each in consumers)
 
 
 def _is_token_local(op: ir.Operation, rows: ir.Value | None) -> bool:
     name, operands = name_of(op), tensor_operands(op)
-    if name in (LIST, "func.return", *_FILLS) or not any(map(carries_tokens, [*operands, *op.results])):
+    if name in (LIST, "func.return", *FILLS) or not any(map(carries_tokens, [*operands, *op.results])):
         return True
     if name == WRITE_CACHE or (name == ATTENTION and "cache" in op.attributes):
         return True
@@ -45,14 +45,16 @@ def _is_token_local(op: ir.Operation, rows: ir.Value | None) -> bool:
     )
 
 
+def _usage(op: ir.Operation) -> str:
+    if name_of(op) == "aten.size.int" or not any(map(carries_tokens, tensor_operands(op))):
+        return " of the token count, which a cached call does not know"
+    return " across tokens, of which a cached call sees only the new" if name_of(op) in KNOWN_OPS else ""
+
+
 def check_token_locality(function: ir.Operation) -> None:
     rows = find_argument(function, "rows")
     faults = [op for op in ops_in(function) if not _is_token_local(op, rows)]
     if faults:
         # The op that uses the token count says more than the one that reads it.
         op = next((each for each in faults if name_of(each) != "aten.size.int"), faults[0])
-        raise RefusalError(
-            op,
-            f"{name_of(op)} is not known to treat each token on its own, whatever their number, "
-            "so the model cannot be given a KV cache",
-        )
+        raise unsupported(op, f"{name_of(op)}{_usage(op)}")

@@ -1,6 +1,7 @@
 """Products with weights become `linear`, and functions that are written out get their names back."""
 
 import math
+from functools import reduce
 
 import torch
 from iree.compiler import ir
@@ -9,12 +10,13 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import UNKNOWN, ancestors, literal, name_of, produced_by, producer, users
 from kvpass.ir.parameters import is_constant
-from kvpass.ir.tensors import is_tensor, shape_of, type_of
+from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 from kvpass.passes.spellings import Pattern, Replacement, for_each
 
 # Smooth, so that two expressions of them which agree on a grid agree between its points.
 _SMOOTH = {f"aten.{name}" for name in ("add.Scalar", "add.Tensor", "mul.Scalar", "mul.Tensor", "div.Scalar")}
 _SMOOTH |= {"aten.pow.Tensor_Scalar", "aten.tanh", "aten.erf"}
+_MOST_STREAMS = 8
 
 
 def _times_one(op: ir.Operation) -> Replacement:
@@ -35,7 +37,22 @@ def _as_linear(op: ir.Operation, left: ir.Value, right: ir.Value, bias: ir.Value
 
 
 def _matmul(op: ir.Operation) -> Replacement:
-    return _as_linear(op, op.operands[0], op.operands[1], None)
+    return _as_linear(op, op.operands[0], op.operands[1], None) or _mixing(op)
+
+
+def _mixing(op: ir.Operation) -> Replacement:
+    """A product with a tiny matrix for each token, as mixes several residual streams, is a weighted sum."""
+    builder, result, (left, right) = Builder(op), type_of(op.result), op.operands
+    is_by_token = len(result.dynamic_axes) == 1 and DYNAMIC in result.shape[:-2]
+    if not is_by_token or min(type_of(left).rank, type_of(right).rank) < 2:
+        return None
+    if not 0 < (depth := shape_of(left)[-1]) <= _MOST_STREAMS:
+        return None
+    terms = [
+        builder.pointwise("mul.Tensor", builder.take(left, -1, [at]), builder.take(right, -2, [at]))
+        for at in range(depth)
+    ]
+    return [reduce(builder.add, terms)]
 
 
 def _addmm(op: ir.Operation) -> Replacement:
@@ -102,6 +119,7 @@ def _guarded_softmax(op: ir.Operation) -> Replacement:
 PATTERNS: dict[str, Pattern] = {
     **for_each("mul.Scalar div.Scalar", _times_one),
     **for_each("matmul mm", _matmul),
+    "aten.bmm": _mixing,
     **for_each("__and__.Tensor __or__.Tensor", _bitwise),
     "aten.add.Tensor": _added_bias,
     "aten.addmm": _addmm,

@@ -12,6 +12,7 @@ from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DTYPE_CODES, DYNAMIC, is_tensor, shape_of, type_of
 from kvpass.passes.spellings import Pattern, Replacement, for_each
 
+SPLITS = ("aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes", "aten.chunk")
 _END_OF_ANY_AXIS = 2**62
 
 
@@ -60,20 +61,33 @@ def _slice(op: ir.Operation) -> Replacement:
     return _copy(op) if is_whole else None
 
 
+def _written(builder: Builder, target: ir.Value, source: ir.Value, axis: int, written: range) -> ir.Value:
+    size, axis = shape_of(target)[axis], axis % type_of(target).rank
+    if written.step > 1:
+        order = [size + written.index(at) if at in written else at for at in range(size)]
+        return builder.take(builder.cat([target, source], axis), axis, order)
+    before = _cut(builder, target, axis, 0, written.start)
+    return builder.cat([*before, source, *_cut(builder, target, axis, written.stop, size)], axis)
+
+
 def _slice_scatter(op: ir.Operation) -> Replacement:
     target, source = op.operands[:2]
     axis, start, end, step = (literal(operand) for operand in op.operands[2:])
-    if UNKNOWN in (axis, start, end) or step != 1 or type_of(source).dtype != type_of(target).dtype:
+    if UNKNOWN in (axis, start, end, step) or type_of(source).dtype != type_of(target).dtype:
         return None
-    builder, size, axis = Builder(op), shape_of(target)[axis], axis % type_of(target).rank
-    if size == DYNAMIC:
+    size = shape_of(target)[axis]
+    written = range(max(size, 0))[start:end:step]
+    return [_written(Builder(op), target, source, axis, written)] if written else None
+
+
+def _select_scatter(op: ir.Operation) -> Replacement:
+    (target, source), axis, index = op.operands[:2], literal(op.operands[2]), literal(op.operands[3])
+    if UNKNOWN in (axis, index) or type_of(source).dtype != type_of(target).dtype:
         return None
-    written = range(size)[start:end]
-    before, after = (
-        _cut(builder, target, axis, 0, written.start),
-        _cut(builder, target, axis, written.stop, size),
-    )
-    return [builder.cat([*before, source, *after], axis)] if written else None
+    if (size := shape_of(target)[axis]) == DYNAMIC or len(type_of(target).dynamic_axes) > 1:
+        return None
+    row = Builder(op).view(source, type_of(target).with_size(axis, 1).shape)
+    return [_written(Builder(op), target, row, axis, range(index % size, index % size + 1))]
 
 
 def _repeat_interleave(op: ir.Operation) -> Replacement:
@@ -85,15 +99,20 @@ def _repeat_interleave(op: ir.Operation) -> Replacement:
 
 def _repeat(op: ir.Operation) -> Replacement:
     value, repeats = op.operands[0], literal(op.operands[1])
-    if not isinstance(repeats, list) or len(repeats) != type_of(value).rank:
+    if not isinstance(repeats, list) or len(type_of(value).dynamic_axes) > 1:
         return None
+    shape = (1,) * (len(repeats) - type_of(value).rank) + shape_of(value)
     if any(
         count is UNKNOWN or (size == DYNAMIC and count != 1)
-        for size, count in zip(shape_of(value), repeats, strict=True)
+        for size, count in zip(shape, repeats, strict=True)
     ):
         return None
+    value = Builder(op).view(value, shape)
     for axis, count in enumerate(repeats):
-        if count != 1:
+        if count != 1 and shape[axis] == 1:
+            result = type_of(value).with_size(axis, count)
+            value = Builder(op).aten("expand", result, value, result.shape, False)
+        elif count != 1:
             value = Builder(op).take(value, axis, [*range(shape_of(value)[axis])] * count)
     return [value]
 
@@ -170,6 +189,19 @@ def _cat(op: ir.Operation) -> Replacement:
     return [Builder(op).cat(filled, axis)] if is_plain and 0 < len(filled) < len(pieces) else None
 
 
+def cat_after_tokens(op: ir.Operation) -> Replacement:
+    """IREE fails on a `cat` along an earlier axis, in the entry point whose token count is a constant."""
+    result, axis = type_of(op.result), literal(op.operands[1])
+    if axis is UNKNOWN or len(result.dynamic_axes) != 1 or axis % result.rank >= result.dynamic_axes[0]:
+        return None
+    builder, (tokens,), order = Builder(op), result.dynamic_axes, list(range(result.rank))
+    order.insert(tokens, order.pop(axis))
+    pieces = [
+        builder.permute(builder.convert(each, result.dtype), order) for each in items_of(op.operands[0])
+    ]
+    return [builder.permute(builder.cat(pieces, tokens), np.argsort(order).tolist())]
+
+
 def _unpacked(op: ir.Operation) -> Replacement:
     if unbind := produced_by(op.operands[0], "aten.unbind.int"):
         source, along = unbind.operands
@@ -177,9 +209,7 @@ def _unpacked(op: ir.Operation) -> Replacement:
             Builder(op).aten("select.int", type_of(result), source, along, index)
             for index, result in enumerate(op.results)
         ]
-    split = produced_by(
-        op.operands[0], "aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes", "aten.chunk"
-    )
+    split = produced_by(op.operands[0], *SPLITS)
     axis: Any = UNKNOWN if split is None else literal(split.operands[2])
     if split is None or axis is UNKNOWN or shape_of(split.operands[0])[axis] == DYNAMIC:
         return None
@@ -205,6 +235,7 @@ PATTERNS: dict[str, Pattern] = {
     "aten.permute": _permute,
     "aten.repeat": _repeat,
     "aten.repeat_interleave.self_int": _repeat_interleave,
+    "aten.select_scatter": _select_scatter,
     "aten.slice.Tensor": _slice,
     "aten.slice_scatter": _slice_scatter,
     "aten.stack": _stack,

@@ -307,7 +307,7 @@ class Engine:
         )
         for row, token in zip(rows, tokens, strict=True):
             if isinstance(token, ImageToken):
-                row[:] = token.embedding
+                row[: len(token.embedding)] = token.embedding
         return self._upload(rows, rt.HalElementType.FLOAT_32)
 
     def _upload_lists(self, lists: Sequence[Sequence[int]]) -> list[Any]:

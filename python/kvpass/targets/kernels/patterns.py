@@ -7,7 +7,7 @@ import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.graph import items_of, literal, name_of, produced_by
-from kvpass.ir.layout import is_row_per_token, numbered, origin, origins
+from kvpass.ir.layout import is_in_order, is_row_per_token, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
 from kvpass.targets.kernels.abi import Activation, NormKind
@@ -25,10 +25,6 @@ def both_orders(op: ir.Operation | None) -> Iterator[tuple[ir.Value, ir.Value]]:
     if op is not None and (len(op.operands) == 2 or literal(op.operands[2]) == 1):
         yield op.operands[0], op.operands[1]
         yield op.operands[1], op.operands[0]
-
-
-def is_in_order(source: ir.Value, elements: np.ndarray) -> bool:
-    return np.array_equal(elements.ravel(), numbered(source).ravel())
 
 
 def plain_row(row: ir.Value) -> ir.Value:
