@@ -2,11 +2,17 @@ import fcntl
 import hashlib
 import logging
 import os
+import shutil
+import tempfile
+from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import pytest
 
 import kvpass
+from kvpass.runtime.text.answer import Answer
+from support.texts import with_text_of
 from support.tiny_models import changed_copy, save_tiny_model
 
 
@@ -83,3 +89,43 @@ def compiled(made_once):
         return made_once("artifact", (model, sorted(options.items())), export)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def for_bytes(tiny):
+    return tiny(vocab_size=272, num_hidden_layers=1, max_position_embeddings=2048)
+
+
+@pytest.fixture
+def speaking(for_bytes, compiled, tmp_path):
+    """speaking(tokenizer) is a loaded model with that tokenizer. `edit` may change the checkpoint first."""
+    with ExitStack() as stack:
+
+        def load(tokenizer=None, edit=lambda folder: None, sizes=None, **trust):
+            own = Path(tempfile.mkdtemp(dir=tmp_path))
+            checkpoint = shutil.copytree(for_bytes, own / "checkpoint")
+            if tokenizer is not None:
+                tokenizer.save_pretrained(checkpoint)
+            edit(checkpoint)
+            artifact = with_text_of(checkpoint, compiled(for_bytes), own / "artifact", **trust)
+            return stack.enter_context(kvpass.load(artifact, threads=1, **sizes or {}))
+
+        yield load
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """After script(ids), every answer's logits favour those tokens in turn, for as long as they last."""
+    choose, wanted = Answer.choose, []
+
+    def favouring(answer, row):
+        row = row.copy()
+        row[wanted[len(answer.ids) :][:1]] += 1000
+        return choose(answer, row)
+
+    def set_script(ids):
+        wanted[:] = ids
+        monkeypatch.setattr(Answer, "choose", favouring)
+        monkeypatch.setattr(Answer, "needs_logits", True)
+
+    return set_script

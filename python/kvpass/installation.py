@@ -5,7 +5,13 @@ import platform
 from kvpass.errors import KVPassError
 
 _FOR_EXPORTING = ("torch", "torch-mlir", "transformers", "iree-base-compiler")
-_FOR_RUNNING = {"tokenizers": "~=0.23.1", "jinja2": ">=3.1.6", "safetensors": ">=0.8"}
+_FOR_RUNNING = {
+    "tokenizers": "~=0.23.1",
+    "jinja2": ">=3.1.6",
+    "safetensors": ">=0.8",
+    "llguidance": "~=1.9",
+    "prompt_toolkit": "~=3.0",
+}
 
 
 def version_of(package: str) -> str | None:

@@ -1,14 +1,10 @@
 import json
 import shutil
-import tempfile
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
-import kvpass
 from kvpass.runtime.device.engine import Engine
-from support.texts import with_text_of, with_words
+from support.texts import with_words
 from support.tiny_models import VOCABULARY
 
 
@@ -35,28 +31,6 @@ def long_mixed(tiny):
     """As `mixed`, with room for many pages."""
     layers = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
     return tiny("qwen2", sliding_window=8, max_position_embeddings=131072, **layers)
-
-
-@pytest.fixture(scope="session")
-def for_bytes(tiny):
-    return tiny(vocab_size=272, num_hidden_layers=1, max_position_embeddings=512)
-
-
-@pytest.fixture
-def speaking(for_bytes, compiled, tmp_path):
-    """speaking(tokenizer) is a loaded model with that tokenizer. `edit` may change the checkpoint first."""
-    with ExitStack() as stack:
-
-        def load(tokenizer=None, edit=lambda folder: None, **trust):
-            own = Path(tempfile.mkdtemp(dir=tmp_path))
-            checkpoint = shutil.copytree(for_bytes, own / "checkpoint")
-            if tokenizer is not None:
-                tokenizer.save_pretrained(checkpoint)
-            edit(checkpoint)
-            artifact = with_text_of(checkpoint, compiled(for_bytes), own / "artifact", **trust)
-            return stack.enter_context(kvpass.load(artifact))
-
-        yield load
 
 
 @pytest.fixture

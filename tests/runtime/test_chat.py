@@ -1,10 +1,19 @@
 import io
+import itertools
+import os
+import pty
 import re
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 
+import kvpass
 from kvpass.runtime.chat import Chat
+from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.text.options import Decoding
 from support.commands import run_kvpass
 from support.streaming_llm import streaming_logits
 from support.texts import greedy
@@ -78,3 +87,53 @@ def test_with_sink_tokens_it_goes_on(tiny, talker, chat, ending_at, monkeypatch,
 def test_refusals(tiny, compiled, chat):
     assert "no tokenizer" in chat("w1", artifact=compiled(tiny()))[2]
     assert "--sink-tokens must be" in chat("w1", "--sink-tokens", -1)[2]
+
+
+def test_sink_tokens_keep_the_system_message(talker):
+    with kvpass.load(talker, threads=1) as model:
+        system = list(range(10, 30))
+        own = Chat(model, Decoding(max_tokens=12), " ".join(f"w{each}" for each in system), sink_tokens=4)
+        for _ in range(12):
+            list(own.answer("w3 w4"))
+        assert own.sequence.history.evicted and own.sequence.history.tokens[:21] == [100, *system]
+        with pytest.raises(kvpass.KVPassError, match="system message fills the context"):
+            Chat(model, Decoding(), "w1 " * 99, sink_tokens=4)
+
+
+def test_ctrl_c_stops_the_answer_and_the_chat_goes_on(tiny, chat, monkeypatch):
+    run, calls = Engine.run, itertools.count()
+
+    def interrupted(*arguments):
+        if next(calls) == 3:
+            signal.raise_signal(signal.SIGINT)
+        return run(*arguments)
+
+    monkeypatch.setattr(Engine, "run", interrupted)
+    status, answers, err = chat("w3\nw5\n", "--max-tokens", 9)
+    assert (status, answers[0]) == (0, greedy(tiny(), [100, 3, 7], 3)) and "; stopped" in err
+    assert answers[1] == greedy(tiny(), [100, 3, 7, *answers[0], 8, 5, 7], 9)
+
+
+def test_a_terminal_has_editing_history_and_paste(talker):
+    terminal, theirs = pty.openpty()
+    command = [sys.executable, "-m", "kvpass", "chat", talker, "--max-tokens", "1", "--threads", "1"]
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    process = subprocess.Popen(command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE, env=environment)
+    os.close(theirs)
+    shown = b""
+    try:
+        pasted, edited, up, dropped = (
+            b"\x1b[200~w1\nw2\nw3 w4\x1b[201~\r",
+            b"w1 w2\x7f\x7f\r",
+            b"\x1b[A\x1b[A\r",
+            b"w5\x03",
+        )
+        for number, keys in enumerate([pasted, edited, up, dropped, b"\x04"], 1):
+            while shown.count(b"\x1b[?2004h") < number or not shown.rpartition(b"\x1b[?2004h")[2].count(b">"):
+                shown += os.read(terminal, 4096)  # until the next prompt
+            os.write(terminal, keys)
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(terminal)
+    assert re.findall(rb"read (\d+) new", shown) == [b"6", b"4", b"7"]

@@ -64,7 +64,7 @@ def test_files_as_people_save_them(answer, encoding):
     [
         (b"plain text", ":2: it is not JSON"),
         (b'{"promt": "w1"}', ":2: 'promt' is not one of"),
-        (b'{"id": 1}', ":2: it needs one of prompt and prompt_ids"),
+        (b'{"id": 1}', ":2: it needs one of prompt, prompt_ids and messages"),
         (b'{"prompt": {"1": 2}}', ":2: a prompt must be text or a list"),
         (b'{"prompt_ids": "w1"}', ":2: a prompt must be text or a list"),
         (b'{"prompt": ""}', ":2: the prompt is empty"),

@@ -12,7 +12,7 @@ import transformers
 import kvpass
 from kvpass.artifact.manifest import read_manifest
 from kvpass.runtime.chat import Chat
-from kvpass.runtime.text.answer import Decoding
+from kvpass.runtime.text.options import Decoding
 from support.texts import PASSAGE, byte_tokenizer
 
 TEMPLATE = (

@@ -48,14 +48,6 @@ FORMATS = {
 }
 
 
-@pytest.fixture
-def script(monkeypatch):
-    def set_script(ids):
-        monkeypatch.setattr(Answer, "choose", lambda answer, row: ids[len(answer.ids)])
-
-    return set_script
-
-
 def parts_of(tokens):
     tokens = list(tokens)
     return "".join(each.reasoning for each in tokens), "".join(each.text for each in tokens)

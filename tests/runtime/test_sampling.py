@@ -19,22 +19,36 @@ def random_logits(spread):
 
 @pytest.mark.parametrize("spread", [0.1, 2, 30])
 @pytest.mark.parametrize(
-    ("top_k", "top_p"), [(1, 1.0), (40, 1.0), (40, 0.7), (3000, 1.0), (None, 0.05), (None, 0.5), (None, 0.9)]
+    ("top_k", "top_p", "min_p"),
+    [
+        *[(1, 1.0, 0), (40, 1.0, 0), (40, 0.7, 0), (3000, 1.0, 0)],
+        *[(None, 0.05, 0), (None, 0.5, 0), (None, 0.9, 0), (None, 1.0, 0.6), (500, 0.8, 0.1)],
+    ],
 )
-def test_top_k_and_top_p_keep_transformers_tokens(spread, top_k, top_p):
+def test_samples_follow_transformers_filters(spread, top_k, top_p, min_p):
     logits = random_logits(spread)
     scores = transformers.TemperatureLogitsWarper(0.8)(None, torch.from_numpy(logits)[None].double())
     scores = transformers.TopKLogitsWarper(top_k)(None, scores) if top_k else scores
-    expected = transformers.TopPLogitsWarper(top_p)(None, scores)[0].softmax(-1).numpy()
-    tokens, weights, _ = Sampler(0.8, top_k, top_p)._candidates(logits, 0)
-    assert sorted(tokens) == np.flatnonzero(expected).tolist()
-    np.testing.assert_allclose(weights / weights.sum(), expected[tokens], rtol=1e-5, atol=1e-30)
+    scores = transformers.MinPLogitsWarper(min_p)(None, transformers.TopPLogitsWarper(top_p)(None, scores))
+    weights, sampler = scores[0].softmax(-1).numpy(), Sampler(0.8, top_k, top_p, min_p, seed=0)
+    drawn = np.array([sampler.choose(logits) for _ in range(400)])
+    assert weights[drawn].all()
+    for order in (
+        np.arange(VOCABULARY),
+        np.argsort(-weights),
+    ):  # a Kolmogorov-Smirnov test, by id and by rank
+        shares = np.bincount(drawn, minlength=VOCABULARY)[order].cumsum() / len(drawn)
+        assert np.abs(shares - weights[order].cumsum()).max() < 0.11
+
+
+def test_top_p_keeps_only_its_share_of_equal_tokens():
+    sampler = Sampler(top_p=0.25, seed=0)
+    assert {sampler.choose(np.zeros(20, np.float32)) for _ in range(200)} == set(range(5))
 
 
 @pytest.mark.parametrize("spread", [0.1, 2, 30])
 @pytest.mark.parametrize("settings", [{"temperature": 1}, {"top_k": 40}, {"top_p": 0.5}], ids=str)
-def test_a_choice_is_the_best_of_all_the_scores(spread, settings):
-    """`choose` scores only the tokens that might win, and `foresee` scores them all."""
+def test_a_draft_foresees_the_choices(spread, settings):
     logits, sampler = random_logits(spread), Sampler(seed=0, **settings)
     foreseen = [sampler.foresee(logits, ahead)[0] for ahead in range(100)]
     assert [sampler.choose(logits) for _ in foreseen] == foreseen

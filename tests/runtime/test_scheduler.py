@@ -22,7 +22,8 @@ from kvpass.runtime.decoding.speculation import Speculation
 from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.device.sizes import Sizes
 from kvpass.runtime.generation import Generation
-from kvpass.runtime.text.answer import Answer, Decoding
+from kvpass.runtime.text.answer import Answer
+from kvpass.runtime.text.options import Decoding
 
 PAGE, WINDOW, VOCABULARY, BAD = 8, 5, 7, 99
 POOLS = [Pool(0, PAGE), Pool(WINDOW, PAGE)]

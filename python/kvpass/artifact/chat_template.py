@@ -1,6 +1,7 @@
 """Runs a model's chat template, which is a stranger's program, in a sandbox and against the clock."""
 
 import json
+import re
 import sys
 import time
 from collections.abc import Iterator, Sized
@@ -21,6 +22,8 @@ from kvpass.errors import KVPassError, one_line
 MOST_SECONDS = 5.0  # of this thread's CPU time; real templates take milliseconds
 _MOST_ADDED_CHARACTERS = 2**20
 _MOST_BITS = 4096
+# But for lone surrogates: they mark the control tokens that a user typed, so they must not be escaped.
+_BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 
 
 class _GenerationBlock(Extension):
@@ -79,9 +82,8 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
+    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+    return _BEYOND_ASCII.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
 
 
 class _Dict:
@@ -147,12 +149,18 @@ def template_time_limit() -> Iterator[None]:
         sys.settrace(outer)
 
 
-def render_chat(template: str, messages: list[dict[str, Any]], special_tokens: dict[str, str]) -> str:
-    values = {"messages": messages, "tools": None, "documents": None, "add_generation_prompt": True}
+def render_chat(template: str, messages: list[dict[str, Any]], keywords: dict[str, Any]) -> str:
+    values = {
+        "tools": None,
+        "documents": None,
+        **keywords,
+        "messages": messages,
+        "add_generation_prompt": True,
+    }
     with _refusing_failures():
         compiled = _compile(template)
         with template_time_limit():
-            text = compiled.render(special_tokens | values)
-        if len(text) > _MOST_ADDED_CHARACTERS + 4 * len(str(messages)):
+            text = compiled.render(values)
+        if len(text) > _MOST_ADDED_CHARACTERS + 4 * len(str(values)):
             raise SecurityError(f"it writes {len(text):,} characters")
     return text

@@ -37,6 +37,15 @@ def in_effect(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: values[name] for name, off in SETTINGS.items() if values.get(name) not in (None, off)}
 
 
+def sampling_of(values: Mapping[str, Any]) -> dict[str, Any]:
+    """How its makers would have the model sampled. Empty if they would have it greedy, or do not say."""
+    if values.get("do_sample") is False:
+        return {}
+    names = ("temperature", "top_k", "top_p", "min_p")
+    given = {name: values[name] for name in names if values.get(name) is not None}
+    return {"temperature": 1.0} | given if given or values.get("do_sample") else {}
+
+
 def refusal_of(settings: Mapping[str, Any]) -> str | None:
     if not (names := [name for name in in_effect(settings) if name in NOT_IMPLEMENTED]):
         return None

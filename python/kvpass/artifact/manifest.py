@@ -152,6 +152,10 @@ class TextSettings:
     refusal: str = ""  # why the checkpoint's tokenizer is not here
     response_template: dict[str, Any] = field(default_factory=dict)  # transformers' form; for reasoning
     generation: dict[str, Any] = field(default_factory=dict)  # settings that change the greedy text
+    sampling: dict[str, Any] = field(default_factory=dict)  # the generation config's, for the server
+    # How it writes a call: the `field` of a response template, and the `ends` of its turn. For grammars, a
+    # `spelling` of one, and the `spelled_field` that reads that.
+    tool_calls: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

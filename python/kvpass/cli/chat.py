@@ -1,62 +1,63 @@
-"""Talk to a model, a line of input for each turn. Only each turn's new tokens are processed."""
+"""Talk to a model. Only each turn's new tokens are processed, and Ctrl-C stops an answer."""
 
 import argparse
 import logging
-import sys
+import signal
 from collections.abc import Iterator
-from typing import TextIO
+from contextlib import contextmanager
 
-import kvpass
+from kvpass.cli.decoding_flags import add_decoding_arguments, decoding_keywords
 from kvpass.cli.export import add_export_options
 from kvpass.cli.reporting import standard_input
 from kvpass.cli.running import (
-    add_decoding_arguments,
     add_hardware_arguments,
     add_model_argument,
     add_sink_argument,
-    decoding_keywords,
     finish_note,
     load_model,
     print_tokens,
 )
+from kvpass.cli.turns import read_turns
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.chat import Chat
-from kvpass.runtime.text.answer import Decoding
+from kvpass.runtime.text.options import Decoding
 
 log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
-    parser.add_argument("--system", metavar="TEXT", help="the system message")
     add_sink_argument(parser)
     add_decoding_arguments(parser)
     add_hardware_arguments(parser)
     add_export_options(parser)
 
 
-def _turns(lines: TextIO) -> Iterator[str]:
-    while True:
-        if lines.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        try:
-            line = lines.readline()
-        except UnicodeDecodeError as error:
-            raise kvpass.KVPassError(f"the input is not {error.encoding} text") from error
-        if not line:
-            return
-        if text := line.removeprefix("\ufeff").strip():
-            yield text
+@contextmanager
+def _stoppable(chat: Chat) -> Iterator[None]:
+    """Ctrl-C ends the answer between two steps, which leaves the cache whole. A second one ends the chat."""
+
+    def stop(*_: object) -> None:
+        chat.stop()
+        signal.signal(signal.SIGINT, usual)
+
+    usual = signal.getsignal(signal.SIGINT)
+    try:
+        signal.signal(signal.SIGINT, stop)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    whole_number(arguments.max_tokens, "--max-tokens", 1)
-    decoding, lines = Decoding(**decoding_keywords(arguments)), standard_input()
+    if arguments.max_tokens is not None:
+        whole_number(arguments.max_tokens, "--max-tokens", 1)
+    decoding, source = Decoding(**decoding_keywords(arguments)), standard_input()
     with load_model(arguments) as model:
-        chat = Chat(model, decoding, arguments.system, arguments.sink_tokens)
-        for text in _turns(lines):
-            statistics = print_tokens(chat.answer(text))
-            log.info(
-                "read %d new tokens; wrote %s%s", chat.new_tokens, statistics, finish_note(chat.finish_reason)
-            )
+        chat = Chat(model, decoding, arguments.system, arguments.sink_tokens, arguments.chat_template_kwargs)
+        for text in read_turns(source):
+            with _stoppable(chat):
+                statistics = print_tokens(chat.answer(text))
+            note = finish_note(chat.finish_reason, arguments.max_tokens)
+            log.info("read %d new tokens; wrote %s%s", chat.new_tokens, statistics, note)
     return 0

@@ -4,35 +4,44 @@ import argparse
 import logging
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvpass.artifact.manifest import is_artifact
-from kvpass.cli.export import add_export_options
-from kvpass.cli.prompts_file import answer_requests, context_for, read_requests
-from kvpass.cli.running import (
+from kvpass.cli.decoding_flags import (
     add_decoding_arguments,
+    add_messages_argument,
+    add_result_arguments,
+    decoding_keywords,
+)
+from kvpass.cli.export import add_export_options
+from kvpass.cli.prompts_file import answer_requests, context_for_all, read_requests
+from kvpass.cli.reporting import read_text, standard_input
+from kvpass.cli.results import print_results
+from kvpass.cli.running import (
     add_hardware_arguments,
     add_model_argument,
     add_sink_argument,
-    decoding_keywords,
+    context_for,
     finish_note,
     load_model,
     print_tokens,
-    room_for,
 )
 from kvpass.errors import KVPassError
 from kvpass.exporter.find_artifact import find_artifact
-from kvpass.runtime.model import Model
-from kvpass.runtime.text.answer import Decoding
+from kvpass.runtime.text.conversation import is_messages
+from kvpass.runtime.text.options import Decoding
 
 log = logging.getLogger(__name__)
 
 _FOR_ONE_PROMPT = ("prompt_cache", "image")
+_FOR_JSON = ("n", "logprobs", "prompt_logprobs", "tools")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_argument(parser)
     prompt = parser.add_mutually_exclusive_group(required=True)
-    prompt.add_argument("--prompt", metavar="TEXT")
+    prompt.add_argument("--prompt", metavar="TEXT", help="- reads standard input")
+    add_messages_argument(prompt)
     prompt.add_argument("--prompt-ids", type=int, nargs="+", metavar="ID", help="token ids in, token ids out")
     prompt.add_argument("--prompts", metavar="FILE", help="JSON Lines in and out, --max-sequences at a time")
     parser.add_argument(
@@ -42,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--raw", action="store_true", help="skip the chat template, and take control marks as tokens"
     )
     add_decoding_arguments(parser)
+    add_result_arguments(parser)
     drafting = parser.add_mutually_exclusive_group()
     drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
     drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
@@ -56,26 +66,34 @@ def _draft_of(arguments: argparse.Namespace) -> Path:
     return find_artifact(arguments.draft, **({"trust_remote_code": True} if is_trusted_model else {}))
 
 
+def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Those of `Model.generate` that every prompt shares."""
+    names = ("raw", "system", "chat_template_kwargs", "n", "prompt_lookup", "sink_tokens")
+    return decoding_keywords(arguments) | {name: getattr(arguments, name) for name in names}
+
+
+def _prompt_of(arguments: argparse.Namespace) -> Any:
+    if arguments.prompt == "-":
+        return read_text(standard_input().buffer.read(), "standard input")
+    if arguments.prompt is not None or arguments.prompt_ids:
+        return arguments.prompt_ids or arguments.prompt
+    if not is_messages(arguments.messages):
+        raise KVPassError("--messages must be a list, each with a role and a content")
+    return arguments.messages
+
+
 def _answer_one(arguments: argparse.Namespace) -> None:
-    prompt = arguments.prompt_ids or arguments.prompt
-
-    def needs(model: Model) -> int:
-        return room_for(model.prompt_length(prompt, arguments.raw, arguments.image), arguments.max_tokens)
-
-    grows = needs if arguments.sink_tokens is None else None
+    keywords = _keywords(arguments) | {name: getattr(arguments, name) for name in _FOR_ONE_PROMPT}
+    keywords["prompt"] = _prompt_of(arguments)
+    grows = partial(context_for, keywords=keywords) if arguments.sink_tokens is None else None
     with load_model(arguments, expects_text=not arguments.prompt_ids, needs=grows) as model:
-        tokens = model.generate(
-            prompt,
-            sink_tokens=arguments.sink_tokens,
-            raw=arguments.raw,
-            draft=None if arguments.draft is None else _draft_of(arguments),
-            prompt_lookup=arguments.prompt_lookup,
-            prompt_cache=arguments.prompt_cache,
-            image=arguments.image,
-            **decoding_keywords(arguments),
-        )
+        tokens = model.generate(draft=None if arguments.draft is None else _draft_of(arguments), **keywords)
+        if any(getattr(arguments, name) is not None for name in _FOR_JSON):
+            answers = enumerate(tokens if isinstance(tokens, list) else [tokens])
+            print_results(model, [(f"answer {index}", {"index": index}, each) for index, each in answers])
+            return
         statistics = print_tokens(tokens, as_ids=bool(arguments.prompt_ids))
-    log.info("%s%s", statistics, finish_note(tokens.finish_reason))
+    log.info("%s%s", statistics, finish_note(tokens.finish_reason, arguments.max_tokens))
     if arguments.draft is not None or arguments.prompt_lookup:
         share = 100 * tokens.accepted / max(tokens.drafted, 1)
         log.info(
@@ -87,18 +105,13 @@ def _answer_many(arguments: argparse.Namespace) -> None:
     if given := [name for name in _FOR_ONE_PROMPT if getattr(arguments, name)]:
         raise KVPassError(f"--{given[0].replace('_', '-')} is for one prompt, not for --prompts")
     requests = read_requests(arguments.prompts)
-    defaults = decoding_keywords(arguments) | {"raw": arguments.raw}
-    grows = partial(context_for, requests, defaults) if arguments.sink_tokens is None else None
+    defaults = _keywords(arguments)
+    grows = partial(context_for_all, requests, defaults) if arguments.sink_tokens is None else None
     with load_model(arguments, needs=grows) as model:
         draft = (
             None if arguments.draft is None else model.load_beside(_draft_of(arguments), model.cache.slots)
         )
-        shared = {
-            "draft": draft,
-            "prompt_lookup": arguments.prompt_lookup,
-            "sink_tokens": arguments.sink_tokens,
-        }
-        answer_requests(model, requests, defaults | shared)
+        answer_requests(model, requests, defaults | {"draft": draft})
 
 
 def run(arguments: argparse.Namespace) -> int:

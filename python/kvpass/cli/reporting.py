@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import logging
 import os
 import sys
@@ -41,6 +42,13 @@ def standard_input() -> TextIO:
     if sys.stdin is None:
         raise KVPassError("standard input is closed; give a file, or a pipe")
     return sys.stdin
+
+
+def read_text(data: bytes, name: str) -> str:
+    try:
+        return data.decode(json.detect_encoding(data))  # as `json.loads` does
+    except UnicodeDecodeError as error:
+        raise KVPassError(f"{name} is not UTF-8 text (at byte {error.start})") from error
 
 
 def _refusal(error: Exception) -> str | None:

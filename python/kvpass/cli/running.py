@@ -1,7 +1,6 @@
 """What the commands that run a model share: finding its artifact, the sampling flags, and output."""
 
 import argparse
-import json
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -12,16 +11,12 @@ from kvpass.cli.model_source import add_revision_argument
 from kvpass.exporter.find_artifact import find_artifact_for, needs_export
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.model import Model
-from kvpass.runtime.text.answer import DEFAULT_MAX_TOKENS, Token
+from kvpass.runtime.text.tools import tools_of
+from kvpass.runtime.text.transcript import Token
 from kvpass.sizes import parse_size
 
 _SIZES = ("context", "max_sequences", "cache_memory")
-_ROOM_FOR_AN_ANSWER = 4096
-
-DECODING = (
-    *("max_tokens", "temperature", "top_k", "top_p", "seed"),
-    *("repetition_penalty", "no_repeat_ngram_size", "min_new_tokens", "generation_config"),
-)
+_ROOM_FOR_AN_ANSWER, _ENOUGH_ROOM = 4096, 1024
 
 
 def add_model_argument(parser: argparse.ArgumentParser) -> None:
@@ -61,40 +56,6 @@ def add_sink_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _json_or_none(text: str) -> Any:
-    try:
-        return text if text == "none" else json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise argparse.ArgumentTypeError("it must be a JSON object, or none") from error
-
-
-def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--max-tokens", type=int, default=DEFAULT_MAX_TOKENS, metavar="N", help="default: %(default)s"
-    )
-    parser.add_argument(
-        "--temperature",
-        "--temp",
-        type=float,
-        metavar="T",
-        help="default: 0, greedy; 1 with --top-k or --top-p",
-    )
-    parser.add_argument("--top-k", type=int, metavar="K", help="sample among the K likeliest tokens")
-    parser.add_argument("--top-p", type=float, metavar="P", help="sample among those that add up to P")
-    parser.add_argument("--seed", type=int, metavar="N", help="makes sampling repeatable")
-    group = parser.add_argument_group("in place of the checkpoint's generation config")
-    group.add_argument("--repetition-penalty", type=float, metavar="X", help="1 is none")
-    group.add_argument("--no-repeat-ngram-size", type=int, metavar="N", help="0 allows any repetition")
-    group.add_argument("--min-new-tokens", type=int, metavar="N", help="no end token before that many")
-    group.add_argument(
-        "--generation-config", type=_json_or_none, metavar="JSON|none", help="other settings, or none of them"
-    )
-
-
-def decoding_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in DECODING}
-
-
 def hardware_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """Those of `kvpass.load`."""
     return {name: getattr(arguments, name) for name in ("threads", "device", *_SIZES)}
@@ -126,13 +87,20 @@ def load_model(
     return load(context)
 
 
-def room_for(length: int, max_tokens: int) -> int:
-    """A context for a prompt and its answer. A huge --max-tokens means "no limit", so it reserves little."""
-    return length + min(max_tokens, _ROOM_FOR_AN_ANSWER)
+def context_for(model: Model, keywords: dict[str, Any]) -> int:
+    """For the prompt and the answer of these keywords of `generate`. A huge --max-tokens reserves little."""
+    tools = tools_of(keywords["tools"], keywords["tool_choice"], True)
+    settings = {name: keywords.get(name) for name in ("raw", "image", "system", "chat_template_kwargs")}
+    length, most = model.prompt_length(keywords["prompt"], tools=tools, **settings), keywords["max_tokens"]
+    if most is None:  # the usual prompt is not worth a second load
+        return length + (_ROOM_FOR_AN_ANSWER if length + _ENOUGH_ROOM > model.context else 0)
+    return length + min(whole_number(most, "--max-tokens", 0), _ROOM_FOR_AN_ANSWER)
 
 
-def finish_note(reason: str | None) -> str:
-    return "; cut short by --max-tokens" if reason == "length" else ""
+def finish_note(reason: str | None, max_tokens: int | None) -> str:
+    if reason == "length":
+        return f"; cut short by {'the context' if max_tokens is None else '--max-tokens'}"
+    return "; stopped" if reason == "cancelled" else ""
 
 
 def print_tokens(tokens: Iterator[Token], *, as_ids: bool = False) -> str:

@@ -29,6 +29,13 @@ _BY_MARK = {
             "content": {"close": ["<|end|>", "<|return|>", "<|call|>"]},
         },
     },
+    "<channel|>": {
+        "start_anchor": ["<|turn>model\n", "<tool_response|>"],
+        "fields": {
+            "reasoning_content": {"open": "<|channel>thought\n", "close": "<channel|>"},
+            "content": {},
+        },
+    },
     "</think>": _between("<think>", "</think>"),
     "[/THINK]": _between("[THINK]", "[/THINK]"),
     "</seed:think>": _between("<seed:think>", "</seed:think>"),
@@ -36,7 +43,7 @@ _BY_MARK = {
 
 
 def _for_text(template: Any) -> dict[str, Any]:
-    """Only its reasoning and content: no tools are offered, so whatever else the model writes stays text."""
+    """Only its reasoning and content: unless tools are offered, whatever else it writes stays text."""
     fields = template.get("fields", {}) if isinstance(template, dict) else {}
     name = next((each for each in _REASONING_NAMES if each in fields), None)
     if name is None:
@@ -48,6 +55,14 @@ def _for_text(template: Any) -> dict[str, Any]:
     }
 
 
+def template_of_type(tokenizer: Any, config: Any, sample_prompt: str) -> dict[str, Any]:
+    """That of the model's type is for the chat format of its makers, which a tuned model may not have."""
+    template = get_response_template(tokenizer, config) or {}
+    anchors = template.get("start_anchor", "")
+    fits = any(each in sample_prompt for each in ([anchors] if isinstance(anchors, str) else anchors))
+    return template if fits else {}
+
+
 def find_response_template(
     tokenizer: Any, config: Any, chat_template: str, sample_prompt: str
 ) -> dict[str, Any]:
@@ -57,11 +72,9 @@ def find_response_template(
         return mark in chat_template or mark in tokenizer.added_tokens_encoder
 
     template = _for_text(getattr(tokenizer, "response_template", None))
-    if not template and (of_type := _for_text(get_response_template(tokenizer, config))):
-        # That of the model's type is for the chat format of its makers, which a tuned model may not have.
-        anchors, end = of_type.get("start_anchor", ""), of_type["fields"]["reasoning_content"].get("close")
-        fits = any(each in sample_prompt for each in ([anchors] if isinstance(anchors, str) else anchors))
-        template = of_type if fits and isinstance(end, str) and is_known(end) else {}
+    if not template and (of_type := _for_text(template_of_type(tokenizer, config, sample_prompt))):
+        end = of_type["fields"]["reasoning_content"].get("close")
+        template = of_type if isinstance(end, str) and is_known(end) else {}
     template = template or next((each for mark, each in _BY_MARK.items() if is_known(mark)), {})
     if template:
         ResponseParser(template, prefix="")  # refuses a damaged one now

@@ -10,13 +10,14 @@ from typing import Any
 import transformers
 from transformers.dynamic_module_utils import custom_object_save
 
-from kvpass.artifact.generation_config import in_effect
+from kvpass.artifact.generation_config import in_effect, sampling_of
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSettings, is_plain_name
 from kvpass.errors import KVPassError, one_line
 from kvpass.frontend.checkpoint import Checkpoint, read_side_file
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.response_templates import find_response_template
 from kvpass.frontend.text import TextFormat, special_tokens_of
+from kvpass.frontend.tool_formats import find_tool_format
 
 log = logging.getLogger(__name__)
 
@@ -95,6 +96,7 @@ def save_text_files(checkpoint: Checkpoint, text: TextFormat, model: Any, folder
         content_in_parts=text.in_parts,
         refusal=text.refusal,
         generation=in_effect(values),
+        sampling=sampling_of(values),
     )
     if tokenizer is None:
         return settings
@@ -125,6 +127,11 @@ def save_text_files(checkpoint: Checkpoint, text: TextFormat, model: Any, folder
             if text.template
             else {}
         )
+        calls = (
+            find_tool_format(tokenizer, model.config, text.template, text.sample_prompt)
+            if text.template
+            else {}
+        )
     return replace(
         settings,
         special_tokens=special_tokens_of(tokenizer),
@@ -134,4 +141,5 @@ def save_text_files(checkpoint: Checkpoint, text: TextFormat, model: Any, folder
         needs_transformers=not is_plain,
         has_own_code=checkpoint.runs_tokenizer_code and not is_plain,
         response_template=response,
+        tool_calls=calls,
     )

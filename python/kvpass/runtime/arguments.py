@@ -1,5 +1,6 @@
 """Checks on what callers pass."""
 
+import json
 import operator
 from collections.abc import Iterable
 from itertools import islice
@@ -7,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
 
 MOST_TOKENS_IN_A_CALL = 2**22
 
@@ -32,6 +33,17 @@ def whole_number(value: Any, what: str, lowest: int, highest: int | None = None)
         allowed = f"of {lowest} or more" if highest is None else f"from {lowest} to {highest}"
         raise KVPassError(f"{what} must be a whole number {allowed}, not {value!r:.40}")
     return number
+
+
+def json_text(value: Any, what: str, most_bytes: int = 2**31) -> str:
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        size = len(text.encode())
+    except (TypeError, ValueError, RecursionError) as error:
+        raise KVPassError(f"{what} cannot be written as JSON in UTF-8: {one_line(error)}") from error
+    if size > most_bytes:
+        raise KVPassError(f"{what} has {size:,} bytes, and may have at most {most_bytes:,}")
+    return text
 
 
 def token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:

@@ -1,14 +1,16 @@
 """A conversation in one sequence."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing
+from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import token_ids
 from kvpass.runtime.decoding.request import Request
 from kvpass.runtime.model import Model
-from kvpass.runtime.text.answer import Decoding, Token
-from kvpass.runtime.text.tokenizer import Message
+from kvpass.runtime.text.conversation import Message, conversation_of
+from kvpass.runtime.text.options import Decoding
+from kvpass.runtime.text.transcript import Token
 
 # Stands for an answer, to find what a template writes after one.
 _MARK = "\ue000answer\ue001"
@@ -16,45 +18,70 @@ _MARK = "\ue000answer\ue001"
 
 class Chat:
     def __init__(
-        self, model: Model, decoding: Decoding, system: str | None = None, sink_tokens: int | None = None
+        self,
+        model: Model,
+        decoding: Decoding,
+        system: str | None = None,
+        sink_tokens: int | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self._model, self._decoding, self._tokenizer = model, decoding, model.tokenizer
-        self.sequence = model.new_sequence(sink_tokens=sink_tokens)
-        self._history = self.sequence.history
         if not self._tokenizer.exists:
             reason = self._tokenizer.settings.refusal or "the artifact has no tokenizer"
             raise KVPassError(f"{reason}, so it cannot chat")
-        self._opening = [] if system is None else [self._tokenizer.message("system", system)]
+        opening = conversation_of(self._tokenizer, [], system, None, chat_template_kwargs)
+        self._opening, self._keywords = opening.messages, opening.keywords
+        self.sequence = model.new_sequence(sink_tokens=model.sinks_for(sink_tokens, opening))
+        self._history = self.sequence.history
         self._turns: list[Message] = []
-        self._unread: list[int] = []  # the last token of an answer that was cut short
+        self._unread: list[int] = []  # of the last turn, if it was cut short
+        self._request: Request | None = None
+        self._is_stopped = False
+        self._answers = 0
         self.new_tokens = 0  # how many the model had to read for the last turn
         self.finish_reason: str | None = None  # of the last answer
 
     def answer(self, text: str) -> Iterator[Token]:
+        self._is_stopped = False
         model, history, question = self._model, self._history, self._tokenizer.message("user", text)
         with model.cache.turns.take():
             pending = self._after_eviction(question) if history.evicted else self._from_transcript(question)
             pending = token_ids(pending, model.manifest.interface.vocab_size)
             self._check_room(len(pending))
-            self.new_tokens, start, tokens = len(pending), len(history) + len(pending), []
-            answer = model.new_answer(history.tokens + pending, self._decoding, is_chat=True)
-            request = Request(answer)
-            request.continue_in(history, pending)
+            self.new_tokens, evicted, tokens = len(pending), history.evicted, []
+            answer = model.new_answer(
+                history.tokens + pending,
+                self._decoding,
+                is_chat=True,
+                sinks=history.sinks,
+                number=self._answers,
+            )
+            self._request, self._answers = Request(answer), self._answers + 1
+            self._request.continue_in(history, pending)
+        if self._is_stopped:  # while the turn was being encoded
+            self._request.cancel()
         try:
-            with closing(model.stream(request)) as stream:
+            with closing(model.stream(self._request)) as stream:
                 for token in stream:
                     tokens.append(token)
                     yield token
         except KVPassError:
             self._check_room(1)  # says more, if that was the cause
             raise
-        self._unread, self.finish_reason = answer.ids[len(history) - start :], answer.finish
+        self._unread = (answer.prompt + answer.ids)[len(history) - evicted :]
+        self.finish_reason = stream.finish_reason
         turn = [question, self._as_message(tokens)]
         self._turns = turn if history.evicted else self._turns + turn
 
+    def stop(self) -> None:
+        """Ends the answer after this step, and keeps it as far as it came. A signal handler may call it."""
+        self._is_stopped = True
+        if self._request:
+            self._request.cancel()
+
     def _as_message(self, tokens: list[Token]) -> Message:
         ids = [token.id for token in tokens]
-        if self._tokenizer.settings.response_template:
+        if self._tokenizer.settings.response_template or self._decoding.stop_strings:
             content, reasoning = (
                 "".join(each.text for each in tokens),
                 "".join(each.reasoning for each in tokens),
@@ -65,12 +92,13 @@ class Chat:
 
     def _from_transcript(self, question: Message) -> list[int]:
         """A template may rewrite earlier turns, so the sequence keeps only what is still as it was."""
-        return self._history.crop_to(self._tokenizer.encode_chat([*self._opening, *self._turns, question]))
+        messages = [*self._opening, *self._turns, question]
+        return self._history.crop_to(self._tokenizer.encode_chat(messages, self._keywords))
 
     def _after_eviction(self, question: Message) -> list[int]:
         """The past can no longer be rewritten, so only what follows the last answer is added."""
         messages = [*self._opening, self._turns[-2], {"role": "assistant", "content": _MARK}, question]
-        _, mark, text = self._tokenizer.render_chat(messages).partition(_MARK)
+        _, mark, text = self._tokenizer.render_chat(messages, self._keywords).partition(_MARK)
         if not mark:
             raise KVPassError("the chat template leaves earlier answers out, so --sink-tokens cannot be used")
         return self._unread + self._tokenizer.encode_after(self._history.tokens + self._unread, text)

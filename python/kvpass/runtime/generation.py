@@ -1,23 +1,35 @@
 """An answer as a stream of tokens: a client of the scheduler."""
 
 import weakref
+from collections import deque
 from contextlib import suppress
 from typing import Self
 
 from kvpass.errors import KVPassError
+from kvpass.runtime.decoding.logprobs import Logprobs
 from kvpass.runtime.decoding.request import Request
 from kvpass.runtime.decoding.scheduler import Scheduler
 from kvpass.runtime.device.turns import Turns
-from kvpass.runtime.text.answer import Token
+from kvpass.runtime.text.answer import Answer
+from kvpass.runtime.text.tools import ToolCall
+from kvpass.runtime.text.transcript import Token
 
 
 class Generation:
     """Made by `Model.generate`. It joins the scheduler when its first token is asked for."""
 
-    def __init__(self, request: Request, scheduler: Scheduler, turns: Turns, owner: object) -> None:
+    def __init__(
+        self,
+        request: Request,
+        scheduler: Scheduler,
+        turns: Turns,
+        owner: object,
+        group: deque[Request] | None = None,
+    ) -> None:
+        """The requests of its `group`, which has its own, all join when any of them does."""
         self._request, self._scheduler, self._turns = request, scheduler, turns
         self._owner = owner  # a model that nothing refers to closes
-        self._unsubmitted = [request]  # only one thread gets to pop it
+        self._unsubmitted = deque([request]) if group is None else group  # only one thread gets to pop each
         weakref.finalize(self, request.cancel)
 
     @property
@@ -40,10 +52,36 @@ class Generation:
         """How many of those it kept."""
         return self._request.accepted
 
+    @property
+    def prompt_ids(self) -> list[int]:
+        return self._request.answer.prompt
+
+    @property
+    def prompt_logprobs(self) -> list[Logprobs]:
+        """If they were asked for, of the prompt's tokens from the second on, as far as it is read."""
+        return self._request.prompt_logprobs
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that the model has completed so far."""
+        answer = self._request.answer
+        return list(answer.tool_calls) if isinstance(answer, Answer) else []
+
     def start(self) -> None:
         """Joins the scheduler now, so that it is batched with the others before it is read."""
         with suppress(IndexError):
-            self._scheduler.submit(self._unsubmitted.pop())
+            while self._unsubmitted:
+                self._scheduler.submit(self._unsubmitted.popleft())
+
+    def poll(self) -> tuple[list[Token], bool, KVPassError | None]:
+        """For one who takes the scheduler's steps: the new tokens, whether it is over, and any error."""
+        request, is_done = self._request, self._request.is_done
+        tokens = [request.ready.popleft() for _ in range(len(request.ready))]
+        return tokens, is_done, request.error if is_done else None
+
+    def cancel(self) -> None:
+        """As `close`, but it does not wait: the scheduler frees the pages before its next step."""
+        self._request.cancel()
 
     def close(self) -> None:
         self._request.cancel()

@@ -2,12 +2,13 @@
 
 import os
 import weakref
+from collections import deque
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 
@@ -15,27 +16,35 @@ from kvpass.artifact.manifest import read_manifest, reading
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
-from kvpass.runtime.arguments import token_ids
+from kvpass.runtime.arguments import token_ids, whole_number
 from kvpass.runtime.cache.appending import append
 from kvpass.runtime.cache.cache import Cache, Run
 from kvpass.runtime.cache.saved_file import read_cache
-from kvpass.runtime.decoding.drafters import Drafter, PromptLookup
+from kvpass.runtime.decoding.drafters import PromptLookup
 from kvpass.runtime.decoding.request import Request
 from kvpass.runtime.decoding.scheduler import Scheduler
+from kvpass.runtime.decoding.scoring_request import ScoringRequest
 from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.device.engine import Engine
-from kvpass.runtime.device.sizes import choose_sizes, way_to_more_context
+from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.runtime.device.turns import Turns
 from kvpass.runtime.drafting import model_drafter, speculation
 from kvpass.runtime.generation import Generation
 from kvpass.runtime.prompt_cache import read_through_cache
+from kvpass.runtime.prompts import Encoded, Prompt, PromptEncoder
 from kvpass.runtime.sequence import Sequence, open_history
-from kvpass.runtime.text.answer import DEFAULT_MAX_TOKENS, Answer, Decoding
+from kvpass.runtime.text.answer import Answer
+from kvpass.runtime.text.conversation import Conversation, Message
 from kvpass.runtime.text.images import ImagePrompts
+from kvpass.runtime.text.options import Decoding
 from kvpass.runtime.text.tokenizer import Tokenizer
 
-# Far above any real text, but tokenizing a gigabyte only to refuse it would take minutes.
-_MOST_CHARACTERS_PER_TOKEN = 256
+MOST_ANSWERS = 128  # to one prompt
+# Without a limit, an answer ends with the context. If that leaves it less than this, the prompt was too long.
+_LEAST_ROOM = 256
+_IMAGE_IN_A_FILE = "--prompt-cache goes by token ids, so it takes no --image"
+
+Given = str | Iterable[int] | list[Message]
 
 
 def _close(engine: Engine, turns: Turns) -> None:
@@ -44,10 +53,6 @@ def _close(engine: Engine, turns: Turns) -> None:
         engine.abandon()
     else:
         turns.close(engine.close)
-
-
-def _listed(image: Any) -> list[Any]:
-    return list(image) if isinstance(image, list | tuple) else [] if image is None else [image]
 
 
 class Model:
@@ -94,11 +99,15 @@ class Model:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self._files, self.manifest.text)
+        return Tokenizer(self._files, self.manifest.text, self.manifest.interface.logit_count)
 
     @cached_property
+    def _prompts(self) -> PromptEncoder:
+        return PromptEncoder(self._files, self.manifest, self.tokenizer, self._engine)
+
+    @property
     def images(self) -> ImagePrompts:
-        return ImagePrompts(self._files, self.tokenizer, self._engine)
+        return self._prompts.images
 
     def new_sequence(self, *, sink_tokens: int | None = None) -> Sequence:
         """With `sink_tokens`, a full cache keeps that many first tokens, and evicts the oldest others."""
@@ -130,61 +139,73 @@ class Model:
                 whose = " and ".join(f"sequences[{at}]" for at in places)
                 raise NotFiniteError(error.slots, f"of {whose}, the") from None
 
+    @overload
+    def generate(self, prompt: Given, *, n: int, **options: Any) -> list[Generation]: ...
+    @overload
+    def generate(self, prompt: Given, **options: Any) -> Generation: ...
+
     def generate(
         self,
-        prompt: str | Iterable[int],
+        prompt: Given,
         *,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        repetition_penalty: float | None = None,
-        no_repeat_ngram_size: int | None = None,
-        min_new_tokens: int | None = None,
-        generation_config: Mapping[str, Any] | str | None = None,
+        n: int | None = None,
         raw: bool = False,
+        image: Any = None,
+        system: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         draft: "Model | str | os.PathLike[str] | None" = None,
         prompt_lookup: bool = False,
         prompt_cache: str | os.PathLike[str] | None = None,
-        image: Any = None,
+        cache_salt: str | None = None,
         sink_tokens: int | None = None,
-    ) -> Generation:
-        """Yields tokens until an end token, which is not yielded, or `max_tokens`.
+        **options: Any,
+    ) -> Generation | list[Generation]:
+        """Yields tokens until an end token, which is not yielded, a stop string or `max_tokens`.
 
-        Text goes through the model's chat template, if it has one, unless `raw`. Token ids go in as they are.
-        Penalties that are not given are the checkpoint's; `generation_config` overrides any of its settings.
+        Text and messages go through the model's chat template, unless `raw`. Token ids go in as they are.
+        The `options` are the fields of `Decoding`. With `n`, it gives a list of answers from one prefill.
         A `draft`, which is a loaded model or an artifact's folder, and `prompt_lookup` change only the speed.
         So does `prompt_cache`, a file that keeps the prompt's cache for later prompts that start alike.
         An `image` is a path or a PIL image, or a list of those. `sink_tokens` are as for a sequence.
         """
-        decoding = Decoding(
-            max_tokens,
-            temperature,
-            top_k,
-            top_p,
-            seed,
-            generation_config,
-            repetition_penalty=repetition_penalty,
-            no_repeat_ngram_size=no_repeat_ngram_size,
-            min_new_tokens=min_new_tokens,
-        )
-        sinks = self.cache.check_sinks(sink_tokens)
-        if prompt_cache is not None and _listed(image):
-            raise KVPassError("--prompt-cache goes by token ids, so it takes no --image")
+        decoding, count = Decoding(**options), whole_number(1 if n is None else n, "-n", 1, MOST_ANSWERS)
+        asked = Prompt(prompt, raw, image, system, chat_template_kwargs, decoding.offered)
+        self.cache.check_sinks(sink_tokens)
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
-        ids = self.prompt_ids(prompt, raw, image, is_endless=sinks is not None and prompt_cache is None)
-        answer = self.new_answer(ids, decoding, is_chat=isinstance(prompt, str) and not raw)
-        drafter: Drafter | None = PromptLookup() if prompt_lookup else None
-        if draft is not None:
-            loaded = draft if isinstance(draft, Model) else self.load_beside(file_path(draft, "--draft"))
-            drafter = model_drafter(loaded, self, answer)
-        request = Request(answer, speculation(drafter, self.manifest) if drafter else None, sinks)
+        if decoding.prompt_logprobs is not None and (prompt_cache is not None or sink_tokens is not None):
+            raise KVPassError(
+                "--prompt-logprobs runs the whole prompt, without --prompt-cache or --sink-tokens"
+            )
+        if not isinstance(cache_salt, str | None):
+            raise KVPassError(f"cache_salt must be text, not {cache_salt!r:.40}")
+        if prompt_cache is not None and asked.images:
+            raise KVPassError(_IMAGE_IN_A_FILE)
+        ids, tiles, chat = self._encode(asked, is_endless=sink_tokens is not None and prompt_cache is None)
+        if prompt_cache is not None and tiles is not None:
+            raise KVPassError(_IMAGE_IN_A_FILE)
+        sinks = self.sinks_for(sink_tokens, chat)
+        if draft is not None and not isinstance(draft, Model):
+            draft = self.load_beside(file_path(draft, "--draft"), min(count, self.cache.slots))
+
+        requests: list[Request] = []
+        for number in range(count):
+            answer = self.new_answer(ids, decoding, is_chat=chat is not None, sinks=sinks, number=number)
+            drafter = (
+                model_drafter(draft, self, answer) if draft else PromptLookup() if prompt_lookup else None
+            )
+            guesser = speculation(drafter, self.manifest) if drafter else None
+            if decoding.prompt_logprobs is None:
+                requests.append(Request(answer, guesser, sinks))
+            else:
+                requests.append(ScoringRequest(answer, guesser, decoding.prompt_logprobs))
+            requests[-1].salt = cache_salt
         if prompt_cache is not None:
             file = file_path(prompt_cache, "--prompt-cache").absolute()
-            request.prepare = partial(read_through_cache, self.cache, file, ids)
-        return self.stream(request)
+            requests[0].prepare = partial(read_through_cache, self.cache, file, ids)
+        group = deque(requests)
+        answers = [Generation(each, self.scheduler, self.cache.turns, self, group) for each in requests]
+        return answers[0] if n is None else answers
 
     def close(self) -> None:
         self._close_engine()
@@ -198,8 +219,22 @@ class Model:
     def stream(self, request: Request) -> Generation:
         return Generation(request, self.scheduler, self.cache.turns, self)
 
-    def new_answer(self, prompt: list[int], decoding: Decoding, *, is_chat: bool) -> Answer:
-        return Answer(prompt, decoding, self.tokenizer, self.manifest.interface.logit_count, is_chat=is_chat)
+    def new_answer(
+        self, prompt: list[int], decoding: Decoding, *, is_chat: bool, sinks: int | None, number: int
+    ) -> Answer:
+        room = max(self.cache.capacity - (len(prompt) if sinks is None else 0), _LEAST_ROOM)
+        logit_count = self.manifest.interface.logit_count
+        return Answer(
+            prompt, decoding, self.tokenizer, logit_count, is_chat=is_chat, room=room, number=number
+        )
+
+    def sinks_for(self, sink_tokens: int | None, chat: Conversation | None) -> int | None:
+        """As many as were asked for, or as keep the system message."""
+        if (sinks := self.cache.check_sinks(sink_tokens)) is None or chat is None:
+            return sinks
+        if (length := chat.system_length(self.tokenizer)) > self.context - 2:
+            raise KVPassError(f"the system message fills the context; {self.cache.way_to_more_room}")
+        return max(sinks, length)
 
     def load_beside(self, folder: Path, max_sequences: int = 1) -> "Model":
         """A draft model: on this model's own GPUs, if they were chosen and it can use them."""
@@ -208,38 +243,24 @@ class Model:
         uris = self._uris[: other.interface.devices] if is_alike else []
         return Model(folder, self._threads, uris, max_sequences=max_sequences if other.has_pages else None)
 
-    def prompt_length(self, prompt: str | Iterable[int], raw: bool, image: Any = None) -> int:
-        """In tokens, also if they do not fit."""
-        return len(self._encode(prompt, raw, _listed(image), self.manifest.interface.longest_context)[0])
+    def prompt_length(self, prompt: Given, *settings: Any, **keywords: Any) -> int:
+        """In tokens, also if they do not fit. The arguments are those of a `Prompt`."""
+        longest = self.manifest.interface.longest_context
+        return len(self._prompts.encode(Prompt(prompt, *settings, **keywords), longest).ids)
 
-    def prompt_ids(
-        self, prompt: str | Iterable[int], raw: bool, image: Any = None, *, is_endless: bool = False
-    ) -> list[int]:
+    def prompt_ids(self, prompt: Given, *settings: Any, **keywords: Any) -> list[int]:
+        """As `generate` runs them. The arguments are those of a `Prompt`."""
+        return self._encode(Prompt(prompt, *settings, **keywords)).ids
+
+    def _encode(self, prompt: Prompt, *, is_endless: bool = False) -> Encoded:
         self.cache.turns.check_open()
-        ids, tiles = self._encode(prompt, raw, _listed(image), self.context)
+        encoded = self._prompts.encode(prompt, self.context)
         if not is_endless:
-            self.cache.check_room(0, len(ids))
-        if tiles is None:
-            return ids
+            self.cache.check_room(0, len(encoded.ids))
+        if encoded.tiles is None:
+            return encoded
         with self.cache.turns.take():
-            return self.images.embed(ids, tiles)
-
-    def _encode(
-        self, prompt: str | Iterable[int], raw: bool, images: list[Any], context: int
-    ) -> tuple[list[int], np.ndarray | None]:
-        if not isinstance(prompt, str):
-            if images:
-                raise KVPassError("a prompt with an image must be text")
-            return self._token_ids(prompt), None
-        if len(prompt) > _MOST_CHARACTERS_PER_TOKEN * context:
-            raise KVPassError(
-                f"the context of {context} tokens is full: the prompt has {len(prompt):,} characters; "
-                + way_to_more_context(self.manifest, context)
-            )
-        if not images:
-            return self._token_ids(self.tokenizer.encode(prompt, raw=raw)), None
-        ids, tiles = self.images.process(prompt, images, raw)
-        return self._token_ids(ids), tiles
+            return encoded._replace(ids=self.images.embed(encoded.ids, encoded.tiles))
 
     def _token_ids(self, ids: Iterable[int]) -> list[int]:
         return token_ids(ids, self.manifest.interface.vocab_size)

@@ -1,4 +1,4 @@
-"""Penalties and bans, as transformers' logits processors apply them, and in their order."""
+"""Penalties and bans, as transformers' logits processors apply them, and in their order; and OpenAI's."""
 
 import math
 import sys
@@ -27,6 +27,40 @@ def _listed(value: Any, name: str) -> list[Any]:
     if not isinstance(value, list | tuple) or not value:
         raise KVPassError(f"{name} must be a list that is not empty, not {value!r:.40}")
     return list(value)
+
+
+def _within(value: Any, name: str, limit: int) -> np.float32:
+    if abs(number := _number(0 if value is None else value, name, -math.inf)) > limit:
+        raise KVPassError(f"{name} must be from -{limit} to {limit}, not {value!r:.40}")
+    return np.float32(number)
+
+
+class Penalties:
+    """As in OpenAI's API: they count the answer's tokens, and not the prompt's."""
+
+    def __init__(self, presence: Any, frequency: Any, bias: Any) -> None:
+        self._presence = _within(presence, "--presence-penalty", 2)
+        self._frequency = _within(frequency, "--frequency-penalty", 2)
+        if not isinstance(bias, Mapping | None):
+            raise KVPassError(f"--logit-bias must map token ids to numbers, not {bias!r:.40}")
+        biases = {}
+        for key, value in (bias or {}).items():
+            token = (
+                int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
+            )  # from JSON
+            biases[whole_number(token, "a token of --logit-bias", 0, 2**31)] = _within(
+                value, "--logit-bias", 100
+            )
+        self.tokens = list(biases)
+        self._biased, self._biases = np.array(self.tokens, int), np.array(list(biases.values()), np.float32)
+        self.changes_logits = bool(self._presence or self._frequency or biases)
+
+    def apply(self, logits: np.ndarray, answer: list[int]) -> np.ndarray:
+        logits = logits.copy()
+        logits[self._biased] += self._biases
+        tokens, counts = np.unique(np.array(answer, int), return_counts=True)
+        logits[tokens] -= self._presence + self._frequency * counts.astype(np.float32)
+        return logits
 
 
 class LogitRules:

@@ -9,6 +9,7 @@ import numpy as np
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache.history import History
+from kvpass.runtime.decoding.logprobs import Logprobs
 from kvpass.runtime.decoding.sampling import Sampler
 
 
@@ -54,6 +55,11 @@ class Request:
         self.error: KVPassError | None = None
         self.is_done = False  # nothing more will be ready
         self.cached_tokens = self.drafted = self.accepted = 0
+        self.prompt_logprobs: list[Logprobs] = []
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.answer.needs_logits
 
     @property
     def is_decoding(self) -> bool:

@@ -1,7 +1,7 @@
 """Chooses the next token from logits."""
 
+import os
 import sys
-from collections import deque
 from functools import cached_property
 
 import numpy as np
@@ -9,13 +9,14 @@ import numpy as np
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
 
-_FIRST_GUESS_AT_NUCLEUS, _GROWTH_OF_GUESS = 256, 8
 _GROUPS_FOR_EACH_WANTED = 8
-_NOISE_STEP = 2.0**-32
+_BLOCK = 512  # tokens
+# `exp` is slow below the first. The second is so much larger that a token of such a weight is never drawn.
+_LEAST_EXPONENT, _LEAST_NOISE = np.float32(-80), 1e-10
 _NUMBER = (int, float, np.floating)
 
 
-def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
+def most_likely(weights: np.ndarray, count: int) -> np.ndarray:
     """The indices of the `count` largest, largest first, without sorting the rest."""
     groups = count * _GROUPS_FOR_EACH_WANTED
     if 2 * groups <= len(weights):
@@ -29,30 +30,26 @@ def _most_likely(weights: np.ndarray, count: int) -> np.ndarray:
     return chosen[np.argsort(-weights[chosen], kind="stable")]
 
 
-def _nucleus(weights: np.ndarray, share: float) -> np.ndarray:
-    """The indices of the fewest weights that hold that share of their sum."""
-    needed, count = share * weights.sum(dtype=np.float64), _FIRST_GUESS_AT_NUCLEUS
-    while True:
-        largest = _most_likely(weights, count)
-        sums = np.cumsum(weights[largest], dtype=np.float64)
-        if sums[-1] >= needed or count >= len(weights):
-            return largest[: np.searchsorted(sums, needed) + 1]
-        count *= _GROWTH_OF_GUESS
+def _gumbel_max(weights: np.ndarray, random: "np.random.Generator") -> tuple[int, float]:
+    """An index, drawn by its weight, and how clearly it won, up to 1."""
+    scores = weights / np.maximum(random.standard_exponential(len(weights)), _LEAST_NOISE)
+    best = int(scores.argmax())
+    return best, float(scores[best] / scores.sum())
 
 
-def _gumbel_scores(weights: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Each weight over an exponential variate, which is made of its 32 random bits."""
-    scores: np.ndarray = weights / -np.log(1 - (noise + 0.5) * _NOISE_STEP)
-    return scores
+def _block_sums(weights: np.ndarray) -> np.ndarray:
+    sums: np.ndarray = np.einsum("ij->i", weights.reshape(-1, _BLOCK))
+    return sums.astype(np.float64)
 
 
 class Sampler:
-    """Temperature, then top-k, then top-p, in transformers' order. A temperature of 0 is greedy.
+    """Temperature, top-k, top-p, then min-p, in transformers' order. A temperature of 0 is greedy.
 
-    Without a temperature, it is greedy unless top-k or top-p is given.
+    Without a temperature, it is greedy unless one of the others is given.
 
-    It samples by the Gumbel-max trick: the best of each token's weight over its own exponential noise. A
-    draft model shares the noise, so it mostly finds the same token, without having any say in it.
+    It samples by the Gumbel-max trick: the best of each weight over its own exponential noise, first among
+    blocks of tokens and then within one. A draft model shares the noise, so it mostly finds the same token,
+    without having any say in it.
     """
 
     def __init__(
@@ -60,68 +57,77 @@ class Sampler:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
         seed: int | None = None,
     ) -> None:
         if temperature is None:
-            temperature = 0.0 if top_k is None and top_p is None else 1.0
-        top_p = 1.0 if top_p is None else top_p
+            temperature = 0.0 if top_k is None and top_p is None and min_p is None else 1.0
+        top_p, min_p = 1.0 if top_p is None else top_p, 0.0 if min_p is None else min_p
         if not isinstance(top_p, _NUMBER) or not 0 < top_p <= 1:
             raise KVPassError(f"--top-p must be above 0 and at most 1, not {top_p!r:.40}")
+        if not isinstance(min_p, _NUMBER) or not 0 <= min_p <= 1:
+            raise KVPassError(f"--min-p must be from 0 to 1, not {min_p!r:.40}")
         self._top_k = 0 if top_k is None else whole_number(top_k, "--top-k", 0)
         if not isinstance(temperature, _NUMBER) or not 0 <= temperature <= sys.float_info.max:
             raise KVPassError(f"--temperature must be 0 or more, not {temperature!r:.40}")
-        self._temperature, self._top_p = float(temperature), float(top_p)
+        self.is_greedy = temperature == 0
+        self._scale = np.float32(1 / min(max(float(temperature), 1e-37), 1e37))  # within f32's range
+        self._top_p, self._min_p = float(top_p), float(min_p)
         self._seed = None if seed is None else whole_number(seed, "--seed", 0)
-        self._noises: deque[np.ndarray] = deque()  # for the next choices, in order
-
-    @property
-    def is_greedy(self) -> bool:
-        return self._temperature == 0
+        self._choices = 0
 
     @cached_property
-    def _random(self) -> "np.random.Generator":
-        return np.random.default_rng(self._seed)  # only now, as a greedy run is spared its import
+    def _entropy(self) -> int:
+        return int.from_bytes(os.urandom(16)) if self._seed is None else self._seed
 
     def choose(self, logits: np.ndarray) -> int:
         if self.is_greedy:
             return int(logits.argmax())
-        tokens, weights, noise = self._candidates(logits, 0)
-        self._noises.popleft()
-        # -log(1 - u) is at least u, which rules out nearly every token without taking a logarithm.
-        likeliest = weights.argmax()
-        bar = _gumbel_scores(weights[likeliest], noise[likeliest]) * _NOISE_STEP / 2
-        rivals = np.flatnonzero(~(weights < noise.astype(np.float32) * np.float32(bar)))
-        return int(tokens[rivals[_gumbel_scores(weights[rivals], noise[rivals]).argmax()]])
+        self._choices += 1
+        return self._draw(logits, self._choices)[0]
 
     def foresee(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
         """What `choose` would make of `logits` after `ahead` other choices, and how clearly, up to 1."""
-        if self._temperature == 0:
+        if self.is_greedy:
             return int(logits.argmax()), float(1 / np.exp(logits - logits.max()).sum())
-        tokens, weights, noise = self._candidates(logits, ahead)
-        scores = _gumbel_scores(weights, noise)
-        return int(tokens[scores.argmax()]), float(scores.max() / scores.sum())
+        return self._draw(logits, self._choices + 1 + ahead)
 
-    def _candidates(
-        self, logits: np.ndarray, ahead: int
-    ) -> tuple[np.ndarray | range, np.ndarray, np.ndarray]:
-        """The tokens that top-k and top-p leave, their weights, and their noise."""
-        while len(self._noises) <= ahead:
-            self._noises.append(self._random.bit_generator.random_raw(len(logits) // 2 + 1).view(np.uint32))
-        noise = self._noises[ahead][: len(logits)]
-        if self._top_k:
-            tokens = _most_likely(logits, self._top_k)
-            weights = self._weights(logits[tokens])
-            kept = _nucleus(weights, self._top_p) if self._top_p < 1 else slice(None)
-            return tokens[kept], weights[kept], noise[tokens[kept]]
+    def _draw(self, logits: np.ndarray, choice: int) -> tuple[int, float]:
+        """Top-p needs no sort. A token that is outside the nucleus rules out every less likely one too, and
+        the draw is repeated among the rest: 1 + ln(1 / p) draws on average.
+        """
+        random = np.random.default_rng([self._entropy, choice])
         weights = self._weights(logits)
-        if self._top_p < 1:
-            tokens = _nucleus(weights, self._top_p)
-            return tokens, weights[tokens], noise[tokens]
-        return range(len(logits)), weights, noise
+        nucleus = self._top_p * _block_sums(weights).sum() if self._top_p < 1 else None
+        if self._min_p:
+            weights *= weights >= self._min_p
+        sums = _block_sums(weights)
+        while True:
+            block, first = _gumbel_max(sums, random)
+            place, second = _gumbel_max(weights[block * _BLOCK : (block + 1) * _BLOCK], random)
+            token = block * _BLOCK + place
+            if nucleus is None:
+                return token, first * second
+            before, after, own = weights[:token], weights[token:], weights[token]
+            before *= before >= own  # of equal ones, the earlier counts as the likelier
+            after *= after > own
+            if not (likelier := (sums := _block_sums(weights)).sum()) >= nucleus or not likelier:
+                return token, first * second
 
     def _weights(self, logits: np.ndarray) -> np.ndarray:
-        """Divides in f64, as a temperature may be beyond f32's range. `exp` is many times as fast in f32."""
-        with np.errstate(over="ignore"):
-            exponents = ((logits - logits.max()).astype(np.float64) / self._temperature).astype(np.float32)
-        weights: np.ndarray = np.exp(exponents, out=exponents)
+        """In whole blocks, with 0 beyond top-k. The largest is 1."""
+        weights = np.zeros(-(-len(logits) // _BLOCK) * _BLOCK, np.float32)
+        if 0 < self._top_k < len(logits):
+            tokens = most_likely(logits, self._top_k)
+            weights[tokens] = self._exp(logits[tokens], np.empty(len(tokens), np.float32))
+        else:
+            self._exp(logits, weights[: len(logits)])
         return weights
+
+    def _exp(self, logits: np.ndarray, out: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            np.subtract(logits, logits.max(), out=out)
+            out *= self._scale
+        if out.min() < _LEAST_EXPONENT:
+            np.maximum(out, _LEAST_EXPONENT, out=out)
+        return np.exp(out, out=out)

@@ -242,7 +242,7 @@ class Scheduler:
                 self._waiting[0].fail(CacheFullError(), "context")
 
     def _run(self, plan: Plan) -> None:
-        greedy = not any(request.answer.needs_logits for request in plan)
+        greedy = not any(request.needs_logits for request in plan)
         try:
             rows = self._cache.call([work.run for work in plan.values()], greedy)
         except NotFiniteError as error:  # nothing was committed, so the others take the next step alone

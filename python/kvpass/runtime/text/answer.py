@@ -1,138 +1,164 @@
-"""One answer: how each of its tokens is chosen, what text they make, and where it ends."""
+"""One answer: how each of its tokens is chosen, and where it ends."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from kvpass.artifact.generation_config import SETTINGS
 from kvpass.errors import KVPassError
-from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.decoding.constraint import Constraint
 from kvpass.runtime.decoding.logit_rules import LogitRules
-from kvpass.runtime.decoding.sampling import Sampler
-from kvpass.runtime.text.backends import Stream
+from kvpass.runtime.decoding.logprobs import Logprobs, logprobs_of
+from kvpass.runtime.text.calls import BareCalls, MarkedCalls
+from kvpass.runtime.text.grammar import Frame, grammar_of
+from kvpass.runtime.text.options import Decoding
 from kvpass.runtime.text.response import ResponseReader
+from kvpass.runtime.text.stops import CheckpointStops
 from kvpass.runtime.text.tokenizer import Tokenizer
-
-DEFAULT_MAX_TOKENS = 256
-
-
-@dataclass(frozen=True)
-class Token:
-    id: int
-    text: str  # empty while a character is incomplete, for special tokens, and without a tokenizer
-    reasoning: str = ""
+from kvpass.runtime.text.tools import BARE_SPELLING, ToolCall, Tools
+from kvpass.runtime.text.transcript import Token, Transcript
 
 
-class Decoding:
-    """What a caller asks of its answers. None leaves a setting to the checkpoint's generation config."""
-
-    def __init__(
-        self,
-        max_tokens: int = DEFAULT_MAX_TOKENS,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int | None = None,
-        generation_config: Mapping[str, Any] | str | None = None,
-        **settings: Any,
-    ) -> None:
-        self.max_tokens = whole_number(max_tokens, "--max-tokens", 0)
-        self.sampler = Sampler(temperature, top_k, top_p, seed)
-        if generation_config == "none":
-            generation_config = dict.fromkeys(SETTINGS)
-        if not isinstance(generation_config, Mapping | None):
-            raise KVPassError(
-                f'--generation-config must be a JSON object or "none", not {generation_config!r:.40}'
-            )
-        self.overrides = {**(generation_config or {}), **{k: v for k, v in settings.items() if v is not None}}
-        if unknown := [name for name in self.overrides if name not in SETTINGS]:
-            raise KVPassError(
-                f"--generation-config cannot set {unknown[0]!r:.40}; see the manual for what it can"
-            )
-        LogitRules(self.overrides, [], 0)  # refuses a bad value before any model is exported
+def _call_format(
+    tokenizer: Tokenizer, tools: Tools, is_constrained: bool
+) -> tuple[list[str], dict[str, Any]]:
+    """How a grammar spells a call, and the response template's field that reads one, unless it is bare."""
+    own = tokenizer.settings.tool_calls
+    if is_constrained:
+        return own.get("spelling", BARE_SPELLING), own.get("spelled_field", {})
+    if not own and tokenizer.takes_tools:
+        raise KVPassError(
+            "kvpass does not know how this model writes a tool call; "
+            "force one with --tool-choice required, or with a tool's name"
+        )
+    return BARE_SPELLING, own.get("field", {})
 
 
 class Answer:
-    """With `is_chat`, the prompt ends as the chat template starts an answer, so reasoning is told apart."""
-
     def __init__(
-        self, prompt: list[int], decoding: Decoding, tokenizer: Tokenizer, logit_count: int, *, is_chat: bool
+        self,
+        prompt: list[int],
+        decoding: Decoding,
+        tokenizer: Tokenizer,
+        logit_count: int,
+        *,
+        is_chat: bool,
+        room: int = 0,
+        number: int = 0,
     ) -> None:
-        self.prompt, self.sampler, self._max_tokens = prompt, decoding.sampler, decoding.max_tokens
-        self._tokenizer, self._end_tokens = tokenizer, tokenizer.settings.end_tokens
-        self._rules = LogitRules(
-            tokenizer.settings.generation | decoding.overrides, self._end_tokens, logit_count
-        )
-        if self._rules.stop_strings and not tokenizer.exists:
+        """With `is_chat`, the prompt ends as the chat template starts an answer, so reasoning is told apart.
+
+        `room` is the limit if `decoding` has none. `number` says which of several answers this is.
+        """
+        self.prompt, self.sampler, self._decoding = prompt, decoding.sampler(number), decoding
+        self._max_tokens = room if decoding.max_tokens is None else int(decoding.max_tokens)
+        self.ids: list[int] = []
+        self.finish: str | None = None if self._max_tokens else "length"  # as `finish_reason`
+        self._logprobs: Logprobs | None = None  # of the token that was chosen last
+        settings, content = tokenizer.settings, decoding.format
+        tools = decoding.offered if decoding.offered and decoding.offered.callable else None
+        self._most_calls = 1 if tools and not tools.is_parallel else None
+        is_constrained = content is not None or (tools is not None and (tools.is_forced or tools.is_strict))
+
+        if max([*decoding.stop_ids, *decoding.penalties.tokens], default=0) >= logit_count:
+            raise KVPassError(f"--stop-token-ids and --logit-bias take token ids below {logit_count}")
+        if (decoding.stop_strings or is_constrained) and not tokenizer.exists:
+            raise KVPassError(
+                "stop strings, schemas and grammars need a tokenizer, and the artifact has none"
+            )
+        # A special token has no text in which to find it.
+        marks = [*decoding.stop_strings, *(settings.tool_calls.get("ends", []) if tools else [])]
+        special = {each: token for each in marks if (token := tokenizer.special_token(each)) is not None}
+        stops = [each for each in decoding.stop_strings if each not in special]
+        if stops and content is not None:
+            raise KVPassError(
+                "--stop could cut the answer before it meets its schema or grammar; leave one out"
+            )
+        self._ends = {
+            *([] if decoding.ignore_eos else settings.end_tokens),
+            *decoding.stop_ids,
+            *special.values(),
+        }
+        self._rules = LogitRules(settings.generation | decoding.overrides, list(self._ends), logit_count)
+        self._checkpoint_stops = None if is_constrained else self._stops_of_checkpoint(tokenizer)
+
+        spelling, field = _call_format(tokenizer, tools, is_constrained) if tools else (BARE_SPELLING, {})
+        reader = None
+        if field or (is_chat and settings.response_template):
+            marked = MarkedCalls(field, tools) if tools and field else None
+            reader = ResponseReader(tokenizer, prompt, marked, content is not None and not content.is_json)
+        bare = BareCalls(tools) if tools and not field else None
+        self._transcript = Transcript(reader or tokenizer.stream(prompt), bare, stops)
+        self._constraint = None
+        if is_constrained:
+            grammar = grammar_of(
+                reader.frame() if reader else Frame(), content, tools, spelling, tokenizer.marks
+            )
+            self._constraint = Constraint(tokenizer.matchers.compile(grammar), self._ends, logit_count)
+
+    def _stops_of_checkpoint(self, tokenizer: Tokenizer) -> CheckpointStops | None:
+        if not (stops := self._rules.stop_strings):
+            return None
+        if not tokenizer.exists:
             raise KVPassError(
                 "stop_strings need a tokenizer; --generation-config none generates without them"
             )
-        self._has_reasoning = is_chat and bool(tokenizer.settings.response_template)
-        self.ids: list[int] = []
-        self.finish: str | None = None if self._max_tokens else "length"  # as `finish_reason`
-        self._held: list[Token] = []  # the latest, to which text that the reader holds back may yet be added
-        self._tail = ""  # of the text, the prompt's too, where a stop string may have begun
-        if stops := self._rules.stop_strings:
-            most_bytes = max(len(each.encode(errors="replace")) for each in stops)
-            self._tail = tokenizer.decode(prompt[-most_bytes:], special_tokens=True)
+        most_bytes = max(len(each.encode(errors="replace")) for each in stops)
+        tail = tokenizer.decode(self.prompt[-most_bytes:], special_tokens=True)
+        return CheckpointStops(stops, tail, tokenizer.stream(self.prompt, special_tokens=True))
 
     @property
     def tokens_left(self) -> int:
         return self._max_tokens - len(self.ids)
 
     @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self._transcript.calls
+
+    @property
     def needs_logits(self) -> bool:
         """Otherwise the device's own greedy token will do."""
-        return self._rules.changes_logits or not self.sampler.is_greedy
+        decoding = self._decoding
+        is_plain = not (self._rules.changes_logits or decoding.penalties.changes_logits or self._constraint)
+        return not (is_plain and self.sampler.is_greedy and decoding.logprobs is None)
 
     def scores(self, logits: np.ndarray, draft: list[int]) -> np.ndarray:
         """What the sampler is given for the token after the answer so far and `draft`."""
-        if not self._rules.changes_logits:
-            return logits
-        new = self.ids + draft
-        return self._rules.apply(logits, self.prompt + new, len(new), len(new) + 1 == self._max_tokens)
+        scores, penalties = logits, self._decoding.penalties
+        if self._rules.changes_logits:
+            new = self.ids + draft
+            scores = self._rules.apply(scores, self.prompt + new, len(new), len(new) + 1 == self._max_tokens)
+        if penalties.changes_logits:
+            scores = penalties.apply(scores, self.ids + draft)
+        return self._constraint.apply(scores, logits, draft) if self._constraint else scores
 
     def choose(self, row: Any) -> int:
         """From logits, or from the greedy token if they are not needed."""
-        return self.sampler.choose(self.scores(row, [])) if isinstance(row, np.ndarray) else int(row)
+        if not isinstance(row, np.ndarray):
+            return int(row)
+        token = self.sampler.choose(self.scores(row, []))
+        if (alternatives := self._decoding.logprobs) is not None:
+            self._logprobs = logprobs_of(row, token, alternatives)
+        return token
 
     def add(self, token: int) -> list[Token]:
         """Gives the tokens whose text is now known."""
-        if token in self._end_tokens:
+        if self._constraint:
+            self._constraint.advance(token)
+        if token in self._ends:
             return self.end("end")
         self.ids.append(token)
-        if self._has_reasoning:
-            ready, self._held = self._held, [Token(token, *self._reader.read(token))]
-        else:
-            ready = [Token(token, self._text(token))]
-        if self._rules.stop_strings and self._completes_stop_string(token):
+        ready = self._transcript.add(token, self._logprobs)
+        if (
+            self._transcript.has_stopped
+            or len(self.tool_calls) == self._most_calls
+            or (self._constraint and self._constraint.is_complete)
+            or (self._checkpoint_stops and self._checkpoint_stops.are_completed_by(token))
+        ):
             return ready + self.end("end")
         return ready if self.tokens_left else ready + self.end("length")
 
     def end(self, reason: str) -> list[Token]:
-        """Gives any token that was held back."""
-        self.finish = reason
-        if not self._held:
-            return []
-        last, (text, reasoning) = self._held.pop(), self._reader.finish()
-        return [replace(last, text=last.text + text, reasoning=last.reasoning + reasoning)]
-
-    def _completes_stop_string(self, token: int) -> bool:
-        known, text, stops = len(self._tail), self._tail + self._whole_text(token), self._rules.stop_strings
-        self._tail = text[-max(map(len, stops)) :]
-        return any(each in text[max(known + 1 - len(each), 0) :] for each in stops)
-
-    @cached_property
-    def _text(self) -> Stream:
-        return self._tokenizer.stream(self.prompt)
-
-    @cached_property
-    def _whole_text(self) -> Stream:
-        return self._tokenizer.stream(self.prompt, special_tokens=True)
-
-    @cached_property
-    def _reader(self) -> ResponseReader:
-        return ResponseReader(self._tokenizer, self.prompt)
+        """Gives any tokens that were held back."""
+        rest = self._transcript.finish(is_whole=reason == "end")
+        self.finish = "end" if reason == "length" and self._transcript.has_stopped else reason
+        return rest

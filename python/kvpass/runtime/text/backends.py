@@ -1,6 +1,6 @@
 """What turns text into ids: the tokenizers library alone, or for a tokenizer that is more, transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -29,7 +29,7 @@ class Backend(Protocol):
 
     def stream(self, context: list[int], special_tokens: bool) -> Stream: ...
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str | None:
+    def render_chat(self, messages: list[dict[str, Any]], keywords: Mapping[str, Any]) -> str | None:
         """None unless the tokenizer has code of its own for this."""
 
 
@@ -89,7 +89,7 @@ class TokenizersBackend:
 
         return decode
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str | None:
+    def render_chat(self, messages: list[dict[str, Any]], keywords: Mapping[str, Any]) -> str | None:
         return None
 
 
@@ -139,7 +139,8 @@ class TransformersBackend:
 
         return decode
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str | None:
+    def render_chat(self, messages: list[dict[str, Any]], keywords: Mapping[str, Any]) -> str | None:
         if not self._renders_chats:
             return None
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        ours = {"tokenize": False, "add_generation_prompt": True}
+        return str(self._tokenizer.apply_chat_template(messages, **{**keywords, **ours}))

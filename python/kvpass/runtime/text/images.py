@@ -1,6 +1,7 @@
 """Prompts with images. The model's own processor cuts them into tiles, so only these need transformers."""
 
 import os
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from kvpass.errors import KVPassError, one_line
 from kvpass.paths import file_path
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.text.conversation import IMAGE, Conversation, Message
 from kvpass.runtime.text.tokenizer import Tokenizer
 
 
@@ -48,37 +50,51 @@ class ImagePrompts:
     def __init__(self, files: SmallFiles, tokenizer: Tokenizer, engine: Engine) -> None:
         self.settings = read_vision_settings(files)
         self._files, self._tokenizer, self._engine = files, tokenizer, engine
-        self._processor: Any = None
 
-    def process(self, prompt: str, images: list[Any], raw: bool) -> tuple[list[int], np.ndarray]:
-        """The prompt's token ids, and its tiles. Images go first, unless the text marks their places."""
-        from kvpass.artifact.chat_template import template_time_limit
+    @cached_property
+    def _processor(self) -> Any:
+        return _load_processor(self._files)
 
+    @property
+    def _mark(self) -> str:
+        return str(self._processor.image_token)
+
+    def _unplaced(self, text: str, images: list[Any]) -> int:
+        """Images go first, unless the text marks their places."""
+        if (marks := text.count(self._mark)) not in (0, len(images)):
+            raise KVPassError(f"the prompt has {self._mark} {marks} times, for {len(images)} images")
+        return 0 if marks else len(images)
+
+    def message(self, text: str, images: list[Any]) -> Message:
+        parts = [{"type": "image", "image": each} for each in images[: self._unplaced(text, images)]]
+        return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+    def process_raw(self, text: str, images: list[Any]) -> tuple[list[int], np.ndarray]:
+        return self._expand(self._tokenizer.encode(self._mark * self._unplaced(text, images) + text), images)
+
+    def process(self, chat: Conversation, images: list[Any]) -> tuple[list[int], np.ndarray]:
+        """The prompt's token ids, and its tiles."""
+        messages = chat.messages
+        if not self._tokenizer.settings.content_in_parts:
+            messages = [each | {"content": self._as_text(each["content"])} for each in messages]
+        return self._expand(self._tokenizer.encode_chat(messages, chat.keywords), images)
+
+    def _as_text(self, content: Any) -> str:
+        if isinstance(content, str):
+            return content
+        return "".join(self._mark if part == IMAGE else part["text"] for part in content)
+
+    def _expand(self, ids: list[int], images: list[Any]) -> tuple[list[int], np.ndarray]:
+        """Puts all of an image's tokens in the place of its mark."""
         opened = [_open_image(image) for image in images]
-        self._processor = processor = self._processor or _load_processor(self._files)
-        mark = str(processor.image_token)
-        if (marks := prompt.count(mark)) not in (0, len(opened)):
-            raise KVPassError(f"the prompt has {mark} {marks} times, for {len(opened)} images")
-        unplaced = 0 if marks else len(opened)
-        token = self.settings.image_token
-        message = self._tokenizer.message("user", prompt, ids=[token])  # also refuses what is not UTF-8
-        prompt = prompt if raw else message["content"]
+        processor, mark, token = self._processor, self._mark, self.settings.image_token
         try:
-            text, needs_start = mark * unplaced + prompt, True
-            if not raw and processor.chat_template is not None:
-                content = [*[{"type": "image"}] * unplaced, {"type": "text", "text": prompt}]
-                with template_time_limit():
-                    text = processor.apply_chat_template(
-                        [{"role": "user", "content": content}], add_generation_prompt=True
-                    )
-                needs_start = not text.startswith(processor.tokenizer.bos_token or "\0")
-            ids = self._tokenizer.control_tokens.encode(text, needs_start)
             # The processor sees only the images: not every one can keep typed marks as text.
             expanded = [
                 processor(text=mark, images=[each], add_special_tokens=False, return_tensors="np")
                 for each in opened
             ]
-        except Exception as error:  # a processor, with its template, may fail in any way
+        except Exception as error:  # a processor may fail in any way
             raise KVPassError(f"the model's processor cannot take this prompt: {one_line(error)}") from error
         if ids.count(token) != len(opened):
             raise KVPassError(

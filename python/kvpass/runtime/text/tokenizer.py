@@ -1,8 +1,8 @@
 """Text to tokens and back, from the artifact's own files."""
 
-from collections.abc import Collection, Iterable, Iterator, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSettings
@@ -11,12 +11,18 @@ from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import token_ids
 from kvpass.runtime.text.backends import Backend, Stream, TokenizersBackend, TransformersBackend
 from kvpass.runtime.text.control_tokens import ControlTokens, without_markers
+from kvpass.runtime.text.conversation import Message, conversation_of, is_messages
+from kvpass.runtime.text.matchers import Matchers
+from kvpass.runtime.text.token_bytes import TokenBytes
+from kvpass.runtime.text.tools import tools_of
 
-# Enough of the prompt for a decoder to tell whether the next token starts a word.
 _MOST_IDS = 2**31
-_DECODING_CONTEXT = 8
-
-Message = dict[str, str]
+_DECODING_CONTEXT = 8  # enough of the prompt for a decoder to tell whether the next token starts a word
+_SAMPLE_TOOL = {
+    "name": "kvpass_sample",
+    "description": "",
+    "parameters": {"type": "object", "properties": {}},
+}
 
 
 @contextmanager
@@ -33,8 +39,8 @@ def _encoding(text: str) -> Iterator[None]:
 
 
 class Tokenizer:
-    def __init__(self, files: SmallFiles, settings: TextSettings) -> None:
-        self.settings = settings
+    def __init__(self, files: SmallFiles, settings: TextSettings, logit_count: int = 0) -> None:
+        self.settings, self._logit_count = settings, logit_count
         self.exists = settings.needs_transformers or TOKENIZER_FILE in files
         self._loaded: Backend | None = None
         self._template: str | None = None
@@ -68,52 +74,117 @@ class Tokenizer:
         """Equal for two tokenizers whose ids mean the same."""
         return hash(frozenset(self.backend.vocabulary().items()))
 
-    def encode(self, prompt: str | list[Message], *, raw: bool = True) -> list[int]:
+    @cached_property
+    def token_bytes(self) -> TokenBytes:
+        return TokenBytes(self.backend)
+
+    @cached_property
+    def marks(self) -> dict[str, int]:
+        """The added tokens that are no mere white space."""
+        added = self.backend.added_tokens
+        return {each.content: token for token, each in added.items() if each.content.strip()}
+
+    def special_token(self, text: str) -> int | None:
+        token = self.marks.get(text)
+        return token if token is not None and self.backend.added_tokens[token].special else None
+
+    @cached_property
+    def matchers(self) -> Matchers:
+        tokens = list(map(self.token_bytes, range(self._logit_count)))
+        return Matchers(tokens, self.marks, self.control_tokens.encode_within)
+
+    def template_mentions(self, word: str) -> bool:
+        return word in (self._template or "")
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the chat template shows them to the model."""
+        tools = [{"type": "function", "function": _SAMPLE_TOOL}]
+        try:
+            return str(_SAMPLE_TOOL["name"]) in self.render_chat(
+                [{"role": "user", "content": "a"}], {"tools": tools}
+            )
+        except KVPassError:  # it does something with them; the caller's own will show what
+            return True
+
+    def encode(
+        self,
+        prompt: str | list[Message],
+        *,
+        raw: bool = True,
+        tools: list[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
         """Text as it is, or unless `raw` as a user's turn; or messages, through the chat template."""
         backend = self.backend
-        if not isinstance(prompt, str):
-            return self.encode_chat(self._checked(prompt))
-        if not prompt:
-            raise KVPassError("the prompt is empty")
-        if not raw:
-            return self.encode_chat([self.message("user", prompt)])
-        with _encoding(prompt):
-            return backend.encode(prompt, add_special_tokens=True)
-
-    def _checked(self, messages: object) -> list[Message]:
-        if not (isinstance(messages, list) and messages) or not all(
-            isinstance(each, dict) and all(isinstance(each.get(key), str) for key in ("role", "content"))
-            for each in messages
-        ):
+        if isinstance(prompt, str):
+            turn = self.turn(prompt)
+            if raw and not (tools or chat_template_kwargs):
+                with _encoding(prompt):
+                    return backend.encode(prompt, add_special_tokens=True)
+            prompt = [turn]
+        if not is_messages(prompt):
             raise KVPassError("give text, or a list of messages that each have a role and a content")
-        return [self.message(each["role"], each["content"]) for each in messages]
+        chat = conversation_of(self, prompt, None, tools_of(tools, None, True), chat_template_kwargs)
+        if chat.images:
+            raise KVPassError("an image has no token ids; give these messages to generate")
+        return chat.encode(self)
+
+    @staticmethod
+    def turn(text: str) -> Message:
+        if not text:
+            raise KVPassError("the prompt is empty")
+        return {"role": "user", "content": text}
+
+    def marked(self, value: Any, kept: Collection[int] = ()) -> Any:
+        """A copy of JSON's kind of value, in whose texts control marks stay text, but for the ids `kept`."""
+
+        @cache
+        def mark(text: str) -> str:
+            with _encoding(text):
+                return self.control_tokens.mark(text, kept)
+
+        def walk(each: Any) -> Any:
+            if isinstance(each, Mapping):
+                return {walk(key): walk(inner) for key, inner in each.items()}
+            if isinstance(each, list | tuple):
+                return list(map(walk, each))
+            return mark(each) if isinstance(each, str) else each
+
+        try:
+            return walk(value)
+        except RecursionError as error:
+            raise KVPassError("the messages, tools or template keywords are nested too deeply") from error
 
     def message(self, role: str, content: str, reasoning: str = "", ids: Collection[int] = ()) -> Message:
         """Control marks in it stay text, but for those among `ids`, which the model itself wrote."""
-        with _encoding(content):
-            made = {"role": role, "content": self.control_tokens.mark(content, ids)}
-            # Templates know it by either name.
-            thoughts = dict.fromkeys(
-                ["reasoning_content", "thinking"], self.control_tokens.mark(reasoning, ids)
-            )
+        made = {"role": role, "content": self.marked(content, ids)}
+        thoughts = dict.fromkeys(
+            ["reasoning_content", "thinking"], self.marked(reasoning, ids)
+        )  # either name
         return made | thoughts if reasoning else made
 
-    def render_chat(self, messages: list[Message]) -> str:
+    def render_chat(self, messages: list[Message], keywords: Mapping[str, Any] | None = None) -> str:
         """Up to where the model's answer starts. Without a template, the turns are lines of one text."""
-        listed: list[dict[str, Any]] = list(messages)
+        listed, keywords = messages, keywords or {}
         if self.settings.content_in_parts:
-            listed = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in listed]
+            listed = [
+                each | {"content": [{"type": "text", "text": each["content"]}]}
+                if isinstance(each["content"], str)
+                else each
+                for each in listed
+            ]
         with _encoding(""):
-            if (own := self.backend.render_chat(listed)) is not None:
+            if (own := self.backend.render_chat(listed, keywords)) is not None:
                 return own
         if self._template is None:
             return "\n".join(message["content"] for message in messages)
         from kvpass.artifact.chat_template import render_chat  # here, as only a template needs jinja2
 
-        return render_chat(self._template, listed, self.settings.special_tokens)
+        return render_chat(self._template, listed, {**keywords, **self.settings.special_tokens})
 
-    def encode_chat(self, messages: list[Message]) -> list[int]:
-        text, settings = self.render_chat(messages), self.settings
+    def encode_chat(self, messages: list[Message], keywords: Mapping[str, Any] | None = None) -> list[int]:
+        text, settings = self.render_chat(messages, keywords), self.settings
         # A tokenizer's template writes the start token itself; a processor's may leave it to the tokenizer.
         has_start = text.startswith(settings.special_tokens.get("bos_token") or "\0")
         is_whole = self._template is not None and (has_start or not settings.template_is_processors)

@@ -1,0 +1,31 @@
+"""A request that also wants the log-probabilities of its prompt."""
+
+import numpy as np
+
+from kvpass.runtime.decoding.logprobs import logprobs_of
+from kvpass.runtime.decoding.request import Chooser, Guesser, Request
+
+_MOST_ROWS = 128  # in a step, as each has a logit for the whole vocabulary
+
+
+class ScoringRequest(Request):
+    def __init__(self, answer: Chooser, guesser: Guesser | None, alternatives: int) -> None:
+        super().__init__(answer, guesser)
+        self._alternatives = alternatives
+        self.wanted, self.most_tokens = len(answer.prompt), _MOST_ROWS
+
+    @property
+    def needs_logits(self) -> bool:
+        return self.wanted > 1 or super().needs_logits
+
+    @property
+    def is_over(self) -> bool:
+        return super().is_over if self.wanted == 1 else self.is_cancelled or bool(self.error)
+
+    def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
+        scored = rows[: self.wanted - 1]
+        for row in scored:
+            self.wanted -= 1
+            token = self.answer.prompt[-self.wanted]
+            self.prompt_logprobs.append(logprobs_of(row, token, self._alternatives))
+        super().take(count, rows[:0] if self.answer.finish else rows[len(scored) :], draft)
