@@ -10,7 +10,9 @@ static void write_part(const struct attention *attention, struct cursor query, i
   float *first = attention->heads.partials + heads * PART_SLOTS + slot * stride + query.head * (width + 2), *own = first + part * stride;
   for (int64_t at = 0; at < width; at++) own[at] = sums[at], sums[at] = 0;
   own[width] = peak, own[width + 1] = total;
-  if (__atomic_add_fetch((int32_t *)attention->heads.partials + query.token * heads + query.head, 1, __ATOMIC_ACQ_REL) != parts) return;
+  int32_t *finished = (int32_t *)attention->heads.partials + query.token * heads + query.head;
+  if (__atomic_add_fetch(finished, 1, __ATOMIC_ACQ_REL) != parts) return;
+  *finished = 0;  // for a later layer that reads the same cache
   for (own = first; own < first + parts * stride; own += stride) peak = own[width] > peak ? own[width] : peak;
   for (own = first, total = 0; own < first + parts * stride; own += stride) {
     float decay = exp_of_negative(splat(own[width] - peak))[0];

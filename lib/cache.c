@@ -106,8 +106,8 @@ INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) 
 void kvpass_write_cache(const struct heads *heads) {
   const struct heads op = *heads;  // a copy, which no store can change
   const int64_t tokens = op.work.tokens;
-  if (op.work.workgroup == 0 && most_parts(&op) > 1) {
-    for (int64_t query = 0; query < tokens * op.query_heads; query++) ((int32_t *)op.partials)[query] = 0;
+  if (op.work.workgroup == 0 && op.partials) {
+    for (int64_t query = 0; query < PART_SLOTS * op.query_heads; query++) ((int32_t *)op.partials)[query] = 0;
   }
   struct share own = share_of(op.kv_heads * tokens, op.work);
   for (int64_t item = own.first; item < own.end;) {

@@ -5,6 +5,7 @@
 #include "functions.h"
 
 INLINE const float *row_of(const struct heads *op, int64_t token) {
+  if (op->queries_only) return op->qkv + token * op->query_heads * op->key_width;
   return op->qkv + token * ((op->query_heads + op->kv_heads) * op->key_width + (op->latent ? 0 : op->kv_heads * op->value_width));
 }
 

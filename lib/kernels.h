@@ -40,7 +40,8 @@
 
 // What the two attention kernels share.
 //
-// A row of `qkv` holds a token's query heads, key heads and value heads. Queries and keys are RMS-normalised by the
+// A row of `qkv` holds a token's query heads, key heads and value heads, or with `queries_only` just the first.
+// Queries and keys are RMS-normalised by the
 // two halves of any `norm_weights`, and their first `rotary_width` elements are rotated by `cos` and `sin`, both
 // [tokens][rotary_width].
 //
@@ -57,14 +58,32 @@
 enum table_field { TABLE_SLOTS, TABLE_CONTEXT, TABLE_STRIDE, TABLE_PAGE_COUNTS };
 
 // A call of a few tokens divides their keys into runs, if it has `partials`. The first kernel prepares those, and the
-// second uses them up.
+// second leaves them ready for another call of itself.
 //
 // kvpass_write_cache stores the new keys and values. A token whose slot or index is outside the table is left out.
 //
 // kvpass_attend gives out[tokens][query_heads][value_width]: each token attends to the cached tokens of its slot up to
-// its own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none. Any lse[tokens][query_heads] gets
+// its own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none, and a `chunked` window starts at
+// a multiple of its length. Any lse[tokens][query_heads] gets
 // the scores' log-sum-exp. A token that sees nothing gets zeros and -FLT_MAX. `slopes` and `sinks` have an entry for
 // each query head: what a score loses for each token of distance, and the score of one more key, whose value is zero.
 // With a `dot` of DOT_I16, long runs of tokens use that where their heads fit it.
+
+// What the two recurrent kernels share. They take each slot's tokens in the order of the call.
+//
+// `state` has the pages of `pool`. A slot's entries for it in `table` are its running page, and then STATE_SNAPSHOTS
+// pairs of a length and a page; a length of 0 ends them. A token of index 0 starts from zeros, one whose index is a
+// listed length from that page, and any other from the running page. The state after a token goes to the running page,
+// and to any page that is listed for the length so far. A token without a slot, an index or a running page gets zeros.
+//
+// kvpass_convolve: out[token][channel] = activation(bias + the sum over taps of weight[tap][channel] times the input
+// (taps - 1 - tap) * dilation tokens earlier). A page is the last (taps - 1) * dilation rows of input, the oldest first.
+//
+// kvpass_scan: a page is [heads][key_width][value_width]. With a head's matrix S, for each token:
+//
+//   S = decay S;  S += key (beta (value - key S, if `is_delta`));  out = query S
+//
+// `decay` is [tokens][heads][decay_width]: one factor, or one for each row. `query` and `key` are
+// [tokens][key_heads][key_width], and head h takes number (group_start + h) / group of them.
 
 #endif

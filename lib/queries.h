@@ -31,7 +31,8 @@ INLINE struct share rows_seen(const struct attention *attention, int64_t token) 
   const struct heads *op = &attention->heads;
   if (!is_in_cache(op, token)) return (struct share){0, 0};
   int64_t after = op->indices[token] + 1;
-  return (struct share){attention->window ? held_before(op, after - attention->window) : 0, held_before(op, after)};
+  int64_t seen = attention->chunked ? (after - 1) % attention->window + 1 : attention->window;
+  return (struct share){seen ? held_before(op, after - seen) : 0, held_before(op, after)};
 }
 
 INLINE struct share union_of(struct share a, struct share b) { return (struct share){min(a.first, b.first), max(a.end, b.end)}; }

@@ -274,7 +274,6 @@ def test_weights_that_f16_cannot_hold(own_checkpoint):
         ),
         ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "does not count its positions from 0"),
         ("mistral", {"sliding_window": 32768}, {"context": 131072}, "too long to check"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "lfm2 has recurrent layers"),
     ],
 )
 def test_models_that_would_be_wrong(tiny, model_type, config, options, message):

@@ -52,7 +52,7 @@ def test_a_window_reuses_the_pages_that_it_has_left(run_kernel, dtype):
     pick = random.Random(0).choice
     for _ in range(10):
         window, slack, parts = pick([1, 7, 48, 150]), pick([0, 16, 40]), pick([1, 1, 2, 3])
-        flags = {name: pick([False, True]) for name in ("latent", "has_slopes")}
+        flags = {name: pick([False, True]) for name in ("latent", "has_slopes", "chunked")}
         shares = {
             "context": 1000,
             "pages": ceil_div(window + slack, 64) + 1,
@@ -62,7 +62,7 @@ def test_a_window_reuses_the_pages_that_it_has_left(run_kernel, dtype):
         layer, length = Layer(run_kernel, dtype, [0, 0, 1], window=window, **flags, **shares), 0
         while length < 2.5 * max(window + slack, 64):
             count = pick([1, slack + 1, slack // 2 + 1])
-            layer.free_pages(0, length + 1 - window)
+            layer.free_pages(0, length - length % window if layer.chunked else length + 1 - window)
             layer.check([0] * count, list(range(length, length + count)), 7)
             length += count
 
@@ -73,6 +73,7 @@ def test_one_token_divides_its_keys(run_kernel, dtype):
     pick = random.Random(0).choice
     for window, parts, heads in [(0, 1, [0] * 13), (0, 2, [0, 0, 1]), (290, 1, [0, 1]), (700, 2, [0])]:
         flags = {name: pick([False, True]) for name in ("latent", "has_slopes", "has_sinks")}
+        flags["is_read_twice"] = True
         shares = {
             "context": 1200,
             "token_part": parts - 1,

@@ -4,113 +4,17 @@ import itertools
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from kvpass.artifact.manifest import TextSettings
-from kvpass.cache_spec import Pool
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.cache.appending import append
-from kvpass.runtime.cache.cache import Cache, Run
-from kvpass.runtime.decoding.drafters import PromptLookup
-from kvpass.runtime.decoding.request import Request
-from kvpass.runtime.decoding.scheduler import PROMPT_TOKENS_BESIDE_DECODING, Scheduler
-from kvpass.runtime.decoding.speculation import Speculation
+from kvpass.runtime.cache.cache import Run
+from kvpass.runtime.decoding.scheduler import PROMPT_TOKENS_BESIDE_DECODING
 from kvpass.runtime.device.batch import NotFiniteError
-from kvpass.runtime.device.sizes import Sizes
-from kvpass.runtime.generation import Generation
-from kvpass.runtime.text.answer import Answer
-from kvpass.runtime.text.options import Decoding
-
-PAGE, WINDOW, VOCABULARY, BAD = 8, 5, 7, 99
-POOLS = [Pool(0, PAGE), Pool(WINDOW, PAGE)]
-
-
-def value_of(token):
-    return token + int(token.embedding.sum()) if isinstance(token, ImageToken) else token
-
-
-def next_token(everything, latest):
-    return hash((*everything, *latest)) % VOCABULARY
-
-
-def expected(prompt, count):
-    text = list(map(value_of, prompt))
-    for _ in range(count):
-        text.append(next_token(text, text[-WINDOW:]))
-    return text[len(prompt) :]
-
-
-class FakeEngine:
-    def __init__(self, pages):
-        self.pools = [[[None] * PAGE for _ in range(count)] for count in pages]
-        self.tables, self.calls = {}, []
-
-    def write_table(self, slot, pages):
-        self.tables[slot] = pages
-
-    def copy_page(self, pool, source, destination):
-        self.pools[pool][destination] = list(self.pools[pool][source])
-
-    def page(self, pool, slot, index):
-        return self.pools[pool][self.tables[slot][pool][index // PAGE]]
-
-    def run(self, batch, greedy):
-        self.calls.append(batch.slots)
-        for token, slot, index in zip(batch.tokens, batch.slots, batch.indices, strict=True):
-            for pool in range(len(POOLS)):
-                self.page(pool, slot, index)[index % PAGE] = value_of(token)
-        if faulty := [slot for token, slot in zip(batch.tokens, batch.slots, strict=True) if token == BAD]:
-            raise NotFiniteError(faulty)
-        tokens = []
-        for row in (batch.rows[each] for each in batch.wanted):
-            slot, seen = batch.slots[row], range(batch.indices[row] + 1)
-            tokens.append(
-                next_token(
-                    [self.page(0, slot, at)[at % PAGE] for at in seen],
-                    [self.page(1, slot, at)[at % PAGE] for at in seen[-WINDOW:]],
-                )
-            )
-        return np.array(tokens, int) if greedy else np.eye(VOCABULARY, dtype=np.float32)[tokens]
-
-
-class Rig:
-    def __init__(self, slots=4, pages=(400, 100), context=2000):
-        manifest = SimpleNamespace(
-            pools=POOLS,
-            caches=[SimpleNamespace(layer=0)],
-            page_bytes=[[1], [1]],
-            has_pages=True,
-            chunk_tokens=512,
-            work=SimpleNamespace(windows=[0, WINDOW]),
-            interface=SimpleNamespace(vocab_size=100, logit_count=VOCABULARY),
-        )
-        self.engine = FakeEngine(pages)
-        self.cache = Cache(self.engine, manifest, Sizes(context, slots, list(pages)))
-        self.scheduler = Scheduler(self.cache)
-
-    def ask(self, prompt, count, lookup=False, **settings):
-        tokenizer = SimpleNamespace(settings=TextSettings([], {}, False), stream=lambda _: lambda _: "")
-        answer = Answer(prompt, Decoding(count, **settings), tokenizer, VOCABULARY, is_chat=False)
-        guesser = Speculation(PromptLookup(), lambda _: True) if lookup else None
-        stream = Generation(Request(answer, guesser), self.scheduler, self.cache.turns, self)
-        stream.start()
-        return stream
-
-    def assert_nothing_is_held(self):
-        self.scheduler.tidy()
-        assert self.cache.bytes_used == [0] and self.cache.has_free_slot
-
-
-def text(length, seed=0):
-    return random.Random(seed).choices(range(VOCABULARY), k=length)
-
-
-def ids(stream):
-    return [token.id for token in stream]
+from support.fake_engine import BAD, Rig, expected, ids, text
 
 
 def test_a_long_prompt_does_not_stop_the_others_tokens():
@@ -155,8 +59,9 @@ def test_closing_or_dropping_a_stream_frees_its_slot():
     rig.assert_nothing_is_held()
 
 
-def test_one_request_fails_alone():
-    rig = Rig()
+@pytest.mark.parametrize("state_pages", [0, 3, 9])
+def test_one_request_fails_alone(state_pages):
+    rig = Rig(state_pages=state_pages)
     before, bad, after = (rig.ask(prompt, 9) for prompt in (text(5), [1, BAD, 2], text(6, 1)))
     assert (ids(before), ids(after)) == (expected(text(5), 9), expected(text(6, 1), 9))
     with pytest.raises(NotFiniteError):
@@ -183,10 +88,10 @@ def test_nobody_waits_for_a_sequence_that_is_not_the_schedulers(slots, message):
         next(rig.ask(text(5), 1))
 
 
-@pytest.mark.parametrize("last", range(0, 1500, 7))
-def test_an_interrupt_anywhere_leaks_nothing_and_spares_the_neighbours(last):
+@pytest.mark.parametrize(("last", "state_pages"), [(last, 5 * (last % 2)) for last in range(0, 1500, 5)])
+def test_an_interrupt_anywhere_leaks_nothing_and_spares_the_neighbours(last, state_pages):
     """A profile function stands for the signal, and raises at that call or return."""
-    rig, events = Rig(slots=2, pages=(12, 20)), itertools.count()
+    rig, events = Rig(slots=2, pages=(12, 20), state_pages=state_pages), itertools.count()
     first, *others = (rig.ask(text(10 + seed), 12) for seed in range(3))
 
     def interrupt(frame, event, argument):
@@ -232,10 +137,12 @@ def test_images_match_by_their_contents():
         assert (ids(stream), stream.cached_tokens) == (expected(prompt, 5), cached)
 
 
+@pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_any_load_gives_each_request_its_own_tokens(seed):
+def test_any_load_gives_each_request_its_own_tokens(seed, has_state):
     chance = random.Random(seed)
-    rig = Rig(slots=chance.randint(1, 5), pages=(chance.randint(13, 30), chance.randint(5, 16)))
+    slots, pages = chance.randint(1, 5), (chance.randint(13, 30), chance.randint(5, 16))
+    rig = Rig(slots, pages, state_pages=has_state * (1 + seed % 13))
     asked = []
     for _ in range(25):
         prompt = text(chance.randint(1, 60), chance.randint(0, 2)) + text(

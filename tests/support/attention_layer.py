@@ -33,8 +33,10 @@ SETTINGS = {
     "dot": Dot.F32,
     "epsilon": 1e-3,
     "window": 0,
+    "chunked": False,
     "has_slopes": False,
     "has_sinks": False,
+    "is_read_twice": False,
     "has_lse": True,
     "scale": 0.3,
     "soft_cap": 0.0,
@@ -137,6 +139,11 @@ class Layer:
         }
         for kernel in (WRITE_CACHE, ATTEND):
             self.run(kernel, buffers, self.constants, tokens, workgroups)
+        if self.is_read_twice:  # as by a later layer, which has only queries
+            first, out[:] = out.copy(), 0
+            buffers["qkv"] = fenced(qkv[:, : self.query_heads * self.key_width])
+            self.run(ATTEND, buffers, self.constants | {"queries_only": True}, tokens, workgroups)
+            assert (out == first).all()
         return as_tensor(out, tokens, self.query_heads, -1), as_tensor(lse, tokens, -1)
 
     def prepared(self, heads, weights, cos, sin):
@@ -173,6 +180,7 @@ class Layer:
         tolerance = {"rtol": 0, "atol": (5e-5 if is_exact else 4 * step) + I16_ERROR * (self.dot == Dot.I16)}
         for token, (slot, index) in enumerate(zip(slots, indices, strict=True)):
             first = max(index + 1 - self.window, 0) if self.window else 0
+            first = index - index % self.window if self.chunked else first
             seen = [at for at in range(first, index + 1) if at % self.token_parts == self.token_part]
             if not seen:
                 assert (

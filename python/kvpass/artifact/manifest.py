@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
 from kvpass.artifact.checksum import checksum_of, file_checksum
 from kvpass.artifact.format_1 import upgraded
 from kvpass.artifact.replacement import unchanging
-from kvpass.cache_spec import CHUNK_TOKENS, Pool
+from kvpass.cache_spec import CHUNK_TOKENS, STATE_POOL, Pool, StateSpec
 from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
 
@@ -45,7 +46,7 @@ ENTRY_POINTS = {
     "embed": "(tokens: ?xi64) -> ?xExf32",
     "forward_embeddings": "(embeddings: ?xExf32, slots, indices, positions, rows: ?xi64) -> ?xVxf32",
     "cache_bytes": "() -> one integer per device",
-    "read_pages": "(number, first, count: i64) -> those pages of that tensor of `caches`",
+    "read_pages": "(number, first, count: i64) -> those pages of that tensor of `caches` and `states`",
     "write_pages": "(number, first, count: i64, bytes: buffer)",
     "write_table": "(slot: i64, entries: ?xi32 for each device)",
     "run_initialize": "(ids: 1x?xi64) -> 1x1xi64",
@@ -105,6 +106,25 @@ class CacheTensor:
     @property
     def byte_size(self) -> int:
         return self.elements * STORAGE[self.dtype].itemsize
+
+
+@dataclass(frozen=True)
+class StateTensor(StateSpec):
+    """What one page of one of the module's state tensors holds."""
+
+    layer: int  # among the recurrent ops
+    device: int
+    pool: int
+
+    dtype = "f32"
+
+    @property
+    def elements(self) -> int:
+        return self.page_elements
+
+    @property
+    def byte_size(self) -> int:
+        return self.page_bytes
 
 
 @dataclass(frozen=True)
@@ -180,6 +200,12 @@ class Manifest:
     warnings: list[str] = field(default_factory=list)  # of the export, which are repeated when it is reused
     asked_activations: str = ""  # `options` has what came of it
     arithmetic: dict[str, str] = field(default_factory=dict)  # what inputs are rounded to, by what they meet
+    states: list[StateTensor] = field(default_factory=list)
+
+    @cached_property
+    def paged(self) -> list[CacheTensor | StateTensor]:
+        """As the entry points number them."""
+        return [*self.caches, *self.states]
 
     @property
     def kv_dtype(self) -> str:
@@ -204,7 +230,7 @@ class Manifest:
     def page_bytes(self) -> list[list[int]]:
         """Of one page of each pool, on each device."""
         sizes = [[0] * self.interface.devices for _ in self.pools]
-        for each in self.caches:
+        for each in self.paged:
             sizes[each.pool][each.device] += each.byte_size
         return sizes
 
@@ -224,6 +250,7 @@ def _layout_checksum(values: dict[str, Any]) -> str:
         values["interface"] | {"context": 0},
         values["caches"],
         *([values["pools"], values["format_version"]] if "pools" in values else []),
+        *values.get("states", []),
     ]
     return checksum_of(json.dumps(trusted, sort_keys=True).encode())
 
@@ -284,6 +311,17 @@ def _check_caches(caches: list[CacheTensor], devices: int) -> None:
             raise ValueError(f"a cache of layer {each.layer} is impossible")
 
 
+def _check_state(state: StateTensor, manifest: Manifest) -> None:
+    is_placed = 0 <= state.device < manifest.interface.devices and manifest.pools[state.pool :] == [
+        STATE_POOL
+    ]
+    is_shaped = 0 <= state.axis < len(state.shape) and min(state.shape) > 0
+    if not (
+        is_placed and is_shaped and sum(stop - start for start, stop in state.held) == state.shape[state.axis]
+    ):
+        raise ValueError(f"the state of layer {state.layer} is impossible")
+
+
 def _check_values(manifest: Manifest) -> None:
     for each in fields(Interface):
         value = getattr(manifest.interface, each.name)
@@ -296,10 +334,13 @@ def _check_values(manifest: Manifest) -> None:
     if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in (AUTO, *STORAGE):
         raise ValueError("kv_dtype is unknown")
     _check_caches(manifest.caches, manifest.interface.devices)
-    if {each.pool for each in manifest.caches} != set(range(len(manifest.pools))) or any(
-        pool.page_tokens < 1 or pool.window < 0 for pool in manifest.pools
+    if {each.pool for each in manifest.paged} != set(range(len(manifest.pools))) or any(
+        pool.page_tokens < 1 or pool.window < pool.chunked
+        for pool in manifest.pools[: -1 if manifest.states else None]
     ):
         raise ValueError("its pools are impossible")
+    for state in manifest.states:
+        _check_state(state, manifest)
     if outside := [name for name in manifest.files if not is_plain_name(name)]:
         raise ValueError(f"{outside[0]!r:.60} is not a file beside it")
     if set(manifest.checksums) != set(manifest.files):

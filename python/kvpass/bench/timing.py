@@ -22,6 +22,7 @@ def step_bytes(manifest: Manifest, depth: int) -> int:
     """Of weights and cache that a decode step reads, on all devices together."""
     rows = ((each, min(depth, each.window or depth) / each.token_parts) for each in manifest.caches)
     cache = sum(each.byte_size / each.capacity * held for each, held in rows)
+    cache += sum(each.byte_size for each in manifest.states)
     return round(cache) + (manifest.interface.step_weight_bytes or manifest.files[WEIGHTS_FILE])
 
 

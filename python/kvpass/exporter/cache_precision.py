@@ -6,7 +6,7 @@ from dataclasses import replace
 from iree.compiler import ir
 
 from kvpass.exporter.probe import Probe, Rounding
-from kvpass.ir.attention import Attention, attention_ops
+from kvpass.ir.attention import Attention, cache_owners
 
 
 def _errors(probe: Probe, dtypes: tuple[str, ...]) -> list[float]:
@@ -41,7 +41,7 @@ def widen_caches(probe: Probe, rounding: Rounding, ladder: tuple[str, ...], goal
 
 
 def mark_wider_layers(module: ir.Operation, dtypes: tuple[str, ...], narrowest: str) -> None:
-    for op, dtype in zip(attention_ops(module), dtypes, strict=True):
+    for op, dtype in zip(cache_owners(module), dtypes, strict=True):
         if dtype != narrowest:
             replace(Attention.read(op), cache_dtype=dtype).replace(op)
 

@@ -25,12 +25,9 @@ from kvpass.artifact.manifest import (
     Work,
 )
 from kvpass.exporter.checks import (
-    check_against_plan,
-    check_caches,
     check_reach,
     interface_of,
     warnings_of,
-    with_traced_windows,
 )
 from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions, tool_versions
@@ -39,6 +36,7 @@ from kvpass.exporter.precision import choose_precision
 from kvpass.exporter.probe import probe_length
 from kvpass.exporter.progress import stage, warn
 from kvpass.exporter.sample_texts import PROBE, sample_ids
+from kvpass.exporter.traced_plan import with_traced_layers, with_traced_state
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.exporter.work import count_work
 from kvpass.frontend.adapter import merge_adapter
@@ -60,16 +58,18 @@ from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache, check_position_tables
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
+from kvpass.passes.inject_state import InjectState
 from kvpass.passes.raise_attention import UNDERSTOOD_OPS, RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
+from kvpass.passes.share_caches import ShareCaches
 from kvpass.passes.token_locality import check_token_locality
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
 from kvpass.quantisation.scaled_activations import scale_activations_like
-from kvpass.targets.cache_access import describe_caches
+from kvpass.targets.cache_access import describe_caches, describe_states
 from kvpass.targets.compile import compile_module
 from kvpass.targets.entry_points import add_entry_points
 from kvpass.targets.offload import step_weight_bytes
@@ -105,16 +105,16 @@ def _as_far_as(check: Callable[[int], None], context: int, longest: int) -> int:
     return longest
 
 
-def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> tuple[Plan, int]:
+def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> int:
     run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
-    check_against_plan(module, plan)
     run_passes(module, [InjectPositions()])
     function, context = decoder_function(module), plan.usable_context
     longest = _as_far_as(partial(check_position_tables, function), context, longest)
     longest = _as_far_as(lambda length: run_passes(module, [InjectCausalMask(length)]), context, longest)
     for each in functions(module):  # before the probe runs them
         check_token_locality(each)
-    return with_traced_windows(module, plan, longest), longest
+    run_passes(module, [ShareCaches()])
+    return longest
 
 
 def _add_caches(module: ir.Operation, plan: Plan) -> None:
@@ -127,9 +127,9 @@ def _add_caches(module: ir.Operation, plan: Plan) -> None:
             ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
             Shard(placement.devices, placement.split),
             InjectKVCache(plan.usable_context, placement.max_sequences, placement.assumed_dtype, rings=True),
+            InjectState(),
         ],
     )
-    check_caches(module, plan)
 
 
 def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
@@ -140,7 +140,8 @@ def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
         passes_log.setLevel(logging.WARNING)  # the export itself reports
         hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
         owner, longest = _import(hollow, StoredWeights(hollow, "checkpoint"), plan)
-        _add_caches(owner.operation, _raise_attention(owner.operation, plan, longest)[0])
+        _raise_attention(owner.operation, plan, longest)
+        _add_caches(owner.operation, plan)
 
 
 def _probe_ids(plan: Plan, model: Any, text: TextFormat, work: Work) -> list[int]:
@@ -177,7 +178,8 @@ def run_pipeline(
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):
-                plan, longest = _raise_attention(module, plan, longest)
+                longest = _raise_attention(module, plan, longest)
+                plan, differences = with_traced_layers(module, plan, longest)
                 log.info("the export is valid for a context of up to %d tokens", longest)
                 work = count_work(module)
                 # The probe runs on the checkpoint's weights: rounding them first would double that work.
@@ -187,6 +189,8 @@ def run_pipeline(
                 plan = replace(plan, layer_dtypes=precision.layer_dtypes)
                 shift = largest_shift(module, weights.read)
                 _add_caches(module, plan)
+                plan, of_state = with_traced_state(module, plan)
+                warn(differences := differences + of_state)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return
@@ -196,6 +200,7 @@ def run_pipeline(
             text_settings = save_text_files(checkpoint, text, model, new)
             warn(limits := list(filter(None, [refusal_of(text_settings.generation)])))
             defaults = np.array([sizes.slots, sizes.context, *sizes.pages], "<i8").tobytes()
+            states = describe_states(module)
             with stage("lowering"):
                 write_weights = partial(
                     lower(module, weights, options, precision.arithmetic, precision.head_keys).write_archive,
@@ -205,7 +210,7 @@ def run_pipeline(
                 interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
                 add_entry_points(module, interface, sizes, options.target)
                 caches = describe_caches(module, plan)
-                check_reach(caches, sizes, options.target)
+                check_reach([*caches, *states], sizes, options.target)
             with stage("compiling"):
                 compile_module(module, options.target, new / MODULE_FILE, meanwhile=write_weights)
             export_vision_tower(hollow, weights, options, new)
@@ -224,6 +229,7 @@ def run_pipeline(
                 interface=interface,
                 entry_points=ENTRY_POINTS,
                 caches=caches,
+                states=states,
                 pools=list(sizes.pools),
                 work=work,
                 target=options.target.description,
@@ -231,5 +237,5 @@ def run_pipeline(
                 tool_versions=tool_versions(),
                 files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},
                 checksums={},
-                warnings=[*warnings, *precision.warnings, *limits],
+                warnings=[*warnings, *differences, *precision.warnings, *limits],
             ).write(new)

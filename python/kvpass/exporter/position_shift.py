@@ -13,6 +13,7 @@ from kvpass.ir.experts import is_head_projection
 from kvpass.ir.graph import LIST, name_of, ops_in, tensor_operands
 from kvpass.ir.layout import MOVES
 from kvpass.ir.parameters import is_constant
+from kvpass.ir.recurrent import recurrent_ops
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import DYNAMIC, shape_of
 from kvpass.passes.lengths import is_size, known_at
@@ -65,6 +66,8 @@ def largest_shift(module: ir.Operation, read_parameter: Callable[[str], torch.Te
     That is 0 unless positions become only proportional angles, whose sines and cosines reach only queries
     and keys, and both alike.
     """
+    if recurrent_ops(module):  # a state cannot forget the tokens that a shift would be for
+        return 0
     function = decoder_function(module)
     positions = find_argument(function, "positions")
     before = _reached(function, [positions], ATTENTION, *_WAVES)

@@ -19,7 +19,7 @@ from kvpass.exporter.cache_precision import describe_cache_types, mark_wider_lay
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.probe import Probe, Rounding, input_dtype
 from kvpass.exporter.projections import Weights, output_head, roundable_projections
-from kvpass.ir.attention import attention_ops, decoder_function
+from kvpass.ir.attention import cache_owners, decoder_function
 from kvpass.ir.experts import PROJECTIONS
 from kvpass.ir.graph import ops_in
 from kvpass.ir.parameters import parameter_keys
@@ -158,7 +158,7 @@ def choose_precision(
         roundable_projections(module, options.target, read_stored),
     )
     narrowest, (wide, in_int8) = narrowest_type(kv_dtype), _allowed(options, projections.values())
-    chosen, warnings = Rounding((narrowest,) * len(attention_ops(module)), wide), list[str]()
+    chosen, warnings = Rounding((narrowest,) * len(cache_owners(module)), wide), list[str]()
     fastest = _with(chosen, in_int8, "int8").arithmetic
     if kv_dtype != "f32" or fastest != Arithmetic():
         probe = Probe(module, ids, read_original, projections, WIDER_TYPES.get(kv_dtype, (kv_dtype,)))

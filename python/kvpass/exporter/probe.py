@@ -144,5 +144,8 @@ class Probe:
             error = (rounded - exact).double().square().sum()
             has_room = peak * _HEADROOM < OVERFLOWS.get(dtype, math.inf) and error.isfinite()
             errors[dtype] = float(error) / spread if has_room else math.inf
-        self.errors.append(errors)
+        if attention.reads_layer is None:
+            self.errors.append(errors)
+        else:
+            self.errors[layer] = {dtype: error + errors[dtype] for dtype, error in self.errors[layer].items()}
         return exact

@@ -10,6 +10,7 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import export_program
+from kvpass.frontend.recurrence import traceable_recurrence
 from kvpass.frontend.repeated_calls import RepeatedCalls
 from kvpass.quantisation.tensor import QuantisedTensor
 
@@ -135,11 +136,12 @@ def trace(
     )
     shapes = [{1: torch.export.Dim.AUTO}] * len(example)
     limits: list[int] = []
-    program = export_program(
-        _CacheLessCall(model),
-        example,
-        shapes,
-        lambda found: limits.append(_longest_traced(found, context, longest)),
-        understood,
-    )
+    with traceable_recurrence(model):
+        program = export_program(
+            _CacheLessCall(model),
+            example,
+            shapes,
+            lambda found: limits.append(_longest_traced(found, context, longest)),
+            understood,
+        )
     return program, limits[0]

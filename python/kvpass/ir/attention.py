@@ -24,10 +24,12 @@ _ATTRIBUTES = (
     "latent_width",
     "causal",
     "window",
+    "chunked",
     "checked_length",
     "token_part",
     "token_parts",
     "cache_dtype",
+    "reads_layer",
 )
 
 
@@ -45,10 +47,12 @@ class Attention:
     latent_width: int | None = None  # `value` is `key`, of which this many columns count; it is cached once
     causal: bool = False
     window: int | None = None  # a token sees this many tokens, itself included
+    chunked: bool = False  # of those, only the ones from the last multiple of `window` on
     checked_length: int | None = None  # the mask that `causal` replaced was seen to be so up to this length
     token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
     token_parts: int = 1
     cache_dtype: str | None = None  # what this layer's cache needs, whatever the other layers get
+    reads_layer: int | None = None  # its keys and values are those of this one of the layers with a cache
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
     sinks: ir.Value | None = None  # [query heads]: the score of one more key, whose value is zero
     indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
@@ -115,7 +119,12 @@ class Attention:
             return "a latent value must be the first columns of the key"
         if self.cache_dtype not in (None, *STORAGE):
             return f"cache_dtype must be one of {', '.join(STORAGE)}"
-        if self.cache and self.cache.spec.window not in (0, self.window):
+        if self.chunked and not self.window:
+            return "chunks need a window, which is their length"
+        if self.cache and (self.cache.spec.window, self.cache.spec.chunked) not in (
+            (0, False),
+            (self.window, self.chunked),
+        ):
             return "a sliding cache needs the op's window"
         if self.cache and (
             any(each is None for each in (self.indices, self.slots, self.written)) or self.mask is not None
@@ -170,6 +179,11 @@ class Attention:
 
 def attention_ops(module: ir.Operation) -> list[ir.Operation]:
     return [op for function in functions(module) for op in ops_in(function, ATTENTION)]
+
+
+def cache_owners(module: ir.Operation) -> list[ir.Operation]:
+    """The attention ops that keep keys and values of their own."""
+    return [op for op in attention_ops(module) if "reads_layer" not in op.attributes]
 
 
 def decoder_function(module: ir.Operation) -> ir.Operation:

@@ -12,6 +12,7 @@ from kvpass.ir.devices import ALL_REDUCE, LOOKUP
 from kvpass.ir.experts import EXPERT_LINEAR
 from kvpass.ir.graph import UNKNOWN, literal, name_of, tensor_operands
 from kvpass.ir.layout import VIEWS, keeps_tokens_apart
+from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 
 # One entry per tensor operand: its axis that runs along the result's, or None if it has no such axis.
@@ -110,6 +111,13 @@ def _attention(op: ir.Operation, axis: int) -> Axes | None:
     )
 
 
+def _recurrent(op: ir.Operation, axis: int) -> Axes | None:
+    """Likewise, with a state."""
+    return (
+        [next(iter(type_of(each).dynamic_axes), None) for each in tensor_operands(op)] if axis == 1 else None
+    )
+
+
 # Each has its axes as its second operand.
 _ALONG_AXES = """
     all.dim amax amin any.dim mean.dim prod.dim_int std.correction std.dim sum.dim_IntList var.correction
@@ -134,6 +142,7 @@ _RULES: dict[str, Callable[[ir.Operation, int], Axes | None]] = {
     LOOKUP: _lookup,
     EXPERT_LINEAR: lambda op, axis: [0, *[None] * (len(tensor_operands(op)) - 2), 0] if axis == 0 else None,
     ATTENTION: _attention,
+    **dict.fromkeys(RECURRENT, _recurrent),
 }
 KNOWN_OPS = frozenset(_RULES)
 

@@ -1,6 +1,7 @@
 """`kvpass.write_cache`, and the cache that it and `kvpass.attention` name."""
 
 from dataclasses import asdict, dataclass
+from functools import cmp_to_key
 
 from iree.compiler import ir
 
@@ -8,7 +9,7 @@ from kvpass.cache_spec import CacheSpec, Pool
 from kvpass.cache_types import STORAGE
 from kvpass.ir.builder import Builder, from_attribute, to_attribute
 from kvpass.ir.diagnostics import RefusalError
-from kvpass.ir.graph import functions, ops_in
+from kvpass.ir.graph import functions, ops_in, users
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, type_of
 
 WRITE_CACHE = "kvpass.write_cache"
@@ -76,6 +77,15 @@ def write_ops(module: ir.Operation) -> list[ir.Operation]:
     return [op for function in functions(module) for op in ops_in(function, WRITE_CACHE)]
 
 
+def readers_of(write: ir.Operation) -> list[ir.Operation]:
+    """In order, so its own layer's attention comes first."""
+
+    def order(one: ir.Operation, other: ir.Operation) -> int:
+        return -1 if one.is_before_in_block(other) else 1
+
+    return sorted(users(write.result), key=cmp_to_key(order))
+
+
 @dataclass(frozen=True)
 class CacheSizes:
     """A module's pools, and the sizes that they have unless its loader chooses others."""
@@ -89,7 +99,10 @@ class CacheSizes:
         return [pool.default_pages(self.context, self.slots) for pool in self.pools]
 
     def attach(self, module: ir.Operation) -> None:
-        module.attributes[_SIZES] = to_attribute(asdict(self))
+        pools = [
+            {key: value for key, value in asdict(each).items() if value is not False} for each in self.pools
+        ]
+        module.attributes[_SIZES] = to_attribute(asdict(self) | {"pools": pools})
 
     @staticmethod
     def read(module: ir.Operation) -> "CacheSizes":

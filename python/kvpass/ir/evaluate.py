@@ -12,6 +12,8 @@ from kvpass.ir.graph import LIST, UNKNOWN, ancestors, literal, name_of
 from kvpass.ir.layout import dense_array
 from kvpass.ir.packing import PACK, run_pack
 from kvpass.ir.parameters import COPYING_OPS, PARAMETER, key_of
+from kvpass.ir.recurrent import CAUSAL_CONV, DELTA_RULE, SCANS
+from kvpass.ir.recurrent_reference import convolve, scan
 from kvpass.ir.tensors import is_tensor, type_of
 
 TORCH_DTYPES = {
@@ -76,6 +78,10 @@ def _run(op: ir.Operation, arguments: list[Any]) -> Any:
         return run_pack(op, *arguments)
     if name == PACK_BF12:
         return run_pack_bf12(op, *arguments)
+    if name == CAUSAL_CONV:
+        return convolve(*arguments)
+    if name in SCANS:
+        return scan(*arguments, is_delta=name == DELTA_RULE)
     if name == "aten.view":
         return arguments[0].reshape(arguments[1])  # the dialect's view does not care for strides
     namespace, _, rest = name.partition(".")

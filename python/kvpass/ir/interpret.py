@@ -25,7 +25,7 @@ _BLOCK_ELEMENTS = 2**20  # of a weight; in f32, they stay in a CPU's cache
 
 @dataclass(frozen=True)
 class Variant:
-    # (layer, op, query, key, value, sinks) gives the op's result.
+    # (layer, op, query, key, value, sinks) gives the op's result. Only layers with a cache are numbered.
     attend: Callable[[int, Attention, Any, Any, Any, Any], torch.Tensor]
     # (op, first operand) gives what a projection or a matmul takes in that operand's place.
     projection_input: Callable[[ir.Operation, torch.Tensor], torch.Tensor] = lambda op, rows: rows
@@ -39,7 +39,8 @@ def attention_weights(attention: Attention, query: Any, key: Any, sinks: Any) ->
         scores = (scores / attention.soft_cap).tanh() * attention.soft_cap
     if attention.slopes:
         scores = scores - torch.tensor(attention.slopes)[:, None, None] * distance
-    scores = scores.masked_fill((distance < 0) | (distance >= (attention.window or len(places))), -torch.inf)
+    reach = places[:, None] % attention.window + 1 if attention.chunked else attention.window or len(places)
+    scores = scores.masked_fill((distance < 0) | (distance >= reach), -torch.inf)
     if sinks is not None:
         scores = torch.cat([scores, sinks.float()[:, None, None].expand(*scores.shape[:3], 1)], -1)
     return torch.softmax(scores, -1)[..., : len(places)]
@@ -92,7 +93,7 @@ def _run_function(
     read_parameter: Callable[[str], torch.Tensor],
     variants: Sequence[Variant],
 ) -> list[torch.Tensor]:
-    (result,), layer = terminator(function).operands, 0
+    (result,), layers = terminator(function).operands, 0
     needed = set(ancestors([result]))
     ops = [op for op in ops_in(function) if op in needed]
     last_users = {operand: op for op in ops for operand in op.operands}
@@ -104,11 +105,12 @@ def _run_function(
         elif name_of(op) == ATTENTION:
             attention = Attention.read(op)
             inputs = [values.get(each, [None]) for each in (*list(op.operands)[:3], attention.sinks)]
+            layer = layers if attention.reads_layer is None else attention.reads_layer
             found = [
                 variant.attend(layer, attention, *(each[number % len(each)] for each in inputs))
                 for number, variant in enumerate(variants)
             ]
-            layer += 1
+            layers += attention.reads_layer is None
         elif name_of(op) in (*PROJECTIONS, "aten.matmul") and variants:
             rows, *others = (values[operand] for operand in op.operands)
             taken = [each.projection_input(op, rows[at % len(rows)]) for at, each in enumerate(variants)]

@@ -4,18 +4,22 @@ Sizes are immutable globals, so that IREE can replay a decode step's commands. E
 
     slots, context, stride, the pages of each pool; then [slots][pools][stride] page numbers
 
-It starts with fixed tables, in which a sliding layer's pages form a ring.
+It starts with fixed tables, in which a sliding layer's pages form a ring, and state has no snapshots.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from iree.compiler import ir
 
+from kvpass.cache_spec import STATE_ENTRIES, STATE_POOL
 from kvpass.ir.builder import Builder
 from kvpass.ir.cache import Cache, CacheSizes
 from kvpass.ir.devices import affinity, device_count, device_name
 from kvpass.ir.graph import ops_in
+from kvpass.ir.recurrent import Recurrent
 from kvpass.ir.symbols import append_symbols, render, symbol_name
+from kvpass.ir.tensors import DYNAMIC, TensorType
 
 CACHE_DEVICE, CACHE_POOL = "kvpass.cache_device", "kvpass.cache_pool"
 # Where a page table has them.
@@ -67,8 +71,32 @@ class Pools:
 
     def pages(self, builder: Builder, cache: Cache, tensor: ir.Type, part: str = "") -> Sized:
         """`tensor` is [pages, ...]."""
-        device, pool = builder.device, self.number_of(cache)
-        name = ".".join(filter(None, [cache.name, part, None if device is None else device_name(device)]))
+        return self._declare(builder, [cache.name, part], tensor, self.number_of(cache))
+
+    def dispatch_on_state(
+        self, builder: Builder, op: Recurrent, call: Callable[..., list[ir.Value]], **more_constants: int
+    ) -> ir.Value:
+        """`call` takes what `KernelCalls.call` does after the kernel. Gives the op's result."""
+        tensor, pool = (
+            TensorType((DYNAMIC, op.state.page_elements)).as_builtin(),
+            self.sizes.pools.index(STATE_POOL),
+        )
+        pages, table = self._declare(builder, ["state", str(op.layer)], tensor, pool), self.table(builder)
+        inputs = op.tensors | {
+            "slots": op.slots,
+            "indices": op.indices,
+            "table": table.tensor,
+            "state": pages.tensor,
+        }
+        constants = op.constants | more_constants | {"pool": pool, "pools": len(self.sizes.pools)}
+        sizes = {"table": table.size, "state": pages.size}
+        result, changed = call(inputs, constants, {"out": op.result_type}, ["state"], sizes)
+        pages.store(builder, changed)
+        return result
+
+    def _declare(self, builder: Builder, names: list[str], tensor: ir.Type, pool: int) -> Sized:
+        device = builder.device
+        name = ".".join(filter(None, [*names, None if device is None else device_name(device)]))
         self._tensors.append(
             {"name": name, "type": tensor, "pool": pool, "device": device or 0, "affinity": affinity(device)}
         )
@@ -80,7 +108,8 @@ class Pools:
             values = {
                 "sizes": sizes,
                 "ring_pages": [pool.pages_held(sizes.context) for pool in sizes.pools],
-                "page_tokens": min(pool.page_tokens for pool in sizes.pools),
+                "page_tokens": min(pool.page_tokens for pool in sizes.pools if not pool.holds_state),
+                "least_stride": STATE_ENTRIES if STATE_POOL in sizes.pools else 1,
                 "header": PAGE_COUNTS + len(sizes.pools),
                 "tables": {table_name(each): affinity(each) for each in table_devices(self._module)},
             }

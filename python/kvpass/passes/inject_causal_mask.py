@@ -3,7 +3,7 @@
     kvpass.attention(%q, %k, %v, %mask)    =>    kvpass.attention(%q, %k, %v, %indices) {causal, window = 8}
 
 That is right for any number of new tokens after any past. The old mask is evaluated first, and unless it is
-exactly causal, with or without a sliding window and ALiBi's bias, the model is refused.
+exactly causal, with or without a sliding window or chunks, and ALiBi's bias, the model is refused.
 """
 
 import logging

@@ -6,10 +6,11 @@
 
 The first stores each token where its slot's page table says, and the second attends up to the token's index.
 With `rings`, a sliding layer holds only its window's pages. An op's own `cache_dtype` goes before `kv_dtype`.
+One with `reads_layer` gets no write: it takes that layer's.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -22,9 +23,9 @@ from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.cache import Cache, CacheSizes, CacheWrite
 from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.evaluate import evaluate
-from kvpass.ir.graph import literal, name_of, ops_in
+from kvpass.ir.graph import literal, name_of, ops_in, produced_by
 from kvpass.ir.signature import ensure_argument, find_argument
-from kvpass.ir.tensors import carries_tokens, shape_of
+from kvpass.ir.tensors import carries_tokens, shape_of, type_of
 from kvpass.passes.lengths import known_at
 from kvpass.passes.token_locality import check_token_locality
 from kvpass.planning.placement import Placement, check_choice
@@ -47,6 +48,12 @@ def check_position_tables(function: ir.Operation, context: int) -> None:
         if (excess := last_row + 1 - shape_of(op.operands[0])[axis]) > 0:
             limit = context - excess
             raise TooLongError(op, f"the model has learned only {limit} positions", limit)
+
+
+def _like(indices: ir.Value, slots: ir.Value, builder: Builder) -> ir.Value:
+    """The slots of the same tokens: after inject-rows, a layer that writes nothing may have only the rows."""
+    rows = produced_by(indices, "aten.index_select")
+    return builder.aten("index_select", type_of(slots), slots, 0, rows.operands[2]) if rows else slots
 
 
 @dataclass(frozen=True)
@@ -78,16 +85,23 @@ class InjectKVCache:
         check_position_tables(function, self.context)
         if any(Attention.read(op).cache for op in ops):
             return
-        slots, layers, placed = ensure_argument(function, "slots"), Counter[int](), []
+        slots, placed = ensure_argument(function, "slots"), []
+        writes: defaultdict[int, list[tuple[Cache, ir.Value]]] = defaultdict(list)  # by device and layer
         for op in ops:
             attention, device = Attention.read(op), device_of(op) or 0
-            cache = Cache(f"cache.{layers[device]}", self._spec_of(attention))
-            value = None if attention.latent else attention.value
-            written = CacheWrite(cache, attention.indices, slots, attention.key, value).build(Builder(op))
-            cached = replace(attention, key=None, value=None, cache=cache, slots=slots, written=written)
+            if attention.reads_layer is None:
+                cache = Cache(f"cache.{len(writes[device])}", self._spec_of(attention))
+                value = None if attention.latent else attention.value
+                write = CacheWrite(cache, attention.indices, slots, attention.key, value)
+                writes[device].append((cache, write.build(Builder(op))))
+                placed.append((device, cache.spec))
+            if (layer := -1 if attention.reads_layer is None else attention.reads_layer) >= len(
+                writes[device]
+            ):
+                raise RefusalError(op, f"attention reads layer {layer}, which has no cache before it")
+            (cache, written), own_slots = writes[device][layer], _like(attention.indices, slots, Builder(op))
+            cached = replace(attention, key=None, value=None, cache=cache, slots=own_slots, written=written)
             replace(cached, cache_dtype=None).replace(op)
-            layers[device] += 1
-            placed.append((device, cache.spec))
         CacheSizes(self.context, self.max_sequences, tuple(pools_of(spec for _, spec in placed))).attach(
             module
         )
@@ -95,7 +109,7 @@ class InjectKVCache:
         for device, spec in placed:
             sizes[device] += spec.page_bytes * spec.pool.default_pages(self.context, self.max_sequences)
         per_device = " + ".join(f"{size:,}" for _, size in sorted(sizes.items()))
-        log.info("%s: %d caches, %s bytes", self.name, len(ops), per_device)
+        log.info("%s: %d caches, %s bytes", self.name, len(placed), per_device)
 
     def _spec_of(self, attention: Attention) -> CacheSpec:
         return CacheSpec(
@@ -106,4 +120,5 @@ class InjectKVCache:
             (attention.window or 0) if self.rings else 0,
             attention.token_part,
             attention.token_parts,
+            attention.chunked and self.rings,
         )

@@ -2,6 +2,8 @@
 
 %a = <the last attention>            %a = <the last attention>
 return head(mlp(%a))           =>    return head(mlp(index_select %a, %rows))
+
+Layers that only read an earlier one's cache come after the last attention that counts.
 """
 
 import logging
@@ -10,12 +12,13 @@ from typing import ClassVar
 
 from iree.compiler import ir
 
-from kvpass.ir.attention import ATTENTION, decoder_function
+from kvpass.ir.attention import ATTENTION, cache_owners, decoder_function
 from kvpass.ir.builder import Builder
 from kvpass.ir.devices import device_count
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import ancestors, erase_dead_ops, literal, name_of, ops_in, produced_by, producer
 from kvpass.ir.layout import MOVES
+from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 from kvpass.passes.token_locality import check_token_locality
@@ -40,7 +43,8 @@ class InjectRows:
             raise RefusalError(function, "the module is already sharded; run inject-rows before `shard`")
         check_token_locality(function)
         rows = ensure_argument(function, "rows")
-        for_all_tokens = set(ancestors(op.results[0] for op in ops_in(function, ATTENTION)))
+        remembering = [*cache_owners(module), *ops_in(function, *RECURRENT)]
+        for_all_tokens = set(ancestors(op.results[0] for op in remembering))
         selected: dict[ir.Value, ir.Value] = {}
         for op in ops_in(function):
             if op in for_all_tokens:
@@ -51,6 +55,8 @@ class InjectRows:
             for position, operand in enumerate(op.operands):
                 source = producer(operand)
                 if source is not None and source not in for_all_tokens:
+                    continue
+                if name_of(op) == ATTENTION and position in (1, 2):  # its keys are all the tokens'
                     continue
                 if carries_tokens(operand):
                     if operand not in selected:

@@ -3,9 +3,10 @@
     kvpass.write_cache          =>    two mutable globals of pages, and a scatter into each
     kvpass.attention {cache}    =>    linalg that reads those, by the page table
     kvpass.attention            =>    matmul, softmax, matmul
+    a recurrent op              =>    a mutable global of states, and a dispatch of plain loops
     kvpass.parameter            =>    a global that loads from the parameter archive
 
-`lower_caches`, `lower_experts` and `lower_devices` have the parts for caches, mixtures and sharded modules.
+`lower_caches`, `lower_state`, `lower_experts` and `lower_devices` each have one part.
 """
 
 import logging
@@ -19,13 +20,14 @@ from kvpass.ir.attention import Attention, attention_ops
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.devices import device_name
 from kvpass.ir.diagnostics import RefusalError
-from kvpass.ir.graph import functions, ops_in, replace_op
+from kvpass.ir.graph import functions, ops_in, produced_by, replace_op
 from kvpass.ir.parameters import PARAMETER, key_of
 from kvpass.ir.symbols import declare_global, load_global
 from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
 from kvpass.passes.lower_caches import lower_caches
 from kvpass.passes.lower_devices import lower_devices
 from kvpass.passes.lower_experts import lower_experts
+from kvpass.passes.lower_state import lower_state
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +36,8 @@ def _lower_uncached(op: ir.Operation) -> None:
     attention, builder = Attention.read(op), Builder(op)
     if attention.token_parts > 1 or attention.returns_lse:
         raise RefusalError(op, "attention that is split by tokens needs a cache; run inject-kv-cache first")
+    if attention.indices is not None and produced_by(attention.indices, "aten.index_select"):
+        raise RefusalError(op, "attention for only some rows needs a cache; run inject-kv-cache first")
     key, value = (builder.take(heads, 1, attention.head_map) for heads in (attention.key, attention.value))
     value = builder.take(value, 3, range(attention.value_width))
     square = TensorType((1, attention.query_heads, DYNAMIC, DYNAMIC))
@@ -46,6 +50,11 @@ def _lower_uncached(op: ir.Operation) -> None:
         distance = _distances(builder, attention)
         bounds = [("ge.Scalar", 0)] + ([("lt.Scalar", attention.window)] if attention.window else [])
         visible = [builder.pointwise(name, distance, bound, dtype="i1") for name, bound in bounds]
+        if attention.chunked:
+            into_chunk = builder.pointwise(
+                "remainder.Scalar", builder.view(attention.indices, (DYNAMIC, 1)), attention.window
+            )
+            visible.append(builder.pointwise("le.Tensor", distance, into_chunk, dtype="i1"))
         if attention.slopes:
             slopes = builder.view(builder.floats(attention.slopes), (attention.query_heads, 1, 1))
             losses = builder.pointwise("mul.Tensor", builder.convert(distance, "f32"), slopes)
@@ -100,6 +109,7 @@ class LowerAttention:
     def run(self, module: ir.Operation) -> None:
         ops = attention_ops(module)
         lower_caches(module)
+        lower_state(module)
         for op in attention_ops(module):
             _lower_uncached(op)
         lower_experts(module)

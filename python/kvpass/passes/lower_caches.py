@@ -52,7 +52,7 @@ class _Lowering:
         attention, builder = Attention.read(op), Builder(op)
         per_head = {"slopes": attention.slopes and builder.floats(attention.slopes), "sinks": attention.sinks}
         per_head = {name: value for name, value in per_head.items() if value is not None}
-        names = ("query_heads", "key_width", "value_width", "scale", "soft_cap", "window")
+        names = ("query_heads", "key_width", "value_width", "scale", "soft_cap", "window", "chunked")
         options = {name: getattr(attention, name) for name in names}
         options |= {"kv_head_of_h": _kv_head_of_h(attention.head_map), "per_head": list(per_head)}
         inputs = [attention.query, attention.indices, attention.slots, *per_head.values()]

@@ -24,6 +24,7 @@ class CausalMask:
     window: int | None = None
     slopes: tuple[float, ...] | None = None
     checked_length: int | None = None
+    chunked: bool = False
 
 
 def _probe_lengths(mask: ir.Value, context: int) -> list[int]:
@@ -62,7 +63,7 @@ class _Reader:
 
     def __init__(self, op: ir.Operation) -> None:
         self.op, self.attention = op, Attention.read(op)
-        self.window = 0
+        self.window, self.chunked = 0, False
         self.slopes: dict[ir.Value, list[float]] = {}  # by term, for each of its heads
 
     def evaluated(self, term: ir.Value, length: int) -> torch.Tensor:
@@ -88,17 +89,26 @@ class _Reader:
             )  # what is alike for all queries cannot be what makes it causal
             visible = visible if is_by_key else visible & ~(values <= HIDDEN)
             biases[term] = (values, is_by_key)
-        self.window = self.window or int(visible[0, -1].sum())
+        if not self.window:
+            self.window = int(visible[0, :, 0].sum())
+            self.chunked = 1 < self.window < length and int(visible[0, self.window].sum()) == 1
         expected = torch.ones(length, length, dtype=torch.bool).tril_().triu_(1 - self.window)
+        if self.chunked:
+            chunks = torch.arange(length) // self.window
+            expected &= chunks[:, None] == chunks
         if self.window == 0 or not all(torch.equal(head, expected) for head in visible):
-            raise RefusalError(self.op, "the attention mask is neither causal nor a causal sliding window")
+            raise RefusalError(
+                self.op, "the attention mask is neither causal nor a causal sliding window or chunk"
+            )
         for term, (values, is_by_key) in biases.items():
             self.check_bias(term, values, None if is_by_key else expected)
 
     def check_bias(self, term: ir.Value, values: torch.Tensor, visible: torch.Tensor | None) -> None:
         if term not in self.slopes:
             span = values.shape[2] if visible is None else self.window
-            last_row = values[:, -1].double()
+            last_row = (
+                values[:, span - 1, :span] if self.chunked and visible is not None else values[:, -1]
+            ).double()
             self.slopes[term] = ((last_row[:, -1] - last_row[:, -span]) / max(span - 1, 1)).tolist()
         own = values[:, 0] if visible is None else values.diagonal(dim1=1, dim2=2)
         if self.attention.sinks is not None and own.any():  # without sinks, a row's level has no effect
@@ -115,13 +125,13 @@ class _Reader:
 
 
 def read_mask(op: ir.Operation, context: int) -> CausalMask:
-    """Refuses any mask but a causal one, with or without a sliding window and ALiBi."""
+    """Refuses any mask but a causal one, with or without a sliding window or chunks, and ALiBi."""
     reader = _Reader(op)
     attention = reader.attention
     if attention.mask is None:
         if not attention.causal:
             raise RefusalError(op, "attention has no mask, so tokens see later ones and cannot be cached")
-        return CausalMask(attention.window, attention.slopes)
+        return CausalMask(attention.window, attention.slopes, chunked=attention.chunked)
     lengths = _probe_lengths(attention.mask, context)
     if lengths[-1] > _LONGEST_PROBE:
         raise TooLongError(op, "the mask's window is too long to check", _LONGEST_PROBE)
@@ -131,4 +141,6 @@ def read_mask(op: ir.Operation, context: int) -> CausalMask:
     for term in terms_of(attention.mask):
         slopes += torch.tensor(reader.slopes.get(term, [0.0]), dtype=torch.float64)
     window = reader.window if reader.window < lengths[-1] else None
-    return CausalMask(window, tuple(slopes.float().tolist()) if slopes.any() else None, context)
+    return CausalMask(
+        window, tuple(slopes.float().tolist()) if slopes.any() else None, context, reader.chunked
+    )

@@ -14,17 +14,21 @@ def _is_placeless(op: ir.Operation) -> bool:
     return name_of(op) == ALL_REDUCE or op.name.startswith("torch.constant.")
 
 
-def place_ops(function: ir.Operation) -> None:
+def devices_wanting(function: ir.Operation) -> defaultdict[ir.Operation | None, set[int]]:
+    """For each op, where it will run."""
     end = terminator(function)
     end.attributes[DEVICE] = to_attribute(0)
-    ops = ops_in(function)
     wanted: defaultdict[ir.Operation | None, set[int]] = defaultdict(set)
-    for op in reversed(ops):
+    for op in reversed(ops_in(function)):
         if (device := device_of(op)) is not None:
             wanted[op] = {device}
         for operand in () if _is_placeless(op) else op.operands:
             wanted[producer(operand)] |= wanted[op]
+    return wanted
 
+
+def place_ops(function: ir.Operation) -> None:
+    ops, wanted = ops_in(function), devices_wanting(function)
     copies: dict[tuple[ir.Value, int], ir.Value] = {}
     for op in ops:
         if name_of(op) == ALL_REDUCE:

@@ -6,11 +6,13 @@ from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
+from kvpass.passes.inject_state import InjectState
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
+from kvpass.passes.share_caches import ShareCaches
 from kvpass.passes.simplify import Simplify
 
 NEUTRAL_PASSES: list[type[Pass]] = [
@@ -19,10 +21,12 @@ NEUTRAL_PASSES: list[type[Pass]] = [
     AbsorbLatent,
     InjectPositions,
     InjectCausalMask,
+    ShareCaches,
     ReduceAngles,
     InjectRows,
     ReplicateKVHeads,
     Shard,
     InjectKVCache,
+    InjectState,
     LowerAttention,
 ]

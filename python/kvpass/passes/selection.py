@@ -4,7 +4,7 @@ Copying KV heads selects [0, 0, 1, 1]; a device's share selects [2, 3]. Where a 
 it stays on that op's result, which is still right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -27,6 +27,7 @@ from kvpass.ir.graph import (
 )
 from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, numbered, origins
 from kvpass.ir.parameters import is_constant
+from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.planning.heads import split_evenly
 
@@ -34,10 +35,18 @@ Indices = tuple[int, ...]
 
 
 class Selector:
-    """Builds selections before one op. With `devices`, their projections are divided among those."""
+    """Builds selections before one op. With `devices`, their projections are divided among those.
 
-    def __init__(self, before: ir.Operation, devices: Sequence[int | None] = (None,)) -> None:
-        self._before = before
+    A selection of everything is no change, but it is still pushed through the values in `unshared`.
+    """
+
+    def __init__(
+        self,
+        before: ir.Operation,
+        devices: Sequence[int | None] = (None,),
+        unshared: Container[ir.Value] = (),
+    ) -> None:
+        self._before, self._unshared = before, unshared
         self._devices = devices
         self._done: dict[tuple[ir.Value, int, Indices], ir.Value] = {}
         self.obstacles: set[str] = set()  # the ops that a selection could not pass
@@ -56,7 +65,8 @@ class Selector:
     def _select(self, value: ir.Value, axis: int, indices: Indices) -> ir.Value:
         op = producer(value)
         # Even all of a projection's columns are worth selecting if that divides them among devices.
-        if indices == tuple(range(shape_of(value)[axis])) and len(self._devices) == 1:
+        is_whole = indices == tuple(range(shape_of(value)[axis]))
+        if is_whole and len(self._devices) == 1 and value not in self._unshared:
             return value
         if op is not None and not is_constant(value):
             for rule in (
@@ -71,7 +81,7 @@ class Selector:
             ):
                 if (selected := rule(op, axis, indices)) is not None:
                     return selected
-            if len(indices) != shape_of(value)[axis] and name_of(op) != ATTENTION:
+            if len(indices) != shape_of(value)[axis] and name_of(op) not in (ATTENTION, *RECURRENT):
                 self.obstacles.add(f"{name_of(op)} at {describe(op.location)}")
         return self._builder(op).take(value, axis, indices)
 

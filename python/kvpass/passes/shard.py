@@ -4,8 +4,9 @@
                                            =>    %p1 = linear (attention <heads 5..8>), <columns of %w>   on 1
                                                  %o0, %o1 = kvpass.all_reduce(%p0, %p1)
 
-Attention is split by heads or tokens, an MLP or expert by its inner width, and the embedding and the output
-head by vocabulary. Everything else is computed on each device that needs it.
+Attention is split by heads or tokens, a scan by heads, a convolution by channels, an MLP or expert by its
+inner width, and the embedding and the output head by vocabulary. Everything else is computed on each device
+that needs it.
 """
 
 import logging
@@ -37,11 +38,13 @@ from kvpass.ir.graph import (
 )
 from kvpass.ir.layout import MOVES
 from kvpass.ir.parameters import is_constant
+from kvpass.ir.recurrent import CAUSAL_CONV, SCANS, number_layers
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of, type_of
 from kvpass.passes.delay_reductions import delay_reductions
 from kvpass.passes.placing import place_ops
 from kvpass.passes.selection import Selector
+from kvpass.passes.shard_recurrent import split_convolutions, split_scan
 from kvpass.planning.heads import HeadShard, place_heads, split_evenly
 from kvpass.planning.placement import Placement
 
@@ -62,11 +65,11 @@ def _merge_by_lse(builder: Builder, parts: list[ir.Operation]) -> ir.Value:
 
 
 def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Operation]:
-    """The ops whose results reach a value through only pointwise ops, moves and projections by head."""
+    """The ops whose results reach a value through only ops that keep its columns or heads apart."""
 
     def is_source(op: ir.Operation) -> bool:
         name = name_of(op)
-        is_passed = name in POINTWISE or name in MOVES or is_head_projection(op)
+        is_passed = name in POINTWISE or name in (*MOVES, CAUSAL_CONV) or is_head_projection(op)
         return op in boundaries or name == ALL_REDUCE or not is_passed
 
     return [
@@ -126,12 +129,17 @@ class _Sharder:
         replace_op(op, joined)
         self.counts["attention blocks"] += 1
 
+    def split_scan(self, op: ir.Operation) -> None:
+        joined, runs = split_scan(op, self.devices)
+        self.head_shares[joined] = [([device], run) for device, run in runs.items()]
+        self.counts["scans"] += 1
+
     def input_shares(self, linear: ir.Operation) -> list[Share]:
         """How a projection's input is divided among the devices already, or can be; empty if neither."""
         width = shape_of(linear.operands[0])[-1]
         sources = _feeding_ops(linear.operands[0], set(self.head_shares))
         joined = [op for op in sources if op in self.head_shares]
-        if joined and width % (heads := shape_of(joined[0].result)[1]) == 0:
+        if joined and width % (heads := self.head_shares[joined[0]][-1][1].stop) == 0:
             step, shares = width // heads, self.head_shares[joined[0]]
             between = ancestors([linear.operands[0]], stop=lambda op: op in sources)
             if any(map(is_head_projection, between)):  # which can be divided only by whole heads
@@ -203,12 +211,16 @@ class Shard:
         sharder = _Sharder(self.devices)
         for op, shards in placements:
             sharder.split_attention(op, shards)
+        number_layers(module)
+        for op in ops_in(decoder, *SCANS):
+            sharder.split_scan(op)
         sharder.split_output_head(decoder)
         erase_dead_ops(decoder)
         for op in filter(_is_whole_projection, ops_in(decoder, *PROJECTIONS)):
             if shares := sharder.input_shares(op):
                 sharder.split_inputs(op, shares)
         erase_dead_ops(decoder)
+        split_convolutions(decoder, self.devices)
         delay_reductions(decoder, self.devices)
         for function in functions(module):
             for op in ops_in(function, "aten.embedding"):

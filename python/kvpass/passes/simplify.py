@@ -21,6 +21,7 @@ from kvpass.passes.spellings import (
     dense_experts,
     moves,
     routing,
+    token_axis,
 )
 
 _ANNOTATIONS = (
@@ -33,7 +34,7 @@ _ANNOTATIONS = (
 # Each phase is one walk, in which an op takes the first pattern that applies. A dense mixture is known by
 # its router's own ops, so those are rewritten last.
 _PHASES: Sequence[Sequence[dict[str, Pattern]]] = (
-    (broadcasts.PATTERNS, moves.PATTERNS, arithmetic.PATTERNS, complex_numbers.PATTERNS),
+    (token_axis.PATTERNS, broadcasts.PATTERNS, moves.PATTERNS, arithmetic.PATTERNS, complex_numbers.PATTERNS),
     (dense_experts.PATTERNS,),
     (routing.PATTERNS, {"aten.cat": moves.cat_after_tokens}),
 )

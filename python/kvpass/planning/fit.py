@@ -2,8 +2,8 @@
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil
 from operator import le
 
@@ -13,6 +13,8 @@ from kvpass.planning.footprint import cache_per_device, page_bytes, weights_per_
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
+from kvpass.planning.state_layers import state_bytes
+from kvpass.planning.topology import Topology
 from kvpass.planning.weights import Weights
 
 
@@ -28,11 +30,11 @@ class Fit:
     tokens_in_all: int  # of all sequences together, if the cache takes the memory that the weights leave
 
 
-def check_fit(
-    layers: Sequence[CachedLayer], weights: Weights, placement: Placement, context: int, memory: int
-) -> Fit:
+def check_fit(topology: Topology, weights: Weights, placement: Placement, context: int, memory: int) -> Fit:
+    layers, state = topology.cached_layers, partial(state_bytes, topology.state_layers)
+
     def fullest(candidate: Placement, tokens: int) -> int:
-        caches = cache_per_device(layers, candidate, tokens)
+        caches = cache_per_device(layers, state(candidate.devices), candidate, tokens)
         return max(map(sum, zip(caches, weights_per_device(weights, layers, candidate), strict=True)))
 
     # More devices can mean a fuller one (under --split tokens, by rounding), so each count is tried in turn.
@@ -40,7 +42,7 @@ def check_fit(
     candidates = (replace(placement, devices=devices) for devices in counts)
     shapes = Counter(layers)
     hopeful = (c for c in candidates if _least_possible(shapes, weights, c, context) <= memory + 1)
-    needed, sizes = fullest(placement, context), page_bytes(layers, placement)
+    needed, sizes = fullest(placement, context), page_bytes(layers, state(placement.devices), placement)
     spare = [memory - each for each in weights_per_device(weights, layers, placement)]
 
     def fit(pages: list[int]) -> bool:

@@ -3,10 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from kvpass.cache_spec import CacheSpec, Pool, bytes_per_device
+from kvpass.cache_spec import STATE_POOL, CacheSpec, Pool, bytes_per_device
 from kvpass.planning.heads import HeadShard, place_heads, repeated_kv_heads, split_evenly
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement
+from kvpass.planning.state_layers import StateLayer
 from kvpass.planning.weights import Weights
 
 
@@ -18,30 +19,45 @@ def place_layer(layer: CachedLayer, placement: Placement) -> tuple[HeadShard, ..
 def cache_spec(layer: CachedLayer, shard: HeadShard, dtype: str) -> CacheSpec:
     widths = (layer.head_elements, 0) if layer.latent else (layer.key_width, layer.value_width)
     return CacheSpec(
-        len(shard.kv_heads), *widths, dtype, layer.window or 0, shard.token_part, shard.token_parts
+        len(shard.kv_heads),
+        *widths,
+        dtype,
+        layer.window or 0,
+        shard.token_part,
+        shard.token_parts,
+        layer.chunked,
     )
 
 
 def page_bytes(
-    layers: Sequence[CachedLayer], placement: Placement, dtypes: Sequence[str] = ()
+    layers: Sequence[CachedLayer], state: Sequence[int], placement: Placement, dtypes: Sequence[str] = ()
 ) -> dict[Pool, list[int]]:
-    """Of one page of each pool, on each device."""
+    """Of one page of each pool, on each device. `state` has those of any recurrent layers."""
     sizes: dict[Pool, list[int]] = defaultdict(lambda: [0] * placement.devices)
     typed = zip(layers, dtypes or [placement.assumed_dtype] * len(layers), strict=True)
     for (layer, dtype), copies in Counter(typed).items():
         for device, shard in enumerate(place_layer(layer, placement)):
             spec = cache_spec(layer, shard, dtype)
             sizes[spec.pool][device] += copies * spec.page_bytes
-    return dict(sorted(sizes.items()))
+    return dict(sorted(sizes.items())) | ({STATE_POOL: list(state)} if state else {})
 
 
 def cache_per_device(
-    layers: Sequence[CachedLayer], placement: Placement, context: int, dtypes: Sequence[str] = ()
+    layers: Sequence[CachedLayer],
+    state: Sequence[int],
+    placement: Placement,
+    context: int,
+    dtypes: Sequence[str] = (),
 ) -> tuple[int, ...]:
-    sizes = page_bytes(layers, placement, dtypes)
+    sizes = page_bytes(layers, state, placement, dtypes)
     return bytes_per_device(
         [pool.default_pages(context, placement.max_sequences) for pool in sizes], sizes.values()
     )
+
+
+def _mixer_rows(layer: StateLayer, heads: int, key_heads: int) -> int:
+    """Of a recurrent layer's projections: to its convolution, to its gate, and from its result."""
+    return layer.channels(heads, key_heads) + 2 * heads * layer.value_width
 
 
 def weights_per_device(
@@ -51,6 +67,11 @@ def weights_per_device(
     for rows, size in weights.by_rows.items():
         for device, run in enumerate(split_evenly(rows, placement.devices)):
             totals[device] += size * len(run) / max(rows, 1)
+    for mixer, size in weights.by_mixer.items():
+        for device, share in enumerate(mixer.shares(placement.devices)):
+            totals[device] += (
+                size * _mixer_rows(mixer, *share) / _mixer_rows(mixer, mixer.heads, mixer.key_heads)
+            )
     query_columns = sum(layer.query_heads * layer.head_elements for layer in layers)
     kv_columns = sum(layer.kv_heads * layer.head_elements for layer in layers)
     for layer, copies in Counter(layers).items():

@@ -25,6 +25,7 @@ class CachedLayer:
     value_width: int
     window: int | None = None  # the sliding window, or the chunk of chunked attention
     latent: bool = False
+    chunked: bool = False
     index: int = field(default=0, compare=False)  # among all the model's layers
 
     @property
@@ -61,7 +62,8 @@ class LayerReader:
             )
         key_width = self._take("key_width", key, MAX_WIDTH)
         value_width = self._take("value_width", value, MAX_WIDTH, least=0 if latent else 1)
-        return CachedLayer(query_heads, kv_heads, key_width, value_width, self._window(), latent, self._index)
+        sizes, chunked = (query_heads, kv_heads, key_width, value_width), self._span == "chunked"
+        return CachedLayer(*sizes, self._window(), latent, chunked, self._index)
 
     def _take(self, fact: str, found: Setting, limit: int, *, least: int = 1) -> int:
         self.sources[fact] = found.source

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from kvpass.cache_spec import CacheSpec
+from kvpass.cache_spec import STATE_POOL, CacheSpec
 from kvpass.cache_types import WIDER_TYPES
 from kvpass.errors import KVPassError
 from kvpass.planning.adapter_config import (
@@ -28,6 +28,7 @@ from kvpass.planning.fit import Fit, check_fit
 from kvpass.planning.footprint import cache_per_device, cache_spec, place_layer, weights_per_device
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement, check_choice
+from kvpass.planning.state_layers import state_bytes
 from kvpass.planning.topology import Topology, read_topology
 from kvpass.planning.weights import Weights, estimate_weights
 from kvpass.quantisation.config import WEIGHT_TYPES
@@ -41,6 +42,7 @@ class Plan:
     placement: Placement
     context: int
     layer_dtypes: tuple[str, ...]  # of each cached layer
+    state_bytes: tuple[int, ...]  # of one sequence's recurrent layers, per device; empty if there are none
     _topology: Topology = field(repr=False)
     _config: Mapping[str, Any] = field(repr=False, compare=False)
     _memory: int | None = field(default=None, repr=False)
@@ -50,7 +52,9 @@ class Plan:
     @cached_property
     def cache_bytes(self) -> tuple[int, ...]:
         """Per device."""
-        return cache_per_device(self.cached_layers, self.placement, self.usable_context, self.layer_dtypes)
+        return cache_per_device(
+            self.cached_layers, self.state_bytes, self.placement, self.usable_context, self.layer_dtypes
+        )
 
     @property
     def usable_context(self) -> int:
@@ -84,7 +88,7 @@ class Plan:
         """The verdict on `memory`, if one was given."""
         if self._memory is None:
             return None
-        return check_fit(self.cached_layers, self._weights, self.placement, self.context, self._memory)
+        return check_fit(self._topology, self._weights, self.placement, self.context, self._memory)
 
     @cached_property
     def _weights(self) -> Weights:
@@ -95,6 +99,7 @@ class Plan:
         topology, placement, first = self._topology, self.placement, self.cached_layers[0]
         (one_copy,) = cache_per_device(
             self.cached_layers,
+            state_bytes(topology.state_layers, 1) or [sum(self.state_bytes)],
             replace(placement, devices=1, kv_repeat=1),
             self.usable_context,
             self.layer_dtypes,
@@ -110,6 +115,8 @@ class Plan:
             "kv_heads": first.kv_heads,
             "effective_kv_heads": first.kv_heads * placement.kv_repeat,
             "kv_elements_per_token": topology.kv_elements_per_token,
+            "state_pages": STATE_POOL.default_pages(self.usable_context, placement.max_sequences)
+            * bool(self.state_bytes),
             "model_context": self.model_context,
             "context": self.context,
             "max_sequences": placement.max_sequences,
@@ -134,11 +141,10 @@ class Plan:
                 result["memory"] = asdict(self.fit)
         return result
 
-    def with_windows(self, windows: Sequence[int | None]) -> "Plan":
-        layers = tuple(
-            replace(layer, window=each) for layer, each in zip(self.cached_layers, windows, strict=True)
-        )
-        return replace(self, _topology=replace(self._topology, cached_layers=layers))
+    def with_layers(self, layers: Sequence[CachedLayer]) -> "Plan":
+        """Those that a trace has found."""
+        topology = replace(self._topology, cached_layers=tuple(layers))
+        return replace(self, _topology=topology, layer_dtypes=(self.placement.assumed_dtype,) * len(layers))
 
     def specs_of(self, number: int) -> list[CacheSpec]:
         """Of a cached layer, for each device."""
@@ -173,11 +179,10 @@ class Plan:
                 "token_part": shard.token_part,
                 "token_parts": shard.token_parts,
                 "capacity": self._rows_held(self.cached_layers[0], whole=False),
-                "cache_bytes": size,
+                "state_bytes": self.state_bytes[device] if self.state_bytes else 0,
+                "cache_bytes": self.cache_bytes[device],
             }
-            for shard, size in zip(
-                place_layer(self.cached_layers[0], self.placement), self.cache_bytes, strict=True
-            )
+            for device, shard in enumerate(place_layer(self.cached_layers[0], self.placement))
         ]
 
     def _warnings(self) -> list[str]:
@@ -189,13 +194,13 @@ class Plan:
                 f"the model changes its RoPE table beyond {self.rope_switch} tokens, so sequences stop there"
             )
         for kind, what in _NOT_COUNTED.items():
-            if kind in self._topology.uncached:
+            if kind in self._topology.uncached and not (kind == "recurrent" and self.state_bytes):
                 warnings.append(f"{what} not counted")
         return warnings
 
 
 _NOT_COUNTED = {
-    "recurrent": "the recurrent layers' state, which does not grow with the context, is",
+    "recurrent": "the recurrent layers' state, whose size only an export can find, is",
     "cross-attention": "the cross-attention cache, which grows with images or other input, is",
     "sparse-index": "the keys that the sparse attention's index keeps for each token are",
 }
@@ -209,8 +214,9 @@ def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
     )
     for layer in set(topology.cached_layers):
         place_layer(layer, placement)  # refuses one that is impossible
+    dtypes = (placement.assumed_dtype,) * len(topology.cached_layers)
     return Plan(
-        placement, context, (placement.assumed_dtype,) * len(topology.cached_layers), topology, config
+        placement, context, dtypes, state_bytes(topology.state_layers, placement.devices), topology, config
     )
 
 

@@ -26,12 +26,13 @@ def _model(plan: Mapping[str, Any]) -> list[str]:
     ]
     for shape in plan["layer_shapes"]:
         key, value = shape["key_width"], shape["value_width"]
+        span = "chunks of" if shape["chunked"] else "window"
         cached = f"{_counted(shape['kv_heads'], 'KV head')}, K {key} and V {value} wide"
         lines.append(
             f"  {_counted(len(shape['layers']), 'cached layer')}: "
             f"{_counted(shape['query_heads'], 'query head')}, "
             + (f"one latent of {key} + {value}" if shape["latent"] else cached)
-            + (f", window {shape['window']} ({shape['tokens_kept']} tokens kept)" if shape["window"] else "")
+            + (f", {span} {shape['window']} ({shape['tokens_kept']} tokens kept)" if shape["window"] else "")
         )
     return lines + [
         f"  {_counted(count, f'{kind} layer')}" for kind, count in plan["uncached_layers"].items()
@@ -55,6 +56,7 @@ def _devices(plan: Mapping[str, Any]) -> list[str]:
         )
     repeat = f", each KV head repeated {plan['kv_repeat']} times" if plan["kv_repeat"] > 1 else ""
     head_counts = {(shape["query_heads"], shape["kv_heads"]) for shape in plan["layer_shapes"]}
+    state = format_size(sum(device["state_bytes"] for device in plan["devices"]))
     total = sum(device["cache_bytes"] for device in plan["devices"])
     return [
         f"{_counted(len(plan['devices']), 'device')}, split by {plan['split']}{repeat}; "
@@ -62,6 +64,11 @@ def _devices(plan: Mapping[str, Any]) -> list[str]:
         f"of {_counted(plan['context'], 'token')}",
         *_table(rows, text_columns=4),
         *(["Heads are the first cached layer's; bytes cover all layers."] if len(head_counts) > 1 else []),
+        *(
+            [f"The cache includes {plan['state_pages']} pages of recurrent state, of {state} each."]
+            if plan["state_pages"]
+            else []
+        ),
         f"Cache in all: {format_size(total)}, replication factor {plan['replication']:.2f}",
         f"Weights: {plan['weights']}",
     ]

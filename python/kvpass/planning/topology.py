@@ -8,11 +8,12 @@ from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.planning import spellings
-from kvpass.planning.layer_kinds import cache_order, read_layer_kinds
+from kvpass.planning.layer_kinds import RECURRENT, cache_order, read_layer_kinds
 from kvpass.planning.layer_shape import CachedLayer, LayerReader
 from kvpass.planning.limits import MAX_CONTEXT, MAX_LAYERS
 from kvpass.planning.rope import read_rope_switch
 from kvpass.planning.settings import Settings
+from kvpass.planning.state_layers import StateLayer, read_state_layer
 from kvpass.planning.text_model import find_text_model
 
 # In a config that no class explains, an unread key like these may change the cache.
@@ -27,10 +28,10 @@ class Topology:
     model_type: str | None
     layers: int
     cached_layers: tuple[CachedLayer, ...]
+    state_layers: tuple[StateLayer, ...]  # the recurrent ones, if the config gives their sizes
     uncached: Mapping[str, int]  # how many layers do each thing that a KV cache does not cover
     context: int | None
     rope_switch: int | None
-    chunk: int | None  # the shortest, if any layer attends in chunks
     sources: Mapping[str, str]
     assumptions: tuple[str, ...]
     config: Any = field(compare=False, repr=False)  # transformers' config object, if it has one
@@ -88,17 +89,16 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
         context = limit.count(MAX_CONTEXT)
         sources["model_context"] = [limit.source]
 
+    recurrent = sum(kind.uncached == RECURRENT.uncached for kind in kinds)
+    state = read_state_layer(settings) if recurrent else None
     model_type = values.get("model_type")
     return Topology(
         model_type=model_type if isinstance(model_type, str) else None,
         layers=layers,
         cached_layers=tuple(cached),
+        state_layers=(state,) * recurrent if state else (),
         uncached=dict(Counter(kind.uncached for kind in kinds if kind.uncached)),
         context=context,
-        chunk=min(
-            (each.window for each in cached if each.window and kinds[each.index].span == "chunked"),
-            default=None,
-        ),
         rope_switch=read_rope_switch(settings),
         sources={fact: "; ".join(dict.fromkeys(found)) for fact, found in sources.items() if found},
         assumptions=(*model.assumptions, *_doubts(settings, layers, cached)),

@@ -13,6 +13,7 @@ from kvpass.errors import KVPassError
 from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.spellings import TEXT_MODEL
+from kvpass.planning.state_layers import StateLayer
 from kvpass.planning.topology import Topology
 from kvpass.quantisation.config import AT_EXPORT, read_quantisation
 
@@ -32,14 +33,16 @@ class Weights:
 
     basis: str
     known: bool = True
-    whole: float = 0  # on every device: norms, position tables, routers, recurrent mixers
+    whole: float = 0  # on every device: norms, position tables, routers
     by_query_heads: float = 0
     by_kv_heads: float = 0
     by_rows: dict[int, float] = field(default_factory=Counter)  # type: ignore[arg-type]  # MLPs, vocabulary
+    by_mixer: dict[StateLayer, float] = field(default_factory=Counter)  # type: ignore[arg-type]
 
     @property
     def total(self) -> float:
-        return self.whole + self.by_query_heads + self.by_kv_heads + sum(self.by_rows.values())
+        divided = [self.by_query_heads, self.by_kv_heads, *self.by_rows.values(), *self.by_mixer.values()]
+        return self.whole + sum(divided)
 
 
 def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type: str) -> Weights:
@@ -71,6 +74,7 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
     table_bits = AT_EXPORT["int8"].bits_per_weight if is_made else matrix_bits
     bits = bits or (AT_EXPORT[weight_type].bits_per_weight if is_made else None)
     attention = tuple(f"{name}." for name, m in model.named_modules() if _is_attention(m))
+    mixers = tuple(f"{name}." for name, m in model.named_modules() if topology.state_layers and _is_mixer(m))
     weights = Weights(
         f"estimated from {sum(p.numel() for p in parameters.values()):,} parameters"
         + (" of the text model" if text is not topology.config else "")
@@ -89,9 +93,11 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
             continue
         in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
         in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name
-        if bits and len(shape) > 1 and (in_attention or in_mlp):
+        if bits and len(shape) > 1 and (in_attention or in_mlp or name.startswith(mixers)):
             size = parameter.numel() * bits / 8
-        if in_attention:
+        if name.startswith(mixers):
+            weights.by_mixer[topology.state_layers[0]] += size
+        elif in_attention:
             _add_attention(weights, name, size, len(shape), topology.cached_layers[0])
         elif in_mlp and shape and shape != (hidden,):
             inner = next((n for n in reversed(shape) if n != hidden), shape[-1])
@@ -118,6 +124,10 @@ def _add_attention(weights: Weights, name: str, size: float, rank: int, layer: C
         weights.by_query_heads += size
     else:
         weights.whole += size  # the output projection's bias
+
+
+def _is_mixer(module: Any) -> bool:
+    return any(type(each).__name__ == "Conv1d" for each in module.children())
 
 
 def _is_attention(module: Any) -> bool:

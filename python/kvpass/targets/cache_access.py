@@ -1,35 +1,42 @@
 """The entry points that copy pages out and in and set page tables, and the description of what they copy."""
 
 import re
+from dataclasses import asdict
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import CacheTensor
+from kvpass.artifact.manifest import CacheTensor, StateTensor
+from kvpass.ir.builder import device_of
 from kvpass.ir.cache import CacheSizes
 from kvpass.ir.devices import affinity
 from kvpass.ir.graph import ops_in
 from kvpass.ir.pools import CACHE_DEVICE, CACHE_POOL, PAGE_COUNTS, table_name
+from kvpass.ir.recurrent import read_recurrent, recurrent_ops
 from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.planning.footprint import place_layer
 from kvpass.planning.plan import Plan
 
 # The kernels keep keys and values in one tensor, and generated code keeps them apart.
-_NAME = re.compile(r"cache\.(?P<layer>\d+)(?:\.(?P<part>keys|values))?(?:\.d\d+)?")
+_NAME = re.compile(r"(?P<kind>cache|state)\.(?P<layer>\d+)(?:\.(?P<part>keys|values))?(?:\.d\d+)?")
 
 
-def _pool_tensors(module: ir.Operation) -> list[tuple[int, int, str, ir.Operation]]:
+def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, str, ir.Operation]]:
     """Each with its layer, device and part, in the order in which the entry points number them."""
     found = []
     for op in ops_in(module):
-        if CACHE_DEVICE in op.attributes and (name := _NAME.fullmatch(symbol_name(op) or "")):
+        if (
+            CACHE_DEVICE in op.attributes
+            and (name := _NAME.fullmatch(symbol_name(op) or ""))
+            and name["kind"] == kind
+        ):
             found.append((int(name["layer"]), op.attributes[CACHE_DEVICE].value, name["part"] or "", op))
     return sorted(found, key=lambda each: each[:3])
 
 
 def describe_caches(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
-    """The plan's specs, which the export has held against the IR's, with the model's own head numbers."""
+    """The specs of a plan that follows the trace, with the model's own head numbers."""
     tensors = []
-    for layer, device, part, op in _pool_tensors(module):
+    for layer, device, part, op in _pool_tensors(module, "cache"):
         spec, shard = (
             plan.specs_of(layer)[device],
             place_layer(plan.cached_layers[layer], plan.placement)[device],
@@ -52,6 +59,20 @@ def describe_caches(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
     return tensors
 
 
+def describe_states(module: ir.Operation) -> list[StateTensor]:
+    """Before the recurrent ops are lowered."""
+    pool, found = len(CacheSizes.read(module).pools) - 1, []
+    for op in recurrent_ops(module):
+        recurrent = read_recurrent(op)
+        assert recurrent.layer is not None
+        found.append(
+            StateTensor(
+                **asdict(recurrent.state), layer=recurrent.layer, device=device_of(op) or 0, pool=pool
+            )
+        )
+    return sorted(found, key=lambda each: (each.layer, each.device))
+
+
 def add_cache_access(module: ir.Operation, sizes: CacheSizes, devices: list[int | None]) -> None:
     caches = [
         {
@@ -61,7 +82,7 @@ def add_cache_access(module: ir.Operation, sizes: CacheSizes, devices: list[int 
             "device": device,
             "affinity": affinity(devices[device]),
         }
-        for _, device, _, op in _pool_tensors(module)
+        for _, device, _, op in [*_pool_tensors(module, "cache"), *_pool_tensors(module, "state")]
     ]
     values = {
         "caches": caches,

@@ -15,18 +15,20 @@ from kvpass.ir.diagnostics import describe
 from kvpass.ir.experts import PROJECTIONS
 from kvpass.ir.graph import erase_if_dead, functions, name_of, ops_in
 from kvpass.ir.pools import Pools
+from kvpass.ir.recurrent import RECURRENT, recurrent_ops
 from kvpass.targets.choice import find_target
 from kvpass.targets.kernels.dispatch import EXECUTABLE, KernelCalls
 from kvpass.targets.kernels.offload_attention import offload_attention
 from kvpass.targets.kernels.offload_experts import offload_experts
 from kvpass.targets.kernels.offload_linear import offload_embedding, offload_linear
+from kvpass.targets.kernels.offload_recurrent import offload_recurrent
 from kvpass.targets.kernels.packing import WeightPacker
 
 log = logging.getLogger(__name__)
 
 STEP_WEIGHT_BYTES = "kvpass.step_weight_bytes"
 
-_HEAVY_OPS = (ATTENTION, *PROJECTIONS, "aten.matmul", "aten.mm", "aten.bmm")
+_HEAVY_OPS = (ATTENTION, *RECURRENT, *PROJECTIONS, "aten.matmul", "aten.mm", "aten.bmm")
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,12 @@ class OffloadToKernels:
         return WeightPacker(find_target(self.target, self.arch))
 
     def run(self, module: ir.Operation) -> None:
-        calls, blocks = KernelCalls(self.packer()), 0
+        calls, blocks, recurrent = KernelCalls(self.packer()), 0, 0
         target = calls.target
         if writes := write_ops(module):
             pools = Pools(module)
             blocks = sum(offload_attention(op, calls, pools) for op in writes)
+            recurrent = sum(offload_recurrent(op, calls, pools) for op in recurrent_ops(module))
             pools.finish()
         projections = 0
         for function in functions(module):
@@ -60,9 +63,10 @@ class OffloadToKernels:
         if entries := list(calls.entries.values()):
             target.define_kernels(module, EXECUTABLE, entries)
         log.info(
-            "%s: %d attention blocks and %d projections use %s kernels",
+            "%s: %d attention blocks%s and %d projections use %s kernels",
             self.name,
             blocks,
+            f", {recurrent} recurrent ops" if recurrent else "",
             projections,
             target.kernels_name,
         )

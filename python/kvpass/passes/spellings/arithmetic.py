@@ -37,7 +37,22 @@ def _as_linear(op: ir.Operation, left: ir.Value, right: ir.Value, bias: ir.Value
 
 
 def _matmul(op: ir.Operation) -> Replacement:
-    return _as_linear(op, op.operands[0], op.operands[1], None) or _mixing(op)
+    return _as_linear(op, op.operands[0], op.operands[1], None) or _weight_first(op) or _mixing(op)
+
+
+def _weight_first(op: ir.Operation) -> Replacement:
+    """A weight times a column for each token."""
+    builder, (weight, columns) = Builder(op), op.operands
+    if (
+        type_of(weight).rank != 2
+        or type_of(columns).rank < 2
+        or shape_of(columns)[-1] != DYNAMIC
+        or not is_constant(weight)
+    ):
+        return None
+    *others, depth, tokens = range(type_of(columns).rank)
+    order = [*others, tokens, depth]
+    return [builder.permute(builder.linear(builder.permute(columns, order), weight, None), order)]
 
 
 def _mixing(op: ir.Operation) -> Replacement:

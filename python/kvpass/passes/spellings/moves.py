@@ -12,7 +12,13 @@ from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DTYPE_CODES, DYNAMIC, is_tensor, shape_of, type_of
 from kvpass.passes.spellings import Pattern, Replacement, for_each
 
-SPLITS = ("aten.split.Tensor", "aten.split.sizes", "aten.split_with_sizes", "aten.chunk")
+SPLITS = (
+    "aten.tensor_split.indices",
+    "aten.split.Tensor",
+    "aten.split.sizes",
+    "aten.split_with_sizes",
+    "aten.chunk",
+)
 _END_OF_ANY_AXIS = 2**62
 
 

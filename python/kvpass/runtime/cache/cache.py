@@ -14,6 +14,7 @@ from kvpass.runtime.cache.history import History
 from kvpass.runtime.cache.pages import PagePool
 from kvpass.runtime.cache.prefixes import Prefix, PrefixIndex, Text
 from kvpass.runtime.cache.slots import FixedSlot, PagedSlot
+from kvpass.runtime.cache.state_table import StatePool
 from kvpass.runtime.cache.store import CacheStore
 from kvpass.runtime.device.batch import Batch, NotFiniteError
 from kvpass.runtime.device.engine import Engine
@@ -38,22 +39,28 @@ class Cache:
         self.manifest, self.context, self.slots = manifest, sizes.context, sizes.slots
         self.turns, self.store = Turns(), CacheStore(engine, manifest)
         self._engine = engine
-        self._pools = [PagePool(*each) for each in zip(manifest.pools, sizes.pages, strict=True)]
+        paged = [each for each in zip(manifest.pools, sizes.pages, strict=True) if not each[0].holds_state]
+        self._pools = [PagePool(*each) for each in paged]
         self._prefixes = PrefixIndex(self._pools)
         self._open: dict[int, History] = {}
+        self._states = StatePool(sizes.pages[-1], self._open.__len__) if manifest.states else None
         self._abandoned: deque[History] = deque()
         self._shortest_window = min(filter(None, manifest.work.windows), default=self.context)
         self.chunk_tokens = manifest.chunk_tokens
         # The most tokens that one sequence can have, with the pools to itself.
         self.capacity = self.context
-        for pool, pages in zip(manifest.pools, sizes.pages, strict=True):
+        for pool, pages in paged:
             if pages <= pool.pages_held(self.context):
                 self.capacity = min(self.capacity, pages * pool.page_tokens)
 
     @property
     def bytes_used(self) -> list[int]:
         self.tidy()
-        held = [pool.held for pool in self._pools] if self.manifest.has_pages else [len(self._open)]
+        held = (
+            [pool.held for pool in (*self._pools, self._states) if pool]
+            if self.manifest.has_pages
+            else [len(self._open)]
+        )
         return list(bytes_per_device(held, self.manifest.page_bytes))
 
     @property
@@ -78,6 +85,11 @@ class Cache:
         if sinks is None:
             return None
         sinks = whole_number(sinks, "--sink-tokens", 0, self.context - 2)
+        if self._states or any(pool.chunked for pool in self.manifest.pools):
+            kind = "recurrent state" if self._states else "chunked attention"
+            raise KVPassError(
+                f"--sink-tokens cannot take tokens out of this model's {kind}; give a larger --context"
+            )
         if not self.manifest.interface.largest_shift:
             raise KVPassError(
                 "--sink-tokens needs positions that can be shifted, as RoPE's can, and this model's cannot"
@@ -94,7 +106,7 @@ class Cache:
             )
         number = next(number for number in range(self.slots) if number not in self._open)
         slot = (
-            PagedSlot(number, self._pools, self._engine)
+            PagedSlot(number, self._pools, self._states, self._engine)
             if self.manifest.has_pages
             else FixedSlot(number, self.manifest.interface)
         )
@@ -128,6 +140,10 @@ class Cache:
         slots = [each.slot for each in self._open.values() if isinstance(each.slot, PagedSlot)]
         for number, pool in enumerate(self._pools):
             pool.recount([page for slot in slots for page in slot.forget_unheld(number)])
+        if self._states:
+            self._states.recount(
+                [page for slot in slots if slot.state for page in slot.state.forget_unheld()]
+            )
 
     def fork(self, history: History) -> History:
         """All its tokens must be stored. One that evicts rewrites its pages, so it is copied at once."""
@@ -136,6 +152,8 @@ class Cache:
         try:
             if isinstance(slot, PagedSlot) and isinstance(twin.slot, PagedSlot) and history.sinks is None:
                 twin.slot.share(slot.seal(history.stored), history.stored, slot.written_floor)
+                if slot.state and twin.slot.state:
+                    twin.slot.state.share(slot.state.seal(), history.stored)
                 twin.commit(history.tokens)
             else:
                 twin.load(history.snapshot())
@@ -148,14 +166,19 @@ class Cache:
         """Offers its pages to later prompts that start alike."""
         if isinstance(slot := history.slot, PagedSlot) and history.stored and history.sinks is None:
             text = Text(history.tokens[: history.stored], history.salt)
-            self._prefixes.add(Prefix(text, slot.seal(history.stored), slot.written_floor))
+            states = slot.state.seal() if slot.state else None
+            self._prefixes.add(Prefix(text, slot.seal(history.stored), slot.written_floor, states))
 
     def adopt(self, history: History, tokens: list[int]) -> int:
         """Gives an empty history as many of `tokens` as earlier prompts have left in the cache."""
-        prefix, length = self._prefixes.longest(tokens, history.salt)
+        prefix, length, shared = self._prefixes.longest(tokens, history.salt)
+        if state := history.slot.state:
+            state.expect(len(tokens), shared)
         if prefix is None or history.sinks is not None or not isinstance(history.slot, PagedSlot):
             return 0
         history.slot.share(prefix.pages, length, prefix.floor)
+        if state and prefix.states:
+            state.share(prefix.states, length)
         history.commit(tokens[:length])
         return length
 

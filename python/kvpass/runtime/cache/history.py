@@ -1,6 +1,8 @@
 """A sequence's tokens, and how many of them its slot holds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
@@ -26,6 +28,7 @@ class Snapshot:
     layers: list[States]  # each of the last few tokens, or of all
     evicted: int = 0
     shift: int = 0
+    states: dict[int, list[np.ndarray]] = field(default_factory=dict)  # by length, of each recurrent op
 
     def first(self, count: int) -> "Snapshot":
         dropped = len(self.tokens) - count
@@ -33,7 +36,8 @@ class Snapshot:
             {part: each[:, : max(each.shape[1] - dropped, 0)] for part, each in states.items()}
             for states in self.layers
         ]
-        return Snapshot(self.tokens[:count], self.floor if count else 0, layers)
+        earlier = {length: each for length, each in self.states.items() if length <= count}
+        return Snapshot(self.tokens[:count], self.floor if count else 0, layers, states=earlier)
 
 
 class History:
@@ -76,6 +80,8 @@ class History:
     def crop_to(self, tokens: list[int], wanted: int = 1) -> list[int]:
         """Keeps what it shares with `tokens`. Gives the rest, and at least the last `wanted`."""
         self.truncate(min(common_length(self.tokens, tokens), max(len(tokens) - wanted, 0)))
+        if self.slot.state:
+            self.slot.state.expect(len(tokens) - 1, len(self))
         return tokens[len(self) :]
 
     def keep_stored(self, count: int) -> None:
@@ -85,6 +91,10 @@ class History:
 
     def recall(self) -> list[int]:
         """Takes off the last tokens that the cache has lost, and gives them, to be run again."""
+        if state := self.slot.state:
+            if (length := state.nearest(self.stored)) < self.stored:
+                self.keep_stored(length)
+            state.recall(length)
         if not self.slot.recall(self.stored):
             self.keep_stored(0)
         lost = self.tokens[self.stored :]
@@ -100,10 +110,11 @@ class History:
         """All tokens must be stored."""
         floor, layers = self.slot.floor, []
         for layer in self._store.layers:
-            window = self._store.window(layer)
-            first = min(max(floor + 1 - window, 0), self.stored) if window else 0
+            first = min(self._store.first_seen(layer, floor), self.stored)
             layers.append(self._store.read(self.slot, layer, range(first, self.stored)))
-        return Snapshot(list(self.tokens), floor, layers, self.evicted, self.shift)
+        pages = self.slot.state.worth_saving() if self.slot.state else {}
+        states = {length: self._store.read_state(page.number) for length, page in pages.items()}
+        return Snapshot(list(self.tokens), floor, layers, self.evicted, self.shift, states)
 
     def load(self, snapshot: Snapshot) -> None:
         """If this ends early, the tokens are run again."""
@@ -114,6 +125,10 @@ class History:
             self.slot.allocate(len(self.tokens))
             for layer, states in enumerate(snapshot.layers):
                 self._store.write(self.slot, layer, len(self.tokens), states)
+            for length, arrays in sorted(snapshot.states.items()):
+                assert self.slot.state is not None
+                with self.slot.state.restoring(length) as page:
+                    self._store.write_state(page, arrays)
         except BaseException:
             self.keep_stored(0)
             raise

@@ -8,7 +8,7 @@ from kvpass.runtime.cache.pages import LOST, CacheFullError, Page, PagePool
 
 def first_page(pool: PagePool, length: int) -> int:
     """The first that the token after `length` others attends to."""
-    return max(length + 1 - pool.window, 0) // pool.page_tokens if pool.window else 0
+    return pool.spec.first_seen(length) // pool.page_tokens
 
 
 class PageTable:
@@ -23,7 +23,7 @@ class PageTable:
     @property
     def floor(self) -> int:
         """The shortest length from which the pages held let the sequence go on."""
-        return self.first_held and self.first_held * self.pool.page_tokens + self.pool.window - 1
+        return self.first_held and self.pool.spec.first_seeing_from(self.first_held * self.pool.page_tokens)
 
     def room(self, length: int) -> int:
         """How many tokens can follow `length`."""
@@ -65,7 +65,7 @@ class PageTable:
             self.pool.release(page)
 
     def first_kept(self, length: int) -> int:
-        return first_page(self.pool, length - 1 - ROLLBACK_TOKENS)
+        return first_page(self.pool, max(length - 1 - ROLLBACK_TOKENS, 0))
 
     def crop(self, length: int) -> None:
         """From the end, so that a prompt's last pages are lost before its first."""

@@ -1,6 +1,7 @@
 """A pool's pages, and who holds them."""
 
 from collections import Counter
+from collections.abc import KeysView
 from dataclasses import dataclass
 
 from kvpass.cache_spec import Pool
@@ -12,7 +13,7 @@ class CacheFullError(KVPassError):
         super().__init__("the cache has no free page; close a sequence, or give a larger --cache-memory")
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Page:
     """One use of a page's memory. Once that goes to another use, this is lost to all who remember it."""
 
@@ -27,7 +28,7 @@ LOST = Page(0, holders=0, is_lost=True)
 
 class PagePool:
     def __init__(self, pool: Pool, count: int) -> None:
-        self.window, self.page_tokens, self.count = pool.window, pool.page_tokens, count
+        self.spec, self.window, self.page_tokens, self.count = pool, pool.window, pool.page_tokens, count
         self.held = 0
         self._touched = 0
         self._free: list[int] = []
@@ -37,8 +38,12 @@ class PagePool:
     def available(self) -> int:
         return self.count - self.held
 
-    def take(self) -> Page:
-        """Memory that has been touched goes first, and a page that may be wanted again last."""
+    @property
+    def idle(self) -> KeysView[Page]:
+        return self._idle.keys()
+
+    def take(self, victim: Page | None = None) -> Page:
+        """Memory that has been touched goes first, and last an idle page: `victim`, or the longest unused."""
         if not self.available:
             raise CacheFullError
         if self._free:
@@ -46,7 +51,7 @@ class PagePool:
         elif self._touched < self.count:
             number, self._touched = self._touched, self._touched + 1
         else:
-            del self._idle[oldest := next(iter(self._idle))]
+            del self._idle[oldest := victim or next(iter(self._idle))]
             number, oldest.is_lost = oldest.number, True
         self.held += 1
         return Page(number)

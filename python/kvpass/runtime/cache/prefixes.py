@@ -8,6 +8,7 @@ from kvpass.cache_spec import ceil_div
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.cache.page_table import first_page
 from kvpass.runtime.cache.pages import Page, PagePool
+from kvpass.runtime.cache.state_table import Snapshots, nearest
 
 _MOST_PREFIXES = 1024  # each request is compared with all of them
 
@@ -36,6 +37,7 @@ class Prefix:
     text: Text
     pages: list[list[Page]]  # of each pool
     floor: int  # a restored sequence never had what a shorter one attends to
+    states: Snapshots | None = None  # if the model has recurrent layers
 
 
 class PrefixIndex:
@@ -46,27 +48,32 @@ class PrefixIndex:
     def add(self, new: Prefix) -> None:
         def is_covered(old: Prefix) -> bool:
             length = len(old.text.ids)
-            return old.text.common_length(new.text) == length == self._usable(new, length)
+            if old.text.common_length(new.text) < length:
+                return False
+            return self._usable(new, length) >= (length if old.states is None else self._usable(old, length))
 
         def is_lost(old: Prefix) -> bool:
+            if old.states is not None and not nearest(old.states, len(old.text.ids)):
+                return True
             return any(pages[0].is_lost and pages[-1].is_lost for pages in old.pages)
 
         kept = [old for old in self._prefixes if not is_lost(old) and not is_covered(old)]
         self._prefixes = [*kept[1 - _MOST_PREFIXES :], new]
 
-    def longest(self, tokens: list[int], salt: str | None = None) -> tuple[Prefix | None, int]:
-        """The prefix that has the most of `tokens` in the cache, and how many that is."""
-        text, best, most = Text(tokens, salt), None, 0
+    def longest(self, tokens: list[int], salt: str | None = None) -> tuple[Prefix | None, int, int]:
+        """The prefix with the most of `tokens` in the cache; that many; and the most that any has shared."""
+        text, best, most, shared = Text(tokens, salt), None, 0, 0
         for prefix in reversed(self._prefixes):
-            if (common := text.common_length(prefix.text)) > most and (
-                length := self._usable(prefix, common)
-            ) > most:
+            shared = max(shared, common := text.common_length(prefix.text))
+            if common > most and (length := self._usable(prefix, common)) > most:
                 best, most = prefix, length
-        return best, most
+        return best, most, shared
 
     def _usable(self, prefix: Prefix, length: int) -> int:
         """The longest start, up to `length`, from which a sequence can go on."""
-        while length >= max(prefix.floor, 1):
+        while (length := length if prefix.states is None else nearest(prefix.states, length)) >= max(
+            prefix.floor, 1
+        ):
             lost = [
                 at * pool.page_tokens
                 for pool, pages in zip(self._pools, prefix.pages, strict=True)

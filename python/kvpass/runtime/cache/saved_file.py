@@ -72,6 +72,8 @@ def save_cache(snapshot: Snapshot, manifest: Manifest, path: Path) -> None:
     tensors = {"tokens": np.array(snapshot.tokens, np.int64), "floor": np.array([snapshot.floor], np.int64)}
     for layer, states in enumerate(snapshot.layers):
         tensors |= {f"layers.{layer}.{part}": array for part, array in states.items()}
+    for length, arrays in snapshot.states.items():
+        tensors |= {f"states.{length}.{layer}": array for layer, array in enumerate(arrays)}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors)}
     _write_whole(path, tensors, metadata | _origin(manifest))
 
@@ -109,6 +111,21 @@ def _converted(saved: np.ndarray, dtype: str, path: Path) -> np.ndarray:
     return stored
 
 
+def _states(cache: Cache, tensors: Tensors, path: Path) -> dict[int, list[np.ndarray]]:
+    shapes, states = cache.store.state_shapes, {}
+    for length in {name.split(".")[1] for name in tensors if name.startswith("states.")}:
+        found = [tensors.get(f"states.{length}.{layer}", np.empty(0)) for layer in range(len(shapes))]
+        is_within = length.isdecimal() and 0 < int(length) <= len(tensors["tokens"])
+        if not (
+            is_within
+            and shapes
+            and [(each.shape, each.dtype) for each in found] == [(each, np.float32) for each in shapes]
+        ):
+            raise KVPassError(f"{path} does not have the shapes of this model's recurrent state; delete it")
+        states[int(length)] = found
+    return states
+
+
 def read_cache(cache: Cache, path: Path) -> Snapshot:
     store, tensors, layers = cache.store, _read(path, cache.manifest), []
     tokens = tensors["tokens"].tolist()
@@ -127,4 +144,4 @@ def read_cache(cache: Cache, path: Path) -> Snapshot:
         if {part: each.shape for part, each in states.items()} != store.shapes(layer, count):
             raise KVPassError(f"{path} does not have the shapes of this model's layer {layer}; delete it")
         layers.append(states)
-    return Snapshot(tokens, int(tensors["floor"][0]), layers)
+    return Snapshot(tokens, int(tensors["floor"][0]), layers, states=_states(cache, tensors, path))

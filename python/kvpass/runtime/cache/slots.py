@@ -7,6 +7,7 @@ from kvpass.artifact.manifest import Interface
 from kvpass.cache_spec import ROLLBACK_TOKENS, ceil_div
 from kvpass.runtime.cache.page_table import PageTable
 from kvpass.runtime.cache.pages import Page, PagePool
+from kvpass.runtime.cache.state_table import StatePool, StateTable
 from kvpass.runtime.device.engine import Engine
 
 
@@ -14,6 +15,7 @@ class Slot(ABC):
     def __init__(self, number: int) -> None:
         self.number = number
         self.written_floor = 0  # going on from a shorter length takes rows that do not hold their tokens
+        self.state: StateTable | None = None
 
     @property
     def floor(self) -> int:
@@ -29,8 +31,8 @@ class Slot(ABC):
         """Whether the pages that are free now will do for a sequence of that length."""
 
     @abstractmethod
-    def reserve(self, start: int, end: int) -> None:
-        """Before a call writes those tokens."""
+    def reserve(self, start: int, end: int, draft: int = 0) -> None:
+        """Before a call writes those tokens, of which the last `draft` may be taken back."""
 
     @abstractmethod
     def allocate(self, length: int) -> None:
@@ -38,7 +40,7 @@ class Slot(ABC):
 
     @abstractmethod
     def slide(self, length: int) -> None:
-        """After a call, frees what has left the windows."""
+        """After a call that succeeded. It frees what has left the windows."""
 
     @abstractmethod
     def page_number(self, pool: int, at: int) -> int | None:
@@ -54,8 +56,10 @@ class Slot(ABC):
 
 
 class PagedSlot(Slot):
-    def __init__(self, number: int, pools: list[PagePool], engine: Engine) -> None:
+    def __init__(self, number: int, pools: list[PagePool], states: StatePool | None, engine: Engine) -> None:
         super().__init__(number)
+        self.state = StateTable(states) if states else None
+        self._state_entries: list[list[int]] = []  # as the module was told
         self._engine, self._tables = engine, [PageTable(pool) for pool in pools]
         self._copiers = [partial(engine.copy_page, pool) for pool in range(len(pools))]
 
@@ -64,23 +68,30 @@ class PagedSlot(Slot):
         return max(self.written_floor, *(table.floor for table in self._tables))
 
     def room(self, length: int) -> int:
-        return min(table.room(length) for table in self._tables)
+        return (
+            min(table.room(length) for table in self._tables) if not self.state or self.state.has_room else 0
+        )
 
     def can_hold(self, length: int) -> bool:
-        return all(
+        return (not self.state or self.state.has_room) and all(
             ceil_div(length, table.pool.page_tokens) - table.first_kept(length)
             <= len(table.pages) - table.first_held + table.pool.available
             for table in self._tables
         )
 
-    def reserve(self, start: int, end: int) -> None:
-        has_changed = False
+    def reserve(self, start: int, end: int, draft: int = 0) -> None:
+        has_changed, entries = False, []
         for table, copy in zip(self._tables, self._copiers, strict=True):
             table.reserve(start, end, copy)
             has_changed |= table.has_changed
-        if has_changed:
+        if self.state:
+            self.state.reserve(start, end, draft)
+            entries = [self.state.entries]
+        if has_changed or entries != self._state_entries:
             numbers = [[page.number for page in table.pages] for table in self._tables]
-            self._engine.write_table(self.number, numbers)
+            self._state_entries = []
+            self._engine.write_table(self.number, numbers + entries)
+            self._state_entries = entries
             for table in self._tables:
                 table.has_changed = False
 
@@ -92,6 +103,8 @@ class PagedSlot(Slot):
         for table in self._tables:
             if table.pool.window:
                 table.slide(length)
+        if self.state:
+            self.state.commit(length)
 
     def page_number(self, pool: int, at: int) -> int | None:
         table = self._tables[pool]
@@ -101,6 +114,8 @@ class PagedSlot(Slot):
         super().crop(length)
         for table in self._tables:
             table.crop(length)
+        if self.state:
+            self.state.crop(length)
 
     def recall(self, length: int) -> bool:
         return super().recall(length) and all(table.recall(length) for table in self._tables)
@@ -134,7 +149,7 @@ class FixedSlot(Slot):
     def can_hold(self, length: int) -> bool:
         return True
 
-    def reserve(self, start: int, end: int) -> None:
+    def reserve(self, start: int, end: int, draft: int = 0) -> None:
         if 0 < self._interface.ring < end:
             self.written_floor = max(self.written_floor, end - self._interface.ring_slack - 1)
 

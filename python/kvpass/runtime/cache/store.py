@@ -1,11 +1,13 @@
-"""A sequence's keys and values as plain arrays, whatever devices and layouts the module keeps them in."""
+"""A sequence's keys, values and state as plain arrays, whatever their devices and layouts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 
-from kvpass.artifact.manifest import CacheTensor, Manifest
+from kvpass.artifact.manifest import CacheTensor, Manifest, StateTensor
+from kvpass.cache_spec import numbers_in
 from kvpass.cache_types import STORAGE
 from kvpass.runtime.cache.slots import Slot
 from kvpass.runtime.device.engine import Engine
@@ -63,16 +65,22 @@ def _plain(tensor: CacheTensor) -> States:
     return {part: np.zeros((*rows, width), STORAGE[tensor.dtype]) for part, width in tensor.widths.items()}
 
 
+def _share_of(tensor: StateTensor) -> tuple[slice | list[int], ...]:
+    return (*[slice(None)] * tensor.axis, numbers_in(tensor.held))
+
+
 class CacheStore:
     def __init__(self, engine: Engine, manifest: Manifest) -> None:
-        self._engine = engine
+        self._engine, self._pools = engine, manifest.pools
+        self._states = dict(enumerate(manifest.states, len(manifest.caches)))
         self.layers = range(manifest.caches[-1].layer + 1)
         self._tensors: list[dict[int, CacheTensor]] = [{} for _ in self.layers]
         for number, tensor in enumerate(manifest.caches):
             self._tensors[tensor.layer][number] = tensor
 
-    def window(self, layer: int) -> int:
-        return next(iter(self._tensors[layer].values())).window
+    def first_seen(self, layer: int, index: int) -> int:
+        tensor = next(iter(self._tensors[layer].values()))
+        return replace(self._pools[tensor.pool], window=tensor.window).first_seen(index)
 
     def dtype(self, layer: int) -> str:
         return next(iter(self._tensors[layer].values())).dtype
@@ -106,3 +114,27 @@ class CacheStore:
                 for packed, unpacked in _counterparts(tensor, flat, plain):
                     packed[...] = unpacked
                 self._engine.write_page(number, page, flat)
+
+    @property
+    def state_shapes(self) -> list[tuple[int, ...]]:
+        """Of each recurrent op, with all its heads or channels."""
+        shapes: dict[int, tuple[int, ...]] = {}
+        for tensor in sorted(self._states.values(), key=lambda each: (each.layer, each.held[-1][1])):
+            shapes[tensor.layer] = (
+                *tensor.shape[: tensor.axis],
+                tensor.held[-1][1],
+                *tensor.shape[tensor.axis + 1 :],
+            )
+        return list(shapes.values())
+
+    def read_state(self, page: int) -> list[np.ndarray]:
+        arrays = [np.zeros(shape, np.float32) for shape in self.state_shapes]
+        for number, tensor in self._states.items():
+            arrays[tensor.layer][_share_of(tensor)] = self._engine.read_page(number, page).reshape(
+                tensor.shape
+            )
+        return arrays
+
+    def write_state(self, page: int, arrays: list[np.ndarray]) -> None:
+        for number, tensor in self._states.items():
+            self._engine.write_page(number, page, arrays[tensor.layer][_share_of(tensor)].ravel())

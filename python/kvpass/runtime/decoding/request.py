@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from kvpass.cache_spec import ROLLBACK_TOKENS
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache.history import History
 from kvpass.runtime.decoding.logprobs import Logprobs
@@ -63,7 +64,8 @@ class Request:
 
     @property
     def is_decoding(self) -> bool:
-        return len(self.pending) == 1
+        """After a rejected draft, recurrent layers run its accepted tokens again."""
+        return len(self.pending) == 1 or bool(self.drafted and 1 < len(self.pending) <= ROLLBACK_TOKENS)
 
     @property
     def is_over(self) -> bool:

@@ -194,7 +194,7 @@ class Scheduler:
             tokens = request.pending[: min(budget, history.room)]
             if not tokens:
                 return 0
-            history.slot.reserve(history.stored, history.stored + len(tokens) + len(draft))
+            history.slot.reserve(history.stored, history.stored + len(tokens) + len(draft), len(draft))
         except KVPassError as error:
             request.fail(error)
             return 0
@@ -206,7 +206,8 @@ class Scheduler:
     def _draft(self, request: Request, most: int) -> list[int]:
         if not request.guesser or most < 0 or request.history is None:
             return []
-        answer = request.answer
+        answer, state = request.answer, request.history.slot.state
+        most = 0 if state and not state.can_undo_draft else most
         try:
             draft = request.guesser.propose(answer.prompt + answer.ids, min(most, answer.tokens_left - 1))
         except (NotFiniteError, CacheFullError):

@@ -17,13 +17,13 @@ from kvpass.artifact.integrity import check_files, export_command, way_to_a_modu
 from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, SIZES_PARAMETER, WEIGHTS_FILE, Manifest
 from kvpass.artifact.vision import ENCODER, VISION_FILE, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
-from kvpass.cache_spec import bytes_per_device
+from kvpass.cache_spec import bytes_per_device, table_stride
 from kvpass.cache_types import STORAGE
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.device.batch import Batch, NotFiniteError
 from kvpass.runtime.device.gpus import open_gpus, try_allocating
-from kvpass.runtime.device.sizes import Sizes, table_stride
+from kvpass.runtime.device.sizes import Sizes
 from kvpass.runtime.device.workers import Workers, wake_politely
 
 _LISTS = 5  # that `forward` takes
@@ -67,7 +67,7 @@ def _check_host(folder: Path, manifest: Manifest, uris: Sequence[str]) -> None:
 
 
 def _check_buffers(manifest: Manifest, sizes: Sizes) -> None:
-    largest = max(each.byte_size * sizes.pages[each.pool] for each in manifest.caches)
+    largest = max(each.byte_size * sizes.pages[each.pool] for each in manifest.paged)
     if 0 < manifest.target.largest_buffer <= largest:
         raise KVPassError(
             f"a layer's cache takes {largest / 2**30:.1f} GiB, which this target's kernels cannot reach; "
@@ -121,7 +121,7 @@ class Engine:
         tower_files = [VISION_MODULE_FILE, VISION_WEIGHTS_FILE] if VISION_FILE in manifest.files else []
         check_files(folder, manifest, [WEIGHTS_FILE, MODULE_FILE, *tower_files])
         self._folder, self._manifest, self._is_gpu = folder, manifest, not manifest.target.is_host
-        self._sizes, self._stride = sizes, table_stride(manifest, sizes.context)
+        self._sizes, self._stride = sizes, table_stride(manifest.pools, sizes.context)
         _check_buffers(manifest, sizes)
         self._tower_files = (
             self._open(VISION_MODULE_FILE, VISION_WEIGHTS_FILE) if tower_files else None
@@ -195,15 +195,15 @@ class Engine:
 
     @_contained
     def read_page(self, number: int, page: int) -> np.ndarray:
-        """Of that tensor of the manifest's `caches`."""
-        tensor = self._manifest.caches[number]
+        """Of that tensor of the manifest's `paged`."""
+        tensor = self._manifest.paged[number]
         name, count = ("read_pages", [1]) if self._manifest.has_pages else ("read_cache", [])
         results = self._call(self._module.lookup_function(name), number, page, *count)
         return self._download(results, [tensor.elements], STORAGE[tensor.dtype], device=tensor.device)
 
     @_contained
     def write_page(self, number: int, page: int, elements: np.ndarray) -> None:
-        buffer = self._upload(elements.view(np.uint8), None, self._manifest.caches[number].device)
+        buffer = self._upload(elements.view(np.uint8), None, self._manifest.paged[number].device)
         name, count = ("write_pages", [1]) if self._manifest.has_pages else ("write_cache", [])
         self._call(self._module.lookup_function(name), number, page, *count, buffer)
 

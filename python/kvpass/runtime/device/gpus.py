@@ -69,7 +69,7 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
 
 def try_allocating(devices: Sequence[Any], manifest: Manifest, pages: Sequence[int]) -> None:
     """If a load runs out of memory, IREE frees what its queued copies still use, and the driver crashes."""
-    needs = [(devices[each.device], each.byte_size * pages[each.pool]) for each in manifest.caches]
+    needs = [(devices[each.device], each.byte_size * pages[each.pool]) for each in manifest.paged]
     if all(each is devices[0] for each in devices):  # otherwise their shares of the weights are not known
         needs.append((devices[0], manifest.files[WEIGHTS_FILE]))
     memory, usage = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvpass.artifact.manifest import Manifest
-from kvpass.cache_spec import bytes_per_device, ceil_div, pages_within
+from kvpass.cache_spec import bytes_per_device, pages_within, table_stride
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
 from kvpass.sizes import parse_size
@@ -62,13 +62,8 @@ def choose_sizes(
     if not all(pages):
         least = max(bytes_per_device([1] * len(pools), page_bytes))
         raise KVPassError(f"--cache-memory must hold a page of each layer, which takes {least:,} bytes")
-    if max(*pages, slots * len(pools) * table_stride(manifest, context)) > _MOST_ENTRIES:
+    if max(*pages, slots * len(pools) * table_stride(pools, context)) > _MOST_ENTRIES:
         raise KVPassError(
             "the cache is too large; give a smaller --context, --max-sequences or --cache-memory"
         )
     return Sizes(context, slots, pages)
-
-
-def table_stride(manifest: Manifest, context: int) -> int:
-    """A slot's entries in the page table, for each pool."""
-    return ceil_div(context, min(pool.page_tokens for pool in manifest.pools))

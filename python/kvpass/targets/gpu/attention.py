@@ -11,10 +11,10 @@ from iree.compiler.dialects import arith
 
 from kvpass.cache_spec import stored_width
 from kvpass.cache_types import OVERFLOWS
+from kvpass.ir.loops.scalars import Scalar, each_of, fold, only_if, scalar, total
 from kvpass.ir.pools import CONTEXT, PAGE_COUNTS, SLOTS, STRIDE
 from kvpass.targets.gpu.functions import narrow, signed_top, tanh, widen
-from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, scalar, total
-from kvpass.targets.gpu.workgroup import THREADS, Array, Workgroup
+from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 from kvpass.targets.kernels.abi import PANEL, Element
 
 LOWEST = -3.4028234663852886e38
@@ -29,24 +29,20 @@ class _Row(NamedTuple):
     in_page: Scalar
 
 
-def page_table(group: Workgroup, pools: int) -> Array:
-    header = group.sized_buffer("table", "i32", PAGE_COUNTS)
-    return group.sized_buffer("table", "i32", header[SLOTS] * header[STRIDE] * pools + (PAGE_COUNTS + pools))
-
-
 class _Token:
     """The workgroup's token, and one KV head of its sequence's pages."""
 
     def __init__(self, group: Workgroup, kv_head: Scalar) -> None:
         self.group, self.given, self._kv_head = group, (given := group.constants), kv_head
-        self._table = page_table(group, given.pools)
+        self._table = group.page_table()
         slot, self.index = group.listed("slots", group.y), group.listed("indices", group.y)
         self.is_in_cache = (slot < self._table[SLOTS]) & (self.index < self._table[CONTEXT])
         self._stride, self._pages = self._table[STRIDE], self._table[PAGE_COUNTS + given.pool]
         run = self.is_in_cache.select(slot, 0) * given.pools + given.pool
         self._first_entry = run * self._stride + (PAGE_COUNTS + given.pools)
         widths = given.key_width, 0 if given.latent else given.value_width
-        self.row = group.y * (given.query_heads * given.key_width + given.kv_heads * sum(widths))
+        after_queries = 0 if given.queries_only else given.kv_heads * sum(widths)
+        self.row = group.y * (given.query_heads * given.key_width + after_queries)
         self.is_int8 = given.cache_type == Element.INT8
         self.key_columns, self.value_columns = (
             stored_width(each, "int8") if self.is_int8 else each for each in widths
@@ -193,11 +189,8 @@ def attend(group: Workgroup) -> None:
     group.barrier()
 
     end = token.is_in_cache.select(token.held_before(token.index + 1), 0)
-    first = (
-        token.held_before((token.index + 1).at_least(given.window) - given.window)
-        if given.window
-        else scalar(0)
-    )
+    seen = token.index % given.window + 1 if given.chunked else given.window
+    first = token.held_before((token.index + 1).at_least(seen) - seen) if given.window else scalar(0)
     columns = [thread % PANEL + start for start in range(0, given.value_width, PANEL)]
 
     def take_span(start: Scalar, peak: Scalar, mass: Scalar, *sums: Scalar) -> list[Scalar]:

@@ -5,10 +5,11 @@ from typing import Any
 from iree.compiler import ir
 
 from kvpass.artifact.manifest import Interface
+from kvpass.ir.dispatch import Binding
 from kvpass.ir.graph import ops_in
 from kvpass.ir.symbols import render, symbol_name
 from kvpass.targets.gpu.executable import define_kernels
-from kvpass.targets.kernels.dispatch import Binding, Entry
+from kvpass.targets.kernels.dispatch import Entry
 
 
 def _define_step_kernels(module: ir.Operation, interface: Interface, converts_f16: bool) -> str:

@@ -5,13 +5,15 @@ from typing import Any
 
 from iree.compiler import ir
 
+from kvpass.cache_spec import ceil_div
 from kvpass.errors import KVPassError
 from kvpass.ir.attention import ATTENTION
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, name_of, ops_in, terminator
+from kvpass.ir.loops.recurrence import lanes_of
 from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.ir.tensors import carries_tokens, type_of
-from kvpass.targets.gpu import attention, linear, steps
+from kvpass.targets.gpu import attention, linear, recurrence, steps
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 from kvpass.targets.kernels.abi import LARGEST_BUFFER, MAX_HEAD_WIDTH
 from kvpass.targets.kernels.dispatch import Entry
@@ -21,6 +23,10 @@ def _panels(given: Any) -> int:
     return linear.panels_of(given["width"], given["gated"])
 
 
+def _across_lanes(given: Any) -> tuple[int, str]:
+    return ceil_div(lanes_of(given), THREADS), "1"
+
+
 # Each kernel's body, and its workgroups along x and y, where `n` is the number of tokens.
 _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int, str]]]] = {
     "linear": (linear.linear, lambda given: (_panels(given), f"n ceildiv {linear.TILE_TOKENS}")),
@@ -28,6 +34,8 @@ _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int
     "embedding": (linear.embedding, lambda given: (1, "n")),
     "write_cache": (attention.write_cache, lambda given: (given["kv_heads"], "n")),
     "attend": (attention.attend, lambda given: (given["query_heads"], "n")),
+    "convolve": (recurrence.convolve, _across_lanes),
+    "scan": (recurrence.scan, _across_lanes),
     "screen": (steps.screen, lambda given: (1, "1")),
     "greedy": (steps.greedy, lambda given: (1, "n")),
 }

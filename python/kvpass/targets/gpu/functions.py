@@ -2,7 +2,7 @@
 
 from iree.compiler.dialects import arith
 
-from kvpass.targets.gpu.scalars import Scalar
+from kvpass.ir.loops.scalars import Scalar
 from kvpass.targets.kernels.abi import Activation, Element
 
 _REBIAS = (127 - 15) << 23

@@ -6,9 +6,9 @@ are read as one stream. The threads' sums then meet in workgroup memory.
 
 from collections.abc import Callable, Sequence
 
+from kvpass.ir.loops.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.targets.gpu.functions import activate, widen
 from kvpass.targets.gpu.quantised import QuantisedMatrix
-from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 from kvpass.targets.kernels.abi import PANEL, QUANTISED, Element, NormKind
 

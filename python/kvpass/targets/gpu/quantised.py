@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from kvpass.ir.loops.scalars import Scalar
 from kvpass.targets.gpu.functions import signed_top, widen
-from kvpass.targets.gpu.scalars import Scalar
 from kvpass.targets.gpu.workgroup import Workgroup
 from kvpass.targets.kernels.abi import PANEL, Element
 

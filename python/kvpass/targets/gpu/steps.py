@@ -1,8 +1,8 @@
 """The kernels around a call, which do on the device what a CPU module does on the host."""
 
+from kvpass.ir.loops.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.ir.pools import CONTEXT, PAGE_COUNTS, SLOTS
 from kvpass.targets.gpu.attention import LOWEST
-from kvpass.targets.gpu.scalars import Scalar, each_of, fold, only_if, total
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
 
 

@@ -1,44 +1,21 @@
-"""What a kernel's threads share: buffers, workgroup memory and reductions. None assumes a subgroup size."""
+"""What a kernel's threads share: workgroup memory and reductions. None assumes a subgroup size."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import arith, memref, vector
+from iree.compiler.dialects import memref
 
-from kvpass.targets.gpu.scalars import Scalar, fold, mlir_type, only_if, scalar
-from kvpass.targets.kernels.dispatch import Binding
+from kvpass.ir.dispatch import Binding
+from kvpass.ir.loops.buffers import Array, Buffers, query
+from kvpass.ir.loops.scalars import Scalar, fold, mlir_type, only_if
 
 THREADS = 128  # the most that every Vulkan device allows
 _FAN_IN = 16
-_ELEMENT_BYTES = {"f32": 4, "i32": 4, "i16": 2, "i8": 1, "vector<4xi32>": 16}
 
 
-@dataclass(frozen=True)
-class Array:
-    memory: ir.Value
-
-    def __getitem__(self, index: Any) -> Scalar:
-        return Scalar(memref.load(self.memory, [scalar(index).as_index()]))
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        memref.store(scalar(value).value, self.memory, [scalar(index).as_index()])
-
-    def lanes(self, index: Scalar) -> list[Scalar]:
-        """Of an array of vectors."""
-        loaded = self[index].value
-        return [Scalar(vector.extract(loaded, [], [lane])) for lane in range(loaded.type.shape[0])]
-
-
-def _query(name: str, dimension: ir.Attribute) -> Scalar:
-    index = ir.Operation.create(name, [ir.IndexType.get()], attributes={"dimension": dimension}).result
-    return Scalar(index).cast(arith.index_castui, "i32")
-
-
-class Workgroup:
-    """Made at the start of a kernel's function, whose arguments are its bindings and then its sizes."""
+class Workgroup(Buffers):
+    layout = ""  # a GPU module's bindings are never merged
 
     def __init__(
         self,
@@ -47,49 +24,9 @@ class Workgroup:
         constants: Mapping[str, float],
         converts_f16: bool,
     ) -> None:
-        self.constants, self.converts_f16 = SimpleNamespace(**constants), converts_f16
-        arguments = list(function.regions[0].blocks[0].arguments)
-        self._bindings = {
-            name: (each, bindings[name]) for name, each in zip(bindings, arguments, strict=False)
-        }
-        self.sizes = [Scalar(each).cast(arith.index_castui, "i32") for each in arguments[len(bindings) :]]
-        self.thread = _query("gpu.thread_id", ir.Attribute.parse("#gpu.dim<x>"))
-        self.x, self.y = (
-            _query("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), axis))
-            for axis in (0, 1)
-        )
-        self._prologue = ir.InsertionPoint(self.y.value.owner)
-        self._arrays: dict[str, Array] = {}
-
-    def has(self, name: str) -> bool:
-        return name in self._bindings
-
-    def buffer(self, name: str, element: str = "f32") -> Array:
-        if name not in self._arrays:
-            _, binding = self._bindings[name]
-            with self._prologue:
-                count = scalar(binding.size // _ELEMENT_BYTES[element])
-                count = count if binding.per is None else count * self.sizes[binding.per]
-                self._arrays[name] = self.sized_buffer(name, element, count)
-        return self._arrays[name]
-
-    def sized_buffer(self, name: str, element: str, count: Scalar | int) -> Array:
-        """One whose size was chosen at load."""
-        operands = [self._bindings[name][0], scalar(0).as_index(), scalar(count).as_index()]
-        return Array(
-            ir.Operation.create(
-                "stream.binding.subspan", [mlir_type(f"memref<?x{element}>")], operands
-            ).result
-        )
-
-    def listed(self, name: str, index: Any) -> Scalar:
-        """An element of a list of i64; the largest i32 if it does not fit one."""
-        words = self.buffer(name, "i32")
-        return words[index * 2 + 1].equals(0).select(words[index * 2], 2**32 - 1)
-
-    def put_listed(self, name: str, index: Any, value: Scalar) -> None:
-        words = self.buffer(name, "i32")
-        words[index * 2], words[index * 2 + 1] = value, 0 - (value >> 31)
+        self.converts_f16 = converts_f16
+        self.thread = query("gpu.thread_id", ir.Attribute.parse("#gpu.dim<x>"))
+        super().__init__(function, bindings, constants)
 
     def shared(self, name: str, count: int) -> Array:
         if name not in self._arrays:

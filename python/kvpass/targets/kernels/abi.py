@@ -13,6 +13,8 @@ ROUNDS = 7
 ROUNDS_FOR_FEW_TOKENS, FEW_TOKENS = 4, 32
 PANEL = 32  # the output columns of a weight's panel, and the tokens of a block of keys
 MAX_HEAD_WIDTH = 576
+MAX_STATE_ROWS = 256  # a scan's key width, and how far back a convolution reaches
+STATE_SNAPSHOTS = 15  # in a slot's page table
 KEY_PARTS = 8  # into how many runs attention may divide a token's keys
 PART_SLOTS = 64  # and how many runs all of a call's tokens may have
 LARGEST_BUFFER = 2**31  # on a GPU, whose kernels count in 32 bits
@@ -178,7 +180,7 @@ _HEADS = Struct(
         "cache": "char *",
         "partials": "float *",
         **_all(INTEGER, "query_heads kv_heads key_width value_width rotary_width key_columns value_columns"),
-        **_all(INTEGER, "cache_type pool pools page_rows token_part token_parts latent"),
+        **_all(INTEGER, "cache_type pool pools page_rows token_part token_parts latent queries_only"),
         "epsilon": FLOAT,
     },
 )
@@ -189,8 +191,34 @@ _ATTENTION = Struct(
         "head_map": "const int64_t *",
         **_all("const float *", "slopes sinks"),
         **_all("float *", "out lse"),
-        **_all(INTEGER, "window dot"),
+        **_all(INTEGER, "window chunked dot"),
         **_all(FLOAT, "scale soft_cap"),
+    },
+)
+_STATES = Struct(
+    "states",
+    {
+        "work": WORK,
+        **_all("const int64_t *", "slots indices"),
+        "table": "const int32_t *",
+        **_all("float *", "state out"),
+        **_all(INTEGER, "pool pools"),
+    },
+)
+_CONVOLUTION = Struct(
+    "convolution",
+    {
+        "states": _STATES,
+        **_all("const float *", "input weight bias"),
+        **_all(INTEGER, "channels taps dilation activation"),
+    },
+)
+_SCAN = Struct(
+    "scan",
+    {
+        "states": _STATES,
+        **_all("const float *", "query key value decay beta"),
+        **_all(INTEGER, "key_heads key_width heads value_width decay_width group group_start is_delta"),
     },
 )
 
@@ -201,7 +229,11 @@ STAGE = Kernel("stage", "kvpass_stage", _LINEAR, _ONE_MATRIX | _NO_NORM)
 LINEAR = Kernel("linear", "kvpass_linear", _LINEAR, _ONE_MATRIX)
 EXPERT_LINEAR = Kernel("expert_linear", "kvpass_linear", _LINEAR, _NO_NORM)
 EMBEDDING = Kernel("embedding", "kvpass_embedding", _EMBEDDING)
-WRITE_CACHE = Kernel("write_cache", "kvpass_write_cache", _HEADS)
-ATTEND = Kernel("attend", "kvpass_attend", _ATTENTION)
+WRITE_CACHE = Kernel("write_cache", "kvpass_write_cache", _HEADS, {"queries_only": 0})
+ATTEND = Kernel("attend", "kvpass_attend", _ATTENTION, {"queries_only": 0, "chunked": 0})
+CONVOLVE = Kernel("convolve", "kvpass_convolve", _CONVOLUTION)
+SCAN = Kernel("scan", "kvpass_scan", _SCAN)
 
-KERNELS = {each.name: each for each in (STAGE, LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND)}
+KERNELS = {
+    each.name: each for each in (STAGE, LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND, CONVOLVE, SCAN)
+}

@@ -5,8 +5,8 @@ from iree.compiler import ir
 from kvpass.cache_spec import stored_width
 from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder, device_of
-from kvpass.ir.cache import CacheWrite
-from kvpass.ir.graph import produced_by, replace_op, users
+from kvpass.ir.cache import Cache, CacheWrite, readers_of
+from kvpass.ir.graph import produced_by, replace_op
 from kvpass.ir.layout import numbered
 from kvpass.ir.parameters import are_quantised_alike
 from kvpass.ir.pools import Pools
@@ -51,61 +51,53 @@ def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
     return builder.linear(parts[0][0].operands[0], weight, builder.cat(biases, 0) if biases else None)
 
 
-def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) -> bool:
-    """A write, and the one attention op that reads it."""
-    write, (op, *others) = CacheWrite.read(write_op), users(write_op.result)
-    attention, builder, cache = Attention.read(op), Builder(op), write.cache
-    if others or max(attention.key_width, attention.value_width) > MAX_HEAD_WIDTH:
-        return False
+def _prepared_heads(
+    builder: Builder, heads: list[ir.Value], values: ir.Value | None
+) -> tuple[dict[str, ir.Value | None], dict[str, float]]:
+    """The inputs and constants from which the kernels make the queries, and any keys and values."""
+    sources, cos, sin, norm_weights, epsilon = list(map(Heads.of, heads)), None, None, None, 0.0
+    rotations = list(filter(None, map(match_rotation, sources)))
+    if len(rotations) == len(sources) and len({(each.cos, each.sin) for each in rotations}) == 1:
+        sources, cos, sin = [each.heads for each in rotations], rotations[0].cos, rotations[0].sin
+    norms = list(filter(None, map(_head_norm, sources)))
+    if len(norms) == len(sources) and len({each.epsilon for each in norms}) == 1:
+        sources, epsilon = [Heads.of(each.source) for each in norms], norms[0].epsilon
+        norm_weights = builder.cat([weight for each in norms for weight in each.weights], 0)
+    qkv = _side_by_side(builder, sources + ([] if values is None else [Heads.of(values)]))
+    constants = {"rotary_width": 0 if cos is None else shape_of(cos)[-1], "epsilon": epsilon}
+    inputs = {"qkv": qkv, "norm_weights": norm_weights, "cos": cos, "sin": sin}
+    return inputs, constants | {"queries_only": len(heads) == 1}
 
-    query, key, cos, sin = Heads.of(attention.query), Heads.of(write.key), None, None
-    first, second = match_rotation(query), match_rotation(key)
-    if first and second and (first.cos, first.sin) == (second.cos, second.sin):
-        query, key, cos, sin = first.heads, second.heads, first.cos, first.sin
-    query_norm, key_norm, norm_weights, epsilon = _head_norm(query), _head_norm(key), None, 0.0
-    if query_norm and key_norm and query_norm.epsilon == key_norm.epsilon:
-        query, key, epsilon = Heads.of(query_norm.source), Heads.of(key_norm.source), key_norm.epsilon
-        norm_weights = builder.cat([*query_norm.weights, *key_norm.weights], 0)
 
-    pages = pools.pages(
-        builder, cache, TensorType((DYNAMIC, cache.spec.page_elements), cache.element).as_builtin()
-    )
-    table = pools.table(builder)
-    inputs = {
-        "qkv": _side_by_side(
-            builder, [query, key, *([] if write.value is None else [Heads.of(write.value)])]
-        ),
-        "norm_weights": norm_weights,
-        "cos": cos,
-        "sin": sin,
-        "slots": attention.slots,
-        "indices": attention.indices,
-        "table": table.tensor,
-        "cache": pages.tensor,
-    }
-    sizes = {"table": table.size, "cache": pages.size}
+def _cache_constants(attention: Attention, cache: Cache, pools: Pools) -> dict[str, float]:
     shared = ("query_heads", "kv_heads", "key_width", "value_width", "token_part", "token_parts", "latent")
-    constants = {name: getattr(attention, name) for name in shared} | {
+    return {name: getattr(attention, name) for name in shared} | {
         "key_columns": stored_width(attention.key_width, cache.spec.dtype),
         "value_columns": 0 if attention.latent else stored_width(attention.value_width, cache.spec.dtype),
-        "rotary_width": 0 if cos is None else shape_of(cos)[-1],
         "cache_type": CACHE_ELEMENTS[cache.spec.dtype],
         "pool": pools.number_of(cache),
         "pools": len(pools.sizes.pools),
         "page_rows": cache.spec.page_rows,
-        "epsilon": epsilon,
     }
-    floats = abi.partials_floats(attention.query_heads, attention.value_width)
-    scratch = {"partials": TensorType((floats,))} if calls.target.divides_keys else {}
-    written = calls.call(builder, abi.WRITE_CACHE, inputs, constants, scratch, ["cache"], sizes)
-    inputs |= zip([*scratch, "cache"], written, strict=True)
-    pages.store(builder, written[-1])
 
-    inputs["head_map"] = builder.integers(attention.head_map)
-    inputs["slopes"] = builder.floats(attention.slopes) if attention.slopes else None
-    inputs["sinks"] = attention.sinks
+
+def _attend(
+    op: ir.Operation,
+    calls: KernelCalls,
+    inputs: dict[str, ir.Value | None],
+    constants: dict[str, float],
+    sizes: dict[str, ir.Value],
+) -> dict[str, ir.Value]:
+    """Replaces `op`. Gives any partials, for the next reader of its cache."""
+    attention, builder, scratch = Attention.read(op), Builder(op), ["partials"] * ("partials" in inputs)
+    inputs = inputs | {
+        "head_map": builder.integers(attention.head_map),
+        "slopes": builder.floats(attention.slopes) if attention.slopes else None,
+        "sinks": attention.sinks,
+    }
     constants = constants | {
         "window": attention.window or 0,
+        "chunked": attention.chunked,
         "dot": abi.DOTS[calls.packer.arithmetic.attention],
         "scale": attention.scale,
         "soft_cap": attention.soft_cap or 0.0,
@@ -115,10 +107,41 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
         name: TensorType((1, DYNAMIC, heads * width))
         for name, width in zip(("out", "lse"), widths, strict=False)
     }
-    rows = calls.call(builder, abi.ATTEND, inputs, constants, outputs, list(scratch), sizes)[: len(outputs)]
+    results = calls.call(builder, abi.ATTEND, inputs, constants, outputs, scratch, sizes)
     by_token = [
-        builder.view(row, (1, DYNAMIC, heads, width)) for row, width in zip(rows, widths, strict=True)
+        builder.view(row, (1, DYNAMIC, heads, width)) for row, width in zip(results, widths, strict=False)
     ]
     replace_op(op, *(builder.permute(each, [0, 2, 1, 3]) for each in by_token))
+    return dict(zip(scratch, results[len(outputs) :], strict=True))
+
+
+def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) -> int:
+    """A write, and the attention ops that read it. Gives their count, or 0."""
+    write, readers = CacheWrite.read(write_op), readers_of(write_op)
+    first, cache = Attention.read(readers[0]), write.cache
+    if max(first.key_width, first.value_width) > MAX_HEAD_WIDTH:
+        return 0
+    builder = Builder(readers[0])
+    pages = pools.pages(
+        builder, cache, TensorType((DYNAMIC, cache.spec.page_elements), cache.element).as_builtin()
+    )
+    table = pools.table(builder)
+    sizes = {"table": table.size, "cache": pages.size}
+    buffers = {"table": table.tensor, "cache": pages.tensor}
+    for number, op in enumerate(readers):
+        attention, builder = Attention.read(op), Builder(op)
+        keys, values = ([], None) if number else ([write.key], write.value)
+        inputs, constants = _prepared_heads(builder, [attention.query, *keys], values)
+        inputs |= {"slots": attention.slots, "indices": attention.indices}
+        constants |= _cache_constants(attention, cache, pools)
+        if not number:
+            floats = abi.partials_floats(attention.query_heads, attention.value_width)
+            scratch = {"partials": TensorType((floats,))} if calls.target.divides_keys else {}
+            written = calls.call(
+                builder, abi.WRITE_CACHE, inputs | buffers, constants, scratch, ["cache"], sizes
+            )
+            buffers |= zip([*scratch, "cache"], written, strict=True)
+            pages.store(builder, written[-1])
+        buffers |= _attend(op, calls, inputs | buffers, constants, sizes)
     write_op.erase()
-    return True
+    return len(readers)

@@ -1,0 +1,1 @@
+"""Kernels that are written as Python and built as MLIR loops, for any target."""
