@@ -96,6 +96,10 @@ INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) 
   store_elements(type, keys, key_place(op, row, 0), PANEL, key, op->key_columns);
   if (op->latent) return;
   const float *value = new_value(op, token, kv_head);
+  if (op->has_value_norm) {
+    normalise_head(value, op->norm_weights + 2 * op->key_width, op->value_width, op->epsilon, 1, prepared);
+    value = prepared;
+  }
   value = type == INT8 ? quantise_head(value, op->value_width, quantised) : value;
   for (int64_t at = 0; at < op->value_columns; at += PANEL) {
     store_elements(type, values, value_place(op, row, at), 1, value + at, min(PANEL, op->value_columns - at));

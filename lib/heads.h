@@ -53,17 +53,16 @@ INLINE int64_t held_before(const struct heads *op, int64_t index) {
   return ceil_div(max(index - op->token_part, 0), op->token_parts);
 }
 
-// Normalises, rotates and scales head `head` of a token; the key heads follow the query heads.
-static inline void prepare_head(const struct heads *op, int64_t token, int64_t head, float scale, float *to) {
-  int64_t width = op->key_width, half = op->rotary_width / 2, at = 0;
-  const float *from = row_of(op, token) + head * width;
-  if (op->norm_weights) {
-    const float *weights = op->norm_weights + (head < op->query_heads ? 0 : width);
-    scale *= inverse_deviation(from, width, 0, op->epsilon);
-    for (int64_t element = 0; element < width; element++) to[element] = from[element] * weights[element];
-    from = to;
-  }
-  const float *cos = op->cos + token * op->rotary_width, *sin = op->sin + token * op->rotary_width;
+// `to` may be `from`.
+INLINE void normalise_head(const float *from, const float *weights, int64_t width, float epsilon, float scale, float *to) {
+  int64_t at = 0;
+  scale *= inverse_deviation(from, width, 0, epsilon);
+  for (; at + LANES <= width; at += LANES) store(to + at, load(from + at) * load(weights + at) * scale);
+  for (; at < width; at++) to[at] = from[at] * weights[at] * scale;
+}
+
+INLINE void rotate_halves(const float *from, const float *cos, const float *sin, int64_t half, float scale, float *to) {
+  int64_t at = 0;
   for (; at + LANES <= half; at += LANES) {
     vec low = load(from + at) * scale, high = load(from + half + at) * scale;
     store(to + at, low * load(cos + at) - high * load(sin + at));
@@ -74,7 +73,38 @@ static inline void prepare_head(const struct heads *op, int64_t token, int64_t h
     to[at] = low * cos[at] - high * sin[at];
     to[half + at] = high * cos[half + at] + low * sin[half + at];
   }
-  for (at = op->rotary_width; at < width; at++) to[at] = from[at] * scale;
+}
+
+INLINE void rotate_neighbours(const float *from, const float *cos, const float *sin, int64_t width, float scale, float *to) {
+  int64_t at = 0;
+  for (; at + LANES <= width; at += LANES) {
+    vec own = load(from + at) * scale, partner = own, sign = own;
+    EACH(lane, LANES) partner[lane] = own[lane ^ 1], sign[lane] = lane % 2 ? 1 : -1;
+    store(to + at, own * load(cos + at) + partner * sign * load(sin + at));
+  }
+  for (; at < width; at += 2) {
+    float low = from[at] * scale, high = from[at + 1] * scale;
+    to[at] = low * cos[at] - high * sin[at];
+    to[at + 1] = high * cos[at + 1] + low * sin[at + 1];
+  }
+}
+
+// Normalises, rotates and scales head `head` of a token; the key heads follow the query heads.
+static inline void prepare_head(const struct heads *op, int64_t token, int64_t head, float scale, float *to) {
+  int64_t width = op->key_width, start = op->rotary_start, rotated = op->rotary_width;
+  const float *from = row_of(op, token) + head * width;
+  const float *weights = op->norm_weights ? op->norm_weights + (head < op->query_heads ? 0 : width) : 0;
+  if (weights && !op->norms_last) normalise_head(from, weights, width, op->epsilon, 1, to), from = to;
+  float factor = op->norms_last ? 1 : scale;
+  const float *cos = op->cos + token * rotated, *sin = op->sin + token * rotated;
+  if (op->interleaved) {
+    rotate_neighbours(from + start, cos, sin, rotated, factor, to + start);
+  } else {
+    rotate_halves(from + start, cos, sin, rotated / 2, factor, to + start);
+  }
+  for (int64_t at = 0; at < start; at++) to[at] = from[at] * factor;
+  for (int64_t at = start + rotated; at < width; at++) to[at] = from[at] * factor;
+  if (op->norms_last) normalise_head(to, weights, width, op->epsilon, scale, to);
 }
 
 #endif

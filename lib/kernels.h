@@ -41,9 +41,10 @@
 // What the two attention kernels share.
 //
 // A row of `qkv` holds a token's query heads, key heads and value heads, or with `queries_only` just the first.
-// Queries and keys are RMS-normalised by the
-// two halves of any `norm_weights`, and their first `rotary_width` elements are rotated by `cos` and `sin`, both
-// [tokens][rotary_width].
+// Any `norm_weights` RMS-normalise each query,
+// each key and, if `has_value_norm`, each value; they have a head's width for each, in that order. Then, or before that
+// if `norms_last`, queries and keys have `rotary_width` elements from `rotary_start` on rotated by `cos` and `sin`, both
+// [tokens][rotary_width]. An element turns with its neighbour if `interleaved`, and else with the one half that width away.
 //
 // The cache is [page][kv head]{keys [block][key_columns][PANEL], values [panel][page_rows][panel's columns]}; only the
 // last panel may be short, and `page_rows` is PANEL times a power of two. It holds the tokens whose index %

@@ -19,7 +19,13 @@ from support.matching import assert_matches
 
 GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
 GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
-QUICK = ("gemma2", "opt, 350M layout", "codegen", "deepseek_v3")
+QUICK = ("gemma2", "opt, 350M layout", "codegen", "deepseek_v3", "gemma4", "llama4")
+SHARE_WITH_ROPE = dict.fromkeys(("opt", "gpt2", "gpt_bigcode", "bloom", "mpt"), 0) | {"llama4_text": 0.5}
+FUSED = {
+    **dict.fromkeys(("codegen", "gptj", "cohere", "deepseek_v2"), ("interleaved",)),
+    **dict.fromkeys(("gemma3n_text", "gemma4_text"), ("has_value_norm",)),
+    "llama4_text": ("interleaved", "norms_last"),
+}
 DEVICES = {name: 2 + number % 2 for number, name in enumerate(FAMILIES)}
 
 
@@ -28,23 +34,28 @@ def checkpoint(tiny, name):
     return tiny(model_type, **config)
 
 
-def assert_matches_on_kernels(compiled, caplog, folder, **options):
-    with caplog.at_level(logging.INFO, "kvpass"):
+def assert_matches_on_kernels(tiny, compiled, caplog, name, **options):
+    folder = checkpoint(tiny, name)
+    with caplog.at_level(logging.DEBUG, "kvpass"):
         assert_matches(compiled, folder, **options, context=90)  # a context that no other test has exported
     assert "2 attention blocks of" in caplog.text and "no kernel takes" not in caplog.text
+    fused = [each.args for each in caplog.records if each.module == "prepared_heads"]
+    rotating = [each for each in fused if each["rotary_width"]]
+    assert len(rotating) == len(fused) * SHARE_WITH_ROPE.get(FAMILIES[name][0], 1)
+    assert all(each[flag] for each in rotating if not each["queries_only"] for flag in FUSED.get(FAMILIES[name][0], ()))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", FAMILIES)
 def test_one_device(tiny, compiled, caplog, name):
-    assert_matches_on_kernels(compiled, caplog, checkpoint(tiny, name))
+    assert_matches_on_kernels(tiny, compiled, caplog, name)
 
 
 @pytest.mark.parametrize(
     "name", [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in FAMILIES]
 )
 def test_several_devices(tiny, compiled, caplog, name):
-    assert_matches_on_kernels(compiled, caplog, checkpoint(tiny, name), devices=DEVICES[name])
+    assert_matches_on_kernels(tiny, compiled, caplog, name, devices=DEVICES[name])
 
 
 @pytest.mark.full

@@ -53,6 +53,8 @@ def artifact(tiny, on_vulkan):
                 ),
                 ("gpt_oss", {}, {}),
                 ("codegen", {}, {}),
+                ("gemma4", {}, {}),
+                ("llama4", {}, {}),
                 ("bloom", {}, {"devices": 4, "split": "tokens"}),
                 ("deepseek_v3", {}, {"devices": 2, "split": "tokens"}),
             ]

@@ -46,6 +46,18 @@ def test_prefill_chunks_and_batched_decode_on_odd_shapes(run_kernel, dtype):
         layer.check([1], [context - 1], 14)
 
 
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("norms", ["", "has_norm", "has_norm norms_last", "has_norm has_value_norm"])
+def test_every_form_of_rope_and_of_norms(run_kernel, interleaved, norms):
+    torch.manual_seed(0)
+    for width, start, rotated in [(2, 0, 2), (64, 0, 64), (45, 7, 38), (80, 16, 22)]:
+        rope = {"rotary_start": start, "rotary_width": rotated, "interleaved": interleaved}
+        flags = dict.fromkeys(norms.split(), True)
+        layer = Layer(run_kernel, "f32", [0, 0, 1], key_width=width, value_width=19, **rope, **flags)
+        layer.check([0] * 5, list(range(5)), 3)
+        layer.check([0], [5], 3)
+
+
 @pytest.mark.parametrize("dtype", ["f32", "f16", "int8"])
 def test_a_window_reuses_the_pages_that_it_has_left(run_kernel, dtype):
     torch.manual_seed(0)

@@ -22,7 +22,11 @@ SETTINGS = {
     "key_width": 8,
     "value_width": 8,
     "has_norm": False,
+    "norms_last": False,
+    "has_value_norm": False,
+    "rotary_start": 0,
     "rotary_width": 0,
+    "interleaved": False,
     "slot_count": 1,
     "context": 40,
     "pool": 1,
@@ -84,7 +88,8 @@ class Layer:
         spec = CacheSpec(self.kv_heads, self.key_width, self.value_width, dtype, token_parts=self.token_parts)
         self.page_rows = self.constants["page_rows"] = spec.page_rows
         self.page_tokens = spec.pool.page_tokens
-        self.norm_weights = torch.rand(2, self.key_width) + 0.5
+        widths = [self.key_width] * 2 + [self.value_width] * self.has_value_norm
+        self.norm_weights = [torch.rand(width) + 0.5 for width in widths]
         self.slopes, self.sinks = torch.rand(len(head_map)) / 4, 2 * torch.randn(len(head_map))
         columns = (
             stored_width(self.key_width, dtype),
@@ -125,7 +130,7 @@ class Layer:
         self.take_pages(slots, indices)
         out, lse = unwritten(tokens, self.query_heads, self.value_width), unwritten(tokens, self.query_heads)
         given = {"qkv": qkv, "head_map": self.head_map}
-        given |= {"norm_weights": self.norm_weights} if self.has_norm else {}
+        given |= {"norm_weights": torch.cat(self.norm_weights)} if self.has_norm else {}
         given |= {"slots": torch.tensor(slots), "indices": torch.tensor(indices)}
         given |= {"table": torch.cat([torch.tensor(self.header, dtype=torch.int32), self.tables.flatten()])}
         given |= {"slopes": self.slopes} if self.has_slopes else {}
@@ -146,14 +151,25 @@ class Layer:
             assert (out == first).all()
         return as_tensor(out, tokens, self.query_heads, -1), as_tensor(lse, tokens, -1)
 
-    def prepared(self, heads, weights, cos, sin):
-        heads = (
-            functional.rms_norm(heads, [self.key_width], weights, self.epsilon) if self.has_norm else heads
+    def normalised(self, heads, weights):
+        return functional.rms_norm(heads, weights.shape, weights, self.epsilon) if self.has_norm else heads
+
+    def rotated(self, heads, cos, sin):
+        before, turning, after = heads.tensor_split(
+            [self.rotary_start, self.rotary_start + self.rotary_width], -1
         )
-        rotated, rest = heads[..., : self.rotary_width], heads[..., self.rotary_width :]
-        half = self.rotary_width // 2
-        turned = torch.cat([-rotated[..., half:], rotated[..., :half]], -1)
-        return torch.cat([rotated * cos[:, None] + turned * sin[:, None], rest], -1)
+        if self.interleaved:
+            turned = torch.stack([-turning[..., 1::2], turning[..., ::2]], -1).flatten(-2)
+        else:
+            turned = torch.cat(
+                [-turning[..., self.rotary_width // 2 :], turning[..., : self.rotary_width // 2]], -1
+            )
+        return torch.cat([before, turning * cos[:, None] + turned * sin[:, None], after], -1)
+
+    def prepared(self, heads, weights, cos, sin):
+        if self.norms_last:
+            return self.normalised(self.rotated(heads, cos, sin), weights)
+        return self.rotated(self.normalised(heads, weights), cos, sin)
 
     def check(self, slots, indices, workgroups, is_only_stored=False):
         tokens = len(slots)
@@ -166,8 +182,9 @@ class Layer:
         out, lse = self.call(qkv, cos, sin, slots, indices, workgroups)
 
         query, key = (
-            self.prepared(*each, cos, sin) for each in zip((query, key), self.norm_weights, strict=True)
+            self.prepared(*each, cos, sin) for each in zip((query, key), self.norm_weights[:2], strict=True)
         )
+        value = self.normalised(value, self.norm_weights[2]) if self.has_value_norm else value
         key = as_cached(key, self.dtype)
         value = key[..., : self.value_width] if self.latent else as_cached(value, self.dtype)
         for token, place in enumerate(zip(slots, indices, strict=True)):

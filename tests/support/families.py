@@ -1,6 +1,6 @@
 """A tiny config for each family that docs/models.md lists."""
 
-from support.tiny_models import ABSENT
+from support.tiny_models import ABSENT, VOCABULARY
 
 MHA = {"num_key_value_heads": ABSENT}
 # The original context is short, so that the scaling changes the logits of a short text.
@@ -20,6 +20,10 @@ _LATENT = {
     "n_group": 4,
     "topk_group": 2,
 }
+_PER_LAYER = {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": VOCABULARY}
+_GEMMA4 = _ONE_SLIDING | {"global_head_dim": 32, "final_logit_softcapping": 30.0}
+_MULTIMODAL_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
+_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
 
 # name: (model type, config)
 FAMILIES = {
@@ -59,4 +63,32 @@ FAMILIES = {
     "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 22, "num_experts": 7, "num_experts_per_tok": 3}),
     "deepseek_v3": ("deepseek_v3", _LATENT),
     "gpt_oss": ("gpt_oss", _ONE_SLIDING | {"num_local_experts": 5, "num_experts_per_tok": 2}),
+    "cohere": ("cohere", {"logit_scale": 1.0}),
+    "deepseek_v2": ("deepseek_v2", _LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
+    "phimoe": ("phimoe", {"num_local_experts": 5, "attention_bias": True, "lm_head_bias": True}),
+    "qwen3_vl": (
+        "qwen3_vl",
+        {
+            "text_config": {"head_dim": 16, "rope_parameters": _MULTIMODAL_ROPE},
+            "vision_config": _TOWER | {"deepstack_visual_indexes": [0]},
+        },
+    ),
+    "gemma3n": (
+        "gemma3n_text",
+        _ONE_SLIDING
+        | _PER_LAYER
+        | {"laurel_rank": 8, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]},
+    ),
+    "gemma4": ("gemma4_text", _GEMMA4 | _PER_LAYER),
+    "gemma4, experts": (
+        "gemma4_text",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 0, "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 22},
+    ),
+    "llama4": (
+        "llama4_text",
+        {"head_dim": 16, "no_rope_layer_interval": 2, "floor_scale": 8, "attention_chunk_size": 96}
+        | {"intermediate_size_mlp": 74, "num_local_experts": 5, "num_experts_per_tok": 2},
+    ),
 }

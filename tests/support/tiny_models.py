@@ -1,5 +1,6 @@
 """Tiny random checkpoints in which every parameter matters."""
 
+import copy
 import json
 import shutil
 
@@ -30,10 +31,12 @@ def randomise(model, seed):
     """Fresh models hide faults: their biases are 0, their norms 1 and their attention nearly uniform."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        routing_biases = [
-            (name, each) for name, each in model.named_buffers() if name.endswith("correction_bias")
+        saved_buffers = [
+            (name, each)
+            for name, each in model.named_buffers()
+            if name.endswith(("correction_bias", "scalar"))
         ]
-        for name, parameter in [*model.named_parameters(), *routing_biases]:
+        for name, parameter in [*model.named_parameters(), *saved_buffers]:
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() > 1 and "norm" not in name:
                 parameter.copy_(noise * 1.2 / parameter.shape[-1] ** 0.5)
@@ -41,13 +44,19 @@ def randomise(model, seed):
                 parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))
 
 
+def auto_class(config):
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
+
+
 def save_tiny_model(folder, model_type="llama", *, dtype=torch.float32, seed=0, **overrides):
     """An override of None is saved as null, and one of ABSENT is left out."""
     values = DEFAULTS | overrides
+    if "text_config" in overrides:
+        values = copy.deepcopy(overrides) | {"text_config": DEFAULTS | overrides["text_config"]}
     given = {key: value for key, value in values.items() if value != ABSENT}
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(model_type, **given)
-    )
+    config = transformers.AutoConfig.for_model(model_type, **given)
+    model = auto_class(config).from_config(config)
     randomise(model, seed)
     model.to(dtype).save_pretrained(folder)
     # transformers saves what it made of a missing or null key.
@@ -62,7 +71,7 @@ def edit_config(folder, **changes):
 
 
 def load_reference(model):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return auto_class(transformers.AutoConfig.from_pretrained(model)).from_pretrained(
         model, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
     )
 

@@ -8,7 +8,7 @@ result   [tokens, choices, width]
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
-from kvpass.ir.graph import name_of
+from kvpass.ir.graph import ancestors, name_of
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, shape_of
 
@@ -34,3 +34,13 @@ def is_head_projection(op: ir.Operation) -> bool:
     heads, weight = map(shape_of, op.operands)
     is_shaped = len(weight) == 3 and heads == (1, weight[0], DYNAMIC, weight[1])
     return is_shaped and is_constant(op.operands[1])
+
+
+def is_projected(value: ir.Value) -> bool:
+    """Whether it comes of a projection, as heads do and a table of positions does not."""
+
+    def is_projection(op: ir.Operation) -> bool:
+        return name_of(op) in (*PROJECTIONS, "flow.dispatch")
+
+    earlier = ancestors([value], stop=lambda op: is_projection(op) or name_of(op) == "aten.size.int")
+    return any(map(is_projection, earlier))

@@ -14,7 +14,7 @@ from kvpass.ir.attention import ATTENTION
 from kvpass.ir.axes import POINTWISE, Axes, operand_axes
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import describe
-from kvpass.ir.experts import PROJECTIONS, is_head_projection, project_like
+from kvpass.ir.experts import PROJECTIONS, is_head_projection, is_projected, project_like
 from kvpass.ir.graph import (
     ancestors,
     items_of,
@@ -25,7 +25,7 @@ from kvpass.ir.graph import (
     tensor_operands,
     users,
 )
-from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, numbered, origins
+from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, numbered, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
@@ -112,7 +112,12 @@ class Selector:
 
     def _of_whole_heads(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
         is_part = any(_is_part_of_heads(value) for value, _ in origins(op.results[0]))
-        return None if is_part else self._of_moved_row(op, axis, indices)
+        # A single head looks like a row, but its columns are not to be copied through RoPE's tables.
+        source = origin(op.results[0])[0]
+        is_one_head = (
+            produced_by(source, *POINTWISE) and shape_of(source)[-1:] == shape_of(op.results[0])[-1:]
+        )
+        return None if is_part or is_one_head else self._of_moved_row(op, axis, indices)
 
     def _of_moved_row(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
         """Heads cut out of a row in any order, as from a fused QKV, are a selection of the row's columns."""
@@ -158,6 +163,10 @@ class Selector:
         axes = operand_axes(op, axis) if len(op.results) == 1 else None
         if axes is None or name_of(op) == "aten.expand" or _needs_whole_operand(op, axes):
             return None
+        if name_of(op) in POINTWISE and shape_of(op.result)[axis] == 1:
+            # Copies of a single head share RoPE's tables, as several heads would.
+            pairs = zip(tensor_operands(op), axes, strict=True)
+            axes = [own if is_projected(operand) else None for operand, own in pairs]
         if all(own is None for own in axes):
             return None
         selected = [

@@ -35,6 +35,7 @@ from kvpass.ir.graph import (
     producer,
     replace_op,
     terminator,
+    users,
 )
 from kvpass.ir.layout import MOVES
 from kvpass.ir.parameters import is_constant
@@ -49,6 +50,8 @@ from kvpass.planning.heads import HeadShard, place_heads, split_evenly
 from kvpass.planning.placement import Placement
 
 log = logging.getLogger(__name__)
+
+_NARROWEST_MLP = 5
 
 # Some devices, and the indices that they have between them.
 Share = tuple[Sequence[int], range]
@@ -69,7 +72,7 @@ def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Oper
 
     def is_source(op: ir.Operation) -> bool:
         name = name_of(op)
-        is_passed = name in POINTWISE or name in (*MOVES, CAUSAL_CONV) or is_head_projection(op)
+        is_passed = name in POINTWISE or name in (*MOVES, CAUSAL_CONV) or is_head_projection(op) or _is_statistic(op)
         return op in boundaries or name == ALL_REDUCE or not is_passed
 
     return [
@@ -79,6 +82,12 @@ def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Oper
 
 def _is_whole_projection(op: ir.Operation) -> bool:
     return name_of(op) in PROJECTIONS and device_of(op) is None and is_constant(op.operands[1])
+
+
+def _is_statistic(op: ir.Operation) -> bool:
+    """Of a projection's whole row, as the threshold of a sparse activation is."""
+    source = producer(op.operands[0]) if name_of(op).startswith(("aten.mean.", "aten.std.")) else None
+    return source is not None and _is_whole_projection(source)
 
 
 class _Sharder:
@@ -149,7 +158,9 @@ class _Sharder:
                     for device, own in zip(on, split_evenly(len(run), len(on)), strict=True)
                 ]
             return [(on, range(run.start * step, run.stop * step)) for on, run in shares]
-        if sources and all(map(_is_whole_projection, sources)):
+        # A low-rank pair, or a few mixing coefficients, are not worth a reduction.
+        is_small = width < _NARROWEST_MLP or producer(linear.operands[0]) in sources
+        if sources and all(map(_is_whole_projection, sources)) and not is_small:
             self.counts["MLPs"] += 1
             return self.even_shares(width)
         return []
@@ -170,6 +181,11 @@ class _Sharder:
                         project_like(Builder(linear, device), linear, own_input, own_weight, own_bias)
                     )
         replace_op(linear, build_all_reduce(plain, partials, self.devices))
+
+    def split_outputs(self, linear: ir.Operation) -> None:
+        """Where every device needs the whole row."""
+        share = range(self.devices), range(shape_of(linear.result)[-1])
+        replace_op(linear, self.select(linear, share, linear.result, -1))
 
     def split_output_head(self, function: ir.Operation) -> None:
         end = terminator(function)
@@ -221,6 +237,9 @@ class Shard:
                 sharder.split_inputs(op, shares)
         erase_dead_ops(decoder)
         split_convolutions(decoder, self.devices)
+        for op in filter(_is_whole_projection, ops_in(decoder, *PROJECTIONS)):
+            if any(map(_is_statistic, users(op.result))):
+                sharder.split_outputs(op)
         delay_reductions(decoder, self.devices)
         for function in functions(module):
             for op in ops_in(function, "aten.embedding"):

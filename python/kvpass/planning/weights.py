@@ -84,12 +84,16 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
         + (f", the vocabulary in {table_bits:g}" if is_made else "")
         + ("" if _states_vocabulary(values) else ", with the default vocabulary, as none is given")
     )
+    by_token = {id(each) for name, each in parameters.items() if "embed_tokens" in name}  # for each layer
     hidden = getattr(text, "hidden_size", None)
     for name, parameter in parameters.items():
         shape = tuple(parameter.shape)
         size = parameter.numel() * (matrix_bits / 8 if len(shape) > 1 else element_bytes)
         if id(parameter) in vocabulary:
             weights.by_rows[shape[0]] += parameter.numel() * table_bits / 8
+            continue
+        if id(parameter) in by_token:
+            weights.by_rows[shape[0]] += size
             continue
         in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
         in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name

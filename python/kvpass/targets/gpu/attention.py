@@ -20,6 +20,8 @@ from kvpass.targets.kernels.abi import PANEL, Element
 LOWEST = -3.4028234663852886e38
 _SLICES = THREADS // PANEL
 
+Elements = Callable[[Scalar], Scalar]  # of a head, by their column
+
 
 class _Row(NamedTuple):
     """Where a sequence's row is. Without a page, it reads as page 0."""
@@ -88,7 +90,7 @@ class _Token:
         low = column // PANEL * 2 + (given.key_width if is_key or given.latent else given.value_width)
         return signed_top(bits(column) << 24, 8) * (bits(low) << 16 | bits(low + 1) << 24).bits_as("f32")
 
-    def stored(self, head: Callable[[Scalar], Scalar], width: int, column: Scalar) -> Scalar:
+    def stored(self, head: Elements, width: int, column: Scalar) -> Scalar:
         """What the cache holds in one column of a key or value."""
         element, value = self.given.cache_type, head(column.at_most(width - 1))
         if not self.is_int8:
@@ -114,57 +116,72 @@ class _Token:
     def held_before(self, index: Scalar) -> Scalar:
         return (index + (self.given.token_parts - 1 - self.given.token_part)) // self.given.token_parts
 
-    def prepared(self, head: Scalar, *, is_key: bool) -> Callable[[Scalar], Scalar]:
-        """Gives a head's elements, normalised and rotated. The key heads follow the query heads."""
-        group, given, qkv = self.group, self.given, self.group.buffer("qkv")
-        width, half, start = given.key_width, given.rotary_width // 2, self.row + head * given.key_width
-        if group.has("norm_weights"):
-            squares = group.reduce(
-                total(group.thread, width, THREADS, lambda at: qkv[start + at] * qkv[start + at])
-            )
-            factor = 1.0 / (squares / float(width) + given.epsilon).apply("sqrt")
+    def normalised(self, head: Elements, width: int, first_weight: int) -> Elements:
+        """All of the workgroup must call this."""
+        group = self.group
+        squares = group.reduce(total(group.thread, width, THREADS, lambda at: head(at) * head(at)))
+        factor = 1.0 / (squares / float(width) + self.given.epsilon).apply("sqrt")
+        return lambda at: head(at) * factor * group.buffer("norm_weights")[at + first_weight]
 
-        def normalised(at: Scalar) -> Scalar:
-            element = qkv[start + at]
-            return (
-                element * factor * group.buffer("norm_weights")[at + is_key * width]
-                if group.has("norm_weights")
-                else element
-            )
+    def rotated(self, head: Elements) -> Elements:
+        group, start, width = self.group, self.given.rotary_start, self.given.rotary_width
 
-        def rotated(at: Scalar) -> Scalar:
-            inside = at.at_most(given.rotary_width - 1)
-            cos, sin = (group.buffer(name)[group.y * given.rotary_width + inside] for name in ("cos", "sin"))
-            turned = normalised((inside + half) % given.rotary_width) * (inside < half).select(-1.0, 1.0)
-            return (at < given.rotary_width).select(normalised(at) * cos + turned * sin, normalised(at))
+        def element(at: Scalar) -> Scalar:
+            inside = (at.at_least(start) - start).at_most(width - 1)
+            cos, sin = (group.buffer(name)[group.y * width + inside] for name in ("cos", "sin"))
+            partner = inside + 1 - inside % 2 * 2 if self.given.interleaved else (inside + width // 2) % width
+            turned = head(partner + start) * (inside < partner).select(-1.0, 1.0)
+            return (inside + start).equals(at).select(head(at) * cos + turned * sin, head(at))
 
-        return rotated if half else normalised
+        return element if width else head
+
+    def prepared(self, head: Scalar, *, is_key: bool) -> Elements:
+        """Normalised and rotated. The key heads follow the query heads."""
+        width, qkv = self.given.key_width, self.group.buffer("qkv")
+        start = self.row + head * width
+
+        def given(at: Scalar) -> Scalar:
+            return qkv[start + at]
+
+        if not self.group.has("norm_weights"):
+            return self.rotated(given)
+        if self.given.norms_last:
+            return self.normalised(self.rotated(given), width, is_key * width)
+        return self.rotated(self.normalised(given, width, is_key * width))
+
+    def new_value(self, kv_head: Scalar) -> Elements:
+        given, qkv = self.given, self.group.buffer("qkv")
+        start = (
+            self.row + (given.query_heads + given.kv_heads) * given.key_width + kv_head * given.value_width
+        )
+
+        def element(at: Scalar) -> Scalar:
+            return qkv[start + at]
+
+        return (
+            self.normalised(element, given.value_width, 2 * given.key_width)
+            if given.has_value_norm
+            else element
+        )
 
 
 def write_cache(group: Workgroup) -> None:
     given, token = group.constants, _Token(group, group.x)
-    key = token.prepared(group.x + given.query_heads, is_key=True)
+    key, new_value = token.prepared(group.x + given.query_heads, is_key=True), token.new_value(group.x)
     row = token.find(token.index // given.token_parts)
-    with only_if(
-        token.is_in_cache & row.has_page & (token.index % given.token_parts).equals(given.token_part)
-    ):
-        values = (
-            token.row + (given.query_heads + given.kv_heads) * given.key_width + group.x * given.value_width
-        )
-        # One loop for both: Mesa's software driver loses the 16-bit stores of a second.
-        with each_of(group.thread, token.key_columns + token.value_columns, THREADS) as at:
-            column = at.at_most(token.key_columns - 1)
-            place, element = token.key_at(row, column), token.stored(key, given.key_width, column)
-            if not given.latent:
-                is_key, column = at < token.key_columns, at.at_least(token.key_columns) - token.key_columns
-                value = token.stored(
-                    lambda each: group.buffer("qkv")[values + each], given.value_width, column
-                )
-                place, element = (
-                    is_key.select(place, token.value_at(row, column)),
-                    is_key.select(element, value),
-                )
-            token.store(place, element)
+    is_own = token.is_in_cache & row.has_page & (token.index % given.token_parts).equals(given.token_part)
+    # One loop for both: Mesa's software driver loses the 16-bit stores of a second.
+    with only_if(is_own), each_of(group.thread, token.key_columns + token.value_columns, THREADS) as at:
+        column = at.at_most(token.key_columns - 1)
+        place, element = token.key_at(row, column), token.stored(key, given.key_width, column)
+        if not given.latent:
+            is_key, column = at < token.key_columns, at.at_least(token.key_columns) - token.key_columns
+            value = token.stored(new_value, given.value_width, column)
+            place, element = (
+                is_key.select(place, token.value_at(row, column)),
+                is_key.select(element, value),
+            )
+        token.store(place, element)
 
 
 def _score(token: _Token, row: Scalar) -> Scalar:

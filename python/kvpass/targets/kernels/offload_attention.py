@@ -7,33 +7,16 @@ from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.cache import Cache, CacheWrite, readers_of
 from kvpass.ir.graph import produced_by, replace_op
-from kvpass.ir.layout import numbered
 from kvpass.ir.parameters import are_quantised_alike
 from kvpass.ir.pools import Pools
-from kvpass.ir.tensors import DYNAMIC, TensorType, shape_of, type_of
+from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
 from kvpass.targets.kernels import abi
-from kvpass.targets.kernels.abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH, NormKind
+from kvpass.targets.kernels.abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH
 from kvpass.targets.kernels.dispatch import KernelCalls
 from kvpass.targets.kernels.offload_linear import fits_kernel
 from kvpass.targets.kernels.packing import biases_of, weight_of
-from kvpass.targets.kernels.patterns import Heads, Norm, match_norm, match_rotation
-
-
-def _head_norm(heads: Heads) -> Norm | None:
-    norm = match_norm(heads.source) if heads.is_whole_source else None
-    return norm if norm and norm.kind == NormKind.RMS else None
-
-
-def _as_row(builder: Builder, heads: Heads) -> ir.Value:
-    shape = shape_of(heads.source)
-    tokens_first = sorted(range(len(shape)), key=lambda axis: shape[axis] != DYNAMIC)
-    if any(size != 1 for size in shape[: shape.index(DYNAMIC)]):
-        source = builder.permute(heads.source, tokens_first)
-    else:
-        source = heads.source
-    return builder.take(
-        builder.view(source, (1, DYNAMIC, numbered(source).size)), 2, heads.elements.ravel().tolist()
-    )
+from kvpass.targets.kernels.patterns import Heads
+from kvpass.targets.kernels.prepared_heads import as_row, prepare_heads
 
 
 def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
@@ -46,27 +29,9 @@ def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
     ]
     sources, weights = ({linear.operands[at] for linear, _ in parts} for at in (0, 1))
     if len(parts) < len(qkv) or len(sources) > 1 or not are_quantised_alike(weights):
-        return builder.cat([_as_row(builder, heads) for heads in qkv], 2)
+        return builder.cat([as_row(builder, heads) for heads in qkv], 2)
     weight, biases = builder.cat([weight_of(builder, part) for part in parts], 0), biases_of(builder, parts)
     return builder.linear(parts[0][0].operands[0], weight, builder.cat(biases, 0) if biases else None)
-
-
-def _prepared_heads(
-    builder: Builder, heads: list[ir.Value], values: ir.Value | None
-) -> tuple[dict[str, ir.Value | None], dict[str, float]]:
-    """The inputs and constants from which the kernels make the queries, and any keys and values."""
-    sources, cos, sin, norm_weights, epsilon = list(map(Heads.of, heads)), None, None, None, 0.0
-    rotations = list(filter(None, map(match_rotation, sources)))
-    if len(rotations) == len(sources) and len({(each.cos, each.sin) for each in rotations}) == 1:
-        sources, cos, sin = [each.heads for each in rotations], rotations[0].cos, rotations[0].sin
-    norms = list(filter(None, map(_head_norm, sources)))
-    if len(norms) == len(sources) and len({each.epsilon for each in norms}) == 1:
-        sources, epsilon = [Heads.of(each.source) for each in norms], norms[0].epsilon
-        norm_weights = builder.cat([weight for each in norms for weight in each.weights], 0)
-    qkv = _side_by_side(builder, sources + ([] if values is None else [Heads.of(values)]))
-    constants = {"rotary_width": 0 if cos is None else shape_of(cos)[-1], "epsilon": epsilon}
-    inputs = {"qkv": qkv, "norm_weights": norm_weights, "cos": cos, "sin": sin}
-    return inputs, constants | {"queries_only": len(heads) == 1}
 
 
 def _cache_constants(attention: Attention, cache: Cache, pools: Pools) -> dict[str, float]:
@@ -130,10 +95,11 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
     buffers = {"table": table.tensor, "cache": pages.tensor}
     for number, op in enumerate(readers):
         attention, builder = Attention.read(op), Builder(op)
-        keys, values = ([], None) if number else ([write.key], write.value)
-        inputs, constants = _prepared_heads(builder, [attention.query, *keys], values)
+        key, value = (None, None) if number else (write.key, write.value)
+        prepared = prepare_heads(builder, attention.query, key, value)
+        inputs = {"qkv": _side_by_side(builder, prepared.heads), **prepared.inputs}
         inputs |= {"slots": attention.slots, "indices": attention.indices}
-        constants |= _cache_constants(attention, cache, pools)
+        constants = prepared.constants | _cache_constants(attention, cache, pools)
         if not number:
             floats = abi.partials_floats(attention.query_heads, attention.value_width)
             scratch = {"partials": TensorType((floats,))} if calls.target.divides_keys else {}

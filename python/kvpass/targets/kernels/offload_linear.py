@@ -14,7 +14,7 @@ from kvpass.ir.tensors import DYNAMIC, carries_tokens, is_tensor, shape_of, type
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import Activation, NormKind
 from kvpass.targets.kernels.dispatch import KernelCalls
-from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, weight_of
+from kvpass.targets.kernels.packing import Columns, biases_of, norm_weights_of, pack_biases, weight_of
 from kvpass.targets.kernels.patterns import both_orders, match_activation, match_norm, plain_row
 
 
@@ -91,7 +91,7 @@ def offload_linear(op: ir.Operation, calls: KernelCalls) -> bool:
     biases = biases_of(builder, projection.parts)
     inputs = {
         "input": plain_row(norm.source) if norm else source,
-        "norm_weights": builder.cat(norm.weights, 0) if norm else None,
+        "norm_weights": norm_weights_of(builder, norm) if norm else None,
         "weight": weight,
         "bias": pack_biases(builder, biases) if biases else None,
         "residual": projection.residual,

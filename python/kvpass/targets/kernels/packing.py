@@ -30,6 +30,7 @@ from kvpass.targets.kernels.abi import (
     WeightFormat,
     chunk_rows,
 )
+from kvpass.targets.kernels.patterns import Norm
 from kvpass.targets.target import Target
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,10 @@ def biases_of(builder: Builder, parts: Sequence[Columns]) -> list[ir.Value] | No
 
     has_bias = any(is_tensor(linear.operands[2]) for linear, _ in parts)
     return [bias_of(*part) for part in parts] if has_bias else None
+
+
+def norm_weights_of(builder: Builder, norm: Norm) -> ir.Value:
+    return builder.cat(norm.weights or [builder.floats([1.0] * shape_of(norm.source)[-1])], 0)
 
 
 def _in_panels(builder: Builder, parts: Sequence[ir.Value], trailing: int) -> ir.Value:

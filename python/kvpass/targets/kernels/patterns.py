@@ -1,4 +1,4 @@
-"""Recognises the norms, rotations and activations that fuse into a kernel. Nothing here changes the IR."""
+"""Recognises the norms and activations that fuse into a kernel. Nothing here changes the IR."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from iree.compiler import ir
 
-from kvpass.ir.graph import items_of, literal, name_of, produced_by
+from kvpass.ir.graph import literal, name_of, produced_by
 from kvpass.ir.layout import is_in_order, is_row_per_token, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
@@ -40,7 +40,7 @@ def plain_row(row: ir.Value) -> ir.Value:
 class Norm:
     kind: NormKind
     source: ir.Value
-    weights: list[ir.Value]  # the scale, then any shift
+    weights: list[ir.Value]  # the scale, then any shift; none if it only normalises
     epsilon: float
 
 
@@ -69,7 +69,7 @@ def _rms_epsilon(source: ir.Value, factor: ir.Value) -> float | None:
 
 
 def match_norm(value: ir.Value) -> Norm | None:
-    """An RMS or layer norm along the last axis, with weights."""
+    """An RMS or layer norm along the last axis."""
 
     def are_weights(*weights: ir.Value) -> bool:
         return all(
@@ -90,6 +90,9 @@ def match_norm(value: ir.Value) -> Norm | None:
             epsilon = _rms_epsilon(source, factor)
             if epsilon is not None and are_weights(weight) and type_of(source) == type_of(value):
                 return Norm(NormKind.RMS, source, [weight], epsilon)
+    for source, factor in both_orders(produced_by(value, "aten.mul.Tensor")):
+        if (epsilon := _rms_epsilon(source, factor)) is not None and type_of(source) == type_of(value):
+            return Norm(NormKind.RMS, source, [], epsilon)
     return None
 
 
@@ -117,66 +120,3 @@ class Heads:
     @property
     def is_whole_source(self) -> bool:
         return shape_of(self.source)[-1] == self.elements.shape[1] and is_in_order(self.source, self.elements)
-
-    def columns_are(self, start: int, end: int, other: "Heads") -> bool:
-        return other.source == self.source and np.array_equal(self.elements[:, start:end], other.elements)
-
-
-@dataclass(frozen=True)
-class Rotation:
-    heads: Heads
-    cos: ir.Value
-    sin: ir.Value
-
-
-def _is_half_turn(turned: ir.Value, heads: Heads) -> bool:
-    """Whether `turned` is cat(-second half, first half) of each head."""
-    cat = produced_by(turned, "aten.cat")
-    if (
-        cat is None
-        or not _is_last_axis(cat.operands[1], turned)
-        or len(halves := items_of(cat.operands[0])) != 2
-    ):
-        return False
-    negated, width = produced_by(halves[0], "aten.neg"), heads.elements.shape[1]
-    return (
-        negated is not None
-        and width % 2 == 0
-        and heads.columns_are(width // 2, width, Heads.of(negated.operands[0]))
-        and heads.columns_are(0, width // 2, Heads.of(halves[1]))
-    )
-
-
-def _match_whole_rotation(value: ir.Value) -> Rotation | None:
-    def is_table(table: ir.Value) -> bool:
-        return (
-            is_row_per_token(table)
-            and type_of(table).dtype == "f32"
-            and shape_of(table)[-1] == shape_of(value)[-1]
-        )
-
-    for first, second in both_orders(produced_by(value, "aten.add.Tensor")):
-        for heads, cos in both_orders(produced_by(first, "aten.mul.Tensor")):
-            for turned, sin in both_orders(produced_by(second, "aten.mul.Tensor")):
-                is_typed = (
-                    type_of(heads) == type_of(turned) == type_of(value) and is_table(cos) and is_table(sin)
-                )
-                if is_typed and _is_half_turn(turned, Heads.of(heads)):
-                    return Rotation(Heads.of(heads), plain_row(cos), plain_row(sin))
-    return None
-
-
-def match_rotation(heads: Heads) -> Rotation | None:
-    """RoPE that pairs each column with the one half a rotation further, on all columns or the first few."""
-    if not heads.is_whole_source:
-        return None
-    cat = produced_by(heads.source, "aten.cat")
-    if cat is None:
-        return _match_whole_rotation(heads.source)
-    if not _is_last_axis(cat.operands[1], heads.source) or len(parts := items_of(cat.operands[0])) != 2:
-        return None
-    rotation, rest = _match_whole_rotation(parts[0]), Heads.of(parts[1])
-    if rotation is None or rotation.heads.source != rest.source:
-        return None
-    whole = Heads(rest.source, np.concatenate([rotation.heads.elements, rest.elements], axis=1))
-    return Rotation(whole, rotation.cos, rotation.sin)
