@@ -18,6 +18,9 @@ from support.tiny_models import changed_copy, save_tiny_model
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the long sweeps")
+    parser.addoption(
+        "--update-manual", action="store_true", help="have the sweep of model types write its table"
+    )
 
 
 def pytest_collection_modifyitems(config, items):

@@ -42,7 +42,12 @@ def assert_matches_on_kernels(tiny, compiled, caplog, name, **options):
     fused = [each.args for each in caplog.records if each.module == "prepared_heads"]
     rotating = [each for each in fused if each["rotary_width"]]
     assert len(rotating) == len(fused) * SHARE_WITH_ROPE.get(FAMILIES[name][0], 1)
-    assert all(each[flag] for each in rotating if not each["queries_only"] for flag in FUSED.get(FAMILIES[name][0], ()))
+    assert all(
+        each[flag]
+        for each in rotating
+        if not each["queries_only"]
+        for flag in FUSED.get(FAMILIES[name][0], ())
+    )
 
 
 @pytest.mark.full

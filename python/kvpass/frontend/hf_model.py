@@ -14,6 +14,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from kvpass.errors import KVPassError, one_line
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.loading_report import check_loaded
+from kvpass.frontend.text_part import text_part, without_unbuildable_towers
 from kvpass.planning.config_file import read_config
 from kvpass.planning.exportable import check_has_code
 from kvpass.quantisation.config import Quantisation, read_quantisation
@@ -102,7 +103,7 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
     values, config = read_config(checkpoint.folder), load_config(checkpoint)
     quantisation, activation_scales = read_quantisation(values), dict[str, torch.Tensor]()
-    with refusing(f"cannot load the weights of {checkpoint.name}"):
+    with refusing(f"cannot load the weights of {checkpoint.name}"), without_unbuildable_towers(config):
         loader = auto_class(checkpoint, config)
         source = {"pretrained_model_name_or_path": checkpoint.plain_folder}
         if quantisation:
@@ -119,4 +120,4 @@ def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
         model.get_input_embeddings()  # a model's own code may not say which they are
     check_loaded(model, report, values)
     scale_activations(model, activation_scales)
-    return model.eval()
+    return text_part(model.eval())

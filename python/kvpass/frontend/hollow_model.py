@@ -8,6 +8,7 @@ from transformers.initialization import no_init_weights
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.experts import use_traceable_experts
 from kvpass.frontend.hf_model import EAGER, auto_class, load_config, refusing
+from kvpass.frontend.text_part import text_part, without_unbuildable_towers
 from kvpass.planning.rope import depends_on_length
 
 
@@ -29,10 +30,15 @@ def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool, loaded: 
     config = load_config(checkpoint)
     if checkpoint.adapter and loaded is not None:
         config.get_text_config().vocab_size = loaded.config.get_text_config().vocab_size
-    with refusing("transformers cannot build the model"), no_init_weights():
+    with (
+        refusing("transformers cannot build the model"),
+        no_init_weights(),
+        without_unbuildable_towers(config),
+    ):
         model = auto_class(checkpoint, config).from_config(
             config, dtype=torch.float32, trust_remote_code=checkpoint.runs_own_code, **EAGER
         )
+        model = text_part(model)
         use_traceable_experts(model)
     if stops_at_rope_switch:
         _hold_first_rope_tables(model)

@@ -72,7 +72,9 @@ def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Oper
 
     def is_source(op: ir.Operation) -> bool:
         name = name_of(op)
-        is_passed = name in POINTWISE or name in (*MOVES, CAUSAL_CONV) or is_head_projection(op) or _is_statistic(op)
+        is_passed = (
+            name in POINTWISE or name in (*MOVES, CAUSAL_CONV) or is_head_projection(op) or _is_statistic(op)
+        )
         return op in boundaries or name == ALL_REDUCE or not is_passed
 
     return [
