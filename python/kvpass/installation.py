@@ -12,6 +12,7 @@ _FOR_RUNNING = {
     "llguidance": "~=1.9",
     "prompt_toolkit": "~=3.0",
 }
+_FOR_SERVING = ("starlette", "uvicorn", "pydantic", "prometheus-client", "llguidance")
 
 
 def version_of(package: str) -> str | None:
@@ -36,6 +37,11 @@ def lacking(package: str) -> str:
         else "install kvpass with its dependencies"
     )
     return f"this needs {package}, which is not installed; {way_out}"
+
+
+def check_can_serve() -> None:
+    if missing := [package for package in _FOR_SERVING if version_of(package) is None]:
+        raise KVPassError(f"this needs {missing[0]}, which is not installed; pip install {' '.join(missing)}")
 
 
 def check_can_export() -> None:

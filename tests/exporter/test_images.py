@@ -1,5 +1,6 @@
 """Vision-language models against transformers."""
 
+import base64
 import json
 import shutil
 
@@ -206,3 +207,19 @@ def test_smolvlm(smolvlm_answer, capsys, flags):
     asking = ["--image", path, "--prompt", "What is in this image?", "--max-tokens", 20]
     status, answer, _ = run_kvpass(capsys, "generate", SMOLVLM, "--kv-dtype", "f32", *asking, *flags)
     assert (status, answer) == (0, expected + "\n") and "red" in answer.lower()
+
+
+def test_the_server_takes_data_urls(llava, compiled, tmp_path):
+    from support.serving import in_thread
+
+    images = [picture(tmp_path / f"{colour}.png", (50, 30), colour) for colour in ("red", "blue")]
+    urls = [f"data:image/png;base64,{base64.b64encode(each.read_bytes()).decode()}" for each in images]
+    parts = [{"type": "image_url", "image_url": {"url": each}} for each in urls]
+    with kvpass.load(compiled(llava, devices=2)) as model, in_thread(model) as server:
+        answer = server.chat(
+            [{"role": "user", "content": [*parts, {"type": "text", "text": "w5 w7"}]}], max_tokens=12
+        )
+    assert (
+        answer.choices[0].message.content.split()
+        == transformers_answer(llava, "w5 w7", images, 12)[2].split()
+    )

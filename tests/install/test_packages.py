@@ -103,6 +103,8 @@ def test_a_host_with_only_the_runtime(built, talking, compiled, tmp_path):
         ["kvpass", "generate", talking, "--prompt", "w1"],
         ["kvpass", "plan", talking],
         ["kvpass", "verify", artifact],
+        ["kvpass", "serve", artifact],
+        ["kvpass", "generate", artifact, "--prompt", "w1", "--regex", "w1"],
         ["kvpass", "rebuild", artifact],
         ["kvpass-opt", "any.mlir"],
     ]:

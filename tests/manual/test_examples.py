@@ -72,9 +72,15 @@ def test_the_example_of_a_pass():
 
 @pytest.mark.full
 def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
+    from support.serving import as_command
+
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Name a river.\n"))
     for words in commands_in("README"):
+        if words[0] == "serve":
+            with as_command(*words[1:]) as (_, server):
+                assert server.chat(max_tokens=8).choices[0].message.content
+            continue
         status, out, err = run_kvpass(capsys, *words)
         assert status == 0 and out.strip(), err
 

@@ -38,6 +38,12 @@ def add_template_keywords_argument(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_generation_config_argument(group: Any) -> None:
+    group.add_argument(
+        "--generation-config", type=_json_or_none, metavar="JSON|none", help="its settings, or none of them"
+    )
+
+
 def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system", metavar="TEXT", help="the system message")
     add_template_keywords_argument(parser)
@@ -63,13 +69,11 @@ def add_decoding_arguments(parser: argparse.ArgumentParser) -> None:
     add("--regex", metavar="PATTERN")
     add("--grammar", type=_text_or_file, metavar="TEXT|@FILE", help="in Lark or GBNF")
 
-    add = parser.add_argument_group("in place of the checkpoint's generation config").add_argument
+    add = (group := parser.add_argument_group("in place of the checkpoint's generation config")).add_argument
     add("--repetition-penalty", type=float, metavar="X", help="1 is none")
     add("--no-repeat-ngram-size", type=int, metavar="N", help="0 allows any repetition")
     add("--min-new-tokens", type=int, metavar="N", help="no end token before that many")
-    add(
-        "--generation-config", type=_json_or_none, metavar="JSON|none", help="other settings, or none of them"
-    )
+    add_generation_config_argument(group)
 
 
 def add_result_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,10 +3,8 @@
 import argparse
 import logging
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-from kvpass.artifact.manifest import is_artifact
 from kvpass.cli.decoding_flags import (
     add_decoding_arguments,
     add_messages_argument,
@@ -18,16 +16,17 @@ from kvpass.cli.prompts_file import answer_requests, context_for_all, read_reque
 from kvpass.cli.reporting import read_text, standard_input
 from kvpass.cli.results import print_results
 from kvpass.cli.running import (
+    add_drafting_arguments,
     add_hardware_arguments,
     add_model_argument,
     add_sink_argument,
     context_for,
+    find_draft,
     finish_note,
     load_model,
     print_tokens,
 )
 from kvpass.errors import KVPassError
-from kvpass.exporter.find_artifact import find_artifact
 from kvpass.runtime.text.conversation import is_messages
 from kvpass.runtime.text.options import Decoding
 
@@ -52,18 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_decoding_arguments(parser)
     add_result_arguments(parser)
-    drafting = parser.add_mutually_exclusive_group()
-    drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
-    drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
+    add_drafting_arguments(parser)
     parser.add_argument("--prompt-cache", metavar="FILE", help="keeps the prompt's cache for later runs")
     add_sink_argument(parser)
     add_hardware_arguments(parser)
     add_export_options(parser)
-
-
-def _draft_of(arguments: argparse.Namespace) -> Path:
-    is_trusted_model = arguments.trust_remote_code and not is_artifact(Path(arguments.draft))
-    return find_artifact(arguments.draft, **({"trust_remote_code": True} if is_trusted_model else {}))
 
 
 def _keywords(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -87,7 +79,7 @@ def _answer_one(arguments: argparse.Namespace) -> None:
     keywords["prompt"] = _prompt_of(arguments)
     grows = partial(context_for, keywords=keywords) if arguments.sink_tokens is None else None
     with load_model(arguments, expects_text=not arguments.prompt_ids, needs=grows) as model:
-        tokens = model.generate(draft=None if arguments.draft is None else _draft_of(arguments), **keywords)
+        tokens = model.generate(draft=None if arguments.draft is None else find_draft(arguments), **keywords)
         if any(getattr(arguments, name) is not None for name in _FOR_JSON):
             answers = enumerate(tokens if isinstance(tokens, list) else [tokens])
             print_results(model, [(f"answer {index}", {"index": index}, each) for index, each in answers])
@@ -109,7 +101,7 @@ def _answer_many(arguments: argparse.Namespace) -> None:
     grows = partial(context_for_all, requests, defaults) if arguments.sink_tokens is None else None
     with load_model(arguments, needs=grows) as model:
         draft = (
-            None if arguments.draft is None else model.load_beside(_draft_of(arguments), model.cache.slots)
+            None if arguments.draft is None else model.load_beside(find_draft(arguments), model.cache.slots)
         )
         answer_requests(model, requests, defaults | {"draft": draft})
 

@@ -19,6 +19,7 @@ COMMANDS = {
         "smol --prompt Hello --temperature 0.7 --seed 1",
     ],
     "chat": ["smol", f'{_MODEL} --system "Be brief." --sink-tokens 4'],
+    "serve": [_MODEL, "smol --host 0.0.0.0 --api-key KEY --max-sequences 32 --cache-memory 4GiB"],
     "verify": ["smol", "smol --save-reference"],
     "bench": ["smol --threads 2"],
     "rebuild": ["smol"],
@@ -26,6 +27,7 @@ COMMANDS = {
 }
 _ENVIRONMENT = """environment:
   KVPASS_CACHE      where artifacts go without -o (default: ~/.cache/kvpass)
+  KVPASS_API_KEY    for serve, in place of --api-key
   HF_TOKEN          for private and gated models; `hf auth login` works too
   HF_HUB_OFFLINE=1  use only models that have been downloaded"""
 
@@ -34,7 +36,9 @@ def make_parser(only: Collection[str] = COMMANDS) -> Parser:
     parser = Parser(
         prog="kvpass",
         description="Compile Hugging Face language models with IREE, and run them.",
-        examples=[f"kvpass {name} {COMMANDS[name][0]}" for name in ("generate", "plan", "export", "chat")],
+        examples=[
+            f"kvpass {name} {COMMANDS[name][0]}" for name in ("generate", "plan", "export", "chat", "serve")
+        ],
         epilog=_ENVIRONMENT,
     )
     parser.add_version_argument()

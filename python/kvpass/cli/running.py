@@ -4,11 +4,13 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from kvpass.artifact.manifest import is_artifact
 from kvpass.cli.export import export_keywords
 from kvpass.cli.model_source import add_revision_argument
-from kvpass.exporter.find_artifact import find_artifact_for, needs_export
+from kvpass.exporter.find_artifact import find_artifact, find_artifact_for, needs_export
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.model import Model
 from kvpass.runtime.text.tools import tools_of
@@ -47,6 +49,12 @@ def add_size_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-sequences", type=int, metavar="S", help="held at once (default: the export's)")
 
 
+def add_drafting_arguments(parser: argparse.ArgumentParser) -> None:
+    drafting = parser.add_mutually_exclusive_group()
+    drafting.add_argument("--draft", metavar="MODEL|DIR", help="a smaller model that guesses ahead")
+    drafting.add_argument("--prompt-lookup", action="store_true", help="guess ahead from the text so far")
+
+
 def add_sink_argument(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sink-tokens",
@@ -61,21 +69,34 @@ def hardware_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in ("threads", "device", *_SIZES)}
 
 
-def load_model(
-    arguments: argparse.Namespace, *, expects_text: bool = True, needs: Callable[[Model], int] | None = None
-) -> Model:
-    """Without --context, a MODEL's grows to what the command `needs`, as far as the model allows."""
+def find_draft(arguments: argparse.Namespace) -> Path:
+    is_trusted_model = arguments.trust_remote_code and not is_artifact(Path(arguments.draft))
+    return find_artifact(arguments.draft, **({"trust_remote_code": True} if is_trusted_model else {}))
+
+
+def find_model(arguments: argparse.Namespace) -> Path:
     revision = {} if arguments.revision is None else {"revision": arguments.revision}
     options = {name: value for name, value in export_keywords(arguments).items() if name not in _SIZES}
     if arguments.max_sequences is not None:  # bad sizes are refused before any export
         whole_number(arguments.max_sequences, "--max-sequences", 1)
     if arguments.cache_memory is not None:
         parse_size(arguments.cache_memory, "--cache-memory")
-    folder = find_artifact_for(arguments.model, arguments.context, **revision, **options)
+    return find_artifact_for(arguments.model, arguments.context, **revision, **options)
+
+
+def load_model(
+    arguments: argparse.Namespace,
+    *,
+    folder: Path | None = None,
+    expects_text: bool = True,
+    needs: Callable[[Model], int] | None = None,
+) -> Model:
+    """Without --context, a MODEL's grows to what the command `needs`, as far as the model allows."""
+    found = folder or find_model(arguments)
 
     def load(context: int | None) -> Model:
         sizes = (context, arguments.max_sequences, arguments.cache_memory)
-        return Model(folder, arguments.threads, arguments.device or [], *sizes, expects_text)
+        return Model(found, arguments.threads, arguments.device or [], *sizes, expects_text)
 
     model = load(arguments.context)
     if needs is None or arguments.context is not None or not needs_export(arguments.model):

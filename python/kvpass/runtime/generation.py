@@ -67,6 +67,12 @@ class Generation:
         answer = self._request.answer
         return list(answer.tool_calls) if isinstance(answer, Answer) else []
 
+    def limit(self, max_tokens: int) -> None:
+        """Before it starts, lowers its limit to that many tokens."""
+        answer = self._request.answer
+        assert isinstance(answer, Answer)
+        answer.max_tokens = min(answer.max_tokens, max_tokens)
+
     def start(self) -> None:
         """Joins the scheduler now, so that it is batched with the others before it is read."""
         with suppress(IndexError):

@@ -8,6 +8,10 @@ import numpy as np
 from kvpass.errors import KVPassError
 
 
+class ConstraintError(KVPassError):
+    pass
+
+
 def refusal_of(matcher: Any) -> str:
     return " ".join(matcher.get_error().split())[:300]
 
@@ -39,4 +43,4 @@ class Constraint:
         matcher = self._matcher
         if not (matcher.is_accepting() if token in self._ends else matcher.consume_token(token)):
             reason = refusal_of(matcher) or "no token continues it"
-            raise KVPassError(f"the answer cannot be kept within its schema or grammar: {reason}")
+            raise ConstraintError(f"the answer cannot be kept within its schema or grammar: {reason}")

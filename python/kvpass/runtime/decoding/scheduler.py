@@ -55,6 +55,10 @@ class Scheduler:
         self._steps = 0
         self.preemptions = 0
 
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
     def submit(self, request: Request) -> None:
         self._arrivals.append(request)
 

@@ -50,9 +50,9 @@ class Answer:
         `room` is the limit if `decoding` has none. `number` says which of several answers this is.
         """
         self.prompt, self.sampler, self._decoding = prompt, decoding.sampler(number), decoding
-        self._max_tokens = room if decoding.max_tokens is None else int(decoding.max_tokens)
+        self.max_tokens = room if decoding.max_tokens is None else int(decoding.max_tokens)
         self.ids: list[int] = []
-        self.finish: str | None = None if self._max_tokens else "length"  # as `finish_reason`
+        self.finish: str | None = None if self.max_tokens else "length"  # as `finish_reason`
         self._logprobs: Logprobs | None = None  # of the token that was chosen last
         settings, content = tokenizer.settings, decoding.format
         tools = decoding.offered if decoding.offered and decoding.offered.callable else None
@@ -108,7 +108,7 @@ class Answer:
 
     @property
     def tokens_left(self) -> int:
-        return self._max_tokens - len(self.ids)
+        return self.max_tokens - len(self.ids)
 
     @property
     def tool_calls(self) -> list[ToolCall]:
@@ -126,7 +126,7 @@ class Answer:
         scores, penalties = logits, self._decoding.penalties
         if self._rules.changes_logits:
             new = self.ids + draft
-            scores = self._rules.apply(scores, self.prompt + new, len(new), len(new) + 1 == self._max_tokens)
+            scores = self._rules.apply(scores, self.prompt + new, len(new), len(new) + 1 == self.max_tokens)
         if penalties.changes_logits:
             scores = penalties.apply(scores, self.ids + draft)
         return self._constraint.apply(scores, logits, draft) if self._constraint else scores

@@ -1,7 +1,6 @@
 """Prompts with images. The model's own processor cuts them into tiles, so only these need transformers."""
 
 import os
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -50,14 +49,15 @@ class ImagePrompts:
     def __init__(self, files: SmallFiles, tokenizer: Tokenizer, engine: Engine) -> None:
         self.settings = read_vision_settings(files)
         self._files, self._tokenizer, self._engine = files, tokenizer, engine
+        self._processor: Any = None
 
-    @cached_property
-    def _processor(self) -> Any:
-        return _load_processor(self._files)
+    def load_processor(self) -> Any:
+        self._processor = self._processor or _load_processor(self._files)
+        return self._processor
 
     @property
     def _mark(self) -> str:
-        return str(self._processor.image_token)
+        return str(self.load_processor().image_token)
 
     def _unplaced(self, text: str, images: list[Any]) -> int:
         """Images go first, unless the text marks their places."""
@@ -87,7 +87,7 @@ class ImagePrompts:
     def _expand(self, ids: list[int], images: list[Any]) -> tuple[list[int], np.ndarray]:
         """Puts all of an image's tokens in the place of its mark."""
         opened = [_open_image(image) for image in images]
-        processor, mark, token = self._processor, self._mark, self.settings.image_token
+        processor, mark, token = self.load_processor(), self._mark, self.settings.image_token
         try:
             # The processor sees only the images: not every one can keep typed marks as text.
             expanded = [

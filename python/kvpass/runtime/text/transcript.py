@@ -29,7 +29,7 @@ class Transcript:
         # A parser may keep text until the end, and the last token then takes it.
         self._always_held = int(isinstance(reader, ResponseReader) or bare is not None)
         self.calls: list[ToolCall] = []
-        self.has_stopped = False
+        self.has_stopped = self._is_finished = False
 
     def add(self, token: int, logprobs: Logprobs | None) -> list[Token]:
         """Gives the tokens that are now settled."""
@@ -46,7 +46,8 @@ class Transcript:
 
     def finish(self, *, is_whole: bool) -> list[Token]:
         """Gives the rest."""
-        if self._held and not self.has_stopped:
+        if self._held and not self.has_stopped and not self._is_finished:
+            self._is_finished = True  # a parser that has failed here is not tried again
             reader = self._reader
             text, reasoning = (
                 reader.finish(is_whole=is_whole) if isinstance(reader, ResponseReader) else ("", "")

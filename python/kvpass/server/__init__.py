@@ -1,0 +1,1 @@
+"""`kvpass serve`: OpenAI's HTTP API, as a client of the scheduler."""
