@@ -2,7 +2,7 @@
 //
 // dot_i16 adds to each lane's total the products of its two 16-bit weights and inputs. dot_i8 does so for four bytes,
 // and total_of_i8 must then finish the total, within INT8_GROUP inputs. zip_low and zip_high interleave the first and
-// the last 8 bytes of each 16. high_bytes gives what BF12's nibbles stand for.
+// the last 8 bytes of each 16. high_bytes gives what BF12's nibbles stand for, and fp4_integers twice what FP4's do, plus a bias.
 #ifndef KVPASS_DOTS_H
 #define KVPASS_DOTS_H
 
@@ -18,6 +18,9 @@ typedef int32_t aliased_word __attribute__((aligned(1), may_alias));
   sign, sign + BF12_HIGH_BASE + 1, sign + BF12_HIGH_BASE + 2, sign + BF12_HIGH_BASE + 3, sign + BF12_HIGH_BASE + 4, \
       sign + BF12_HIGH_BASE + 5, sign + BF12_HIGH_BASE + 6, sign + BF12_HIGH_BASE + 7
 #define HIGH_BYTES HIGH_BYTES_FROM(0), HIGH_BYTES_FROM(0x80)
+
+#define FP4_INTEGERS(bias) \
+  bias, bias + 1, bias + 2, bias + 3, bias + 4, bias + 6, bias + 8, bias + 12, bias, bias - 1, bias - 2, bias - 3, bias - 4, bias - 6, bias - 8, bias - 12
 
 INLINE ivec splat_word(const char *from) { return *(const aliased_word *)from - (ivec){0}; }
 

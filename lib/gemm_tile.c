@@ -74,12 +74,10 @@ INLINE void multiply_i8_group(const int rows, const char *input, const uvec (*wo
 #if HAS_MMLA
   multiply_blocks(DOT_I8, rows, input, words, INT8_GROUP / 4, totals);
 #elif defined(__ARM_FEATURE_DOTPROD)
-  EACH_TOTAL totals[row][half] = (ivec){0};
   EACH(pair, INT8_GROUP / 8) EACH_TOTAL {
     totals[row][half] = dot_i8_twice(totals[row][half], words[2 * pair][half], words[2 * pair + 1][half], input + row * STAGED_BYTES[DOT_I8] + 8 * pair);
   }
 #else
-  EACH_TOTAL totals[row][half] = (ivec){0};
   EACH(step, INT8_GROUP / 4) {
     uvec own[2] = {words[step][0], words[step][1]};
     EACH(row, rows) {
@@ -90,7 +88,7 @@ INLINE void multiply_i8_group(const int rows, const char *input, const uvec (*wo
 #endif
 }
 
-INLINE void multiply_i8(const int rows, const int has_zeros, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+INLINE void multiply_i8(const int rows, const enum correction correction, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
   const struct unpacked *weights = tile->weights;
   const uvec(*words)[2] = weights->words[strip];
   const char *input = tile->records;
@@ -99,12 +97,15 @@ INLINE void multiply_i8(const int rows, const int has_zeros, const struct gemm_t
   for (int64_t group = 0, groups = weights->groups; group < groups; group++, units++, input += INT8_GROUP, words += INT8_GROUP / 4) {
     ivec totals[TILE_ROWS][2];
     prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8, asked);
+    EACH_TOTAL {
+      totals[row][half] = correction == FROM_START ? splat_word((const char *)(units + SUMS_AT) + row * STAGED_BYTES[DOT_I8]) : (ivec){0};
+    }
     multiply_i8_group(rows, input, words, totals);
     EACH(row, rows) {
       float unit = units[row * STAGED_BYTES[DOT_I8] / 4], sum = units[row * STAGED_BYTES[DOT_I8] / 4 + SUMS_AT];
       EACH(half, 2) {
         vec total = __builtin_convertvector(total_of_i8(totals[row][half]), vec) * unit;
-        total -= has_zeros ? weights->zeros[group][2 * strip + half] * sum : splat(sum);
+        if (correction != FROM_START) total -= correction == BY_ZEROS ? weights->zeros[group][2 * strip + half] * sum : splat(sum);
         sums[row * VECTORS + half] += total * weights->scales[group][2 * strip + half];
       }
     }
@@ -159,7 +160,11 @@ INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gem
     if (dot == DOT_BF16) multiply_bf16(rows, tile, strip, &asked);
 #endif
     if (dot == DOT_I8_SCALED) multiply_i8_scaled(rows, tile, strip, &asked);
-    if (dot == DOT_I8) tile->weights->has_zeros ? multiply_i8(rows, 1, tile, strip, &asked) : multiply_i8(rows, 0, tile, strip, &asked);
+    if (dot == DOT_I8) {
+      if (tile->weights->correction == BY_ZEROS) multiply_i8(rows, BY_ZEROS, tile, strip, &asked);
+      else if (starts_below_bias(FP4) && tile->weights->correction == FROM_START) multiply_i8(rows, FROM_START, tile, strip, &asked);
+      else multiply_i8(rows, BY_SUM, tile, strip, &asked);
+    }
   }
   tile->ahead = asked.ahead;
 }

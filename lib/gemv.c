@@ -14,7 +14,7 @@ struct slab {
   const char *inputs;
   int64_t group, codes;
   int32_t rows;
-  float unit, sum;  // of the inputs; a zero of 1 takes `sum` from a product
+  float unit, sum;  // of the inputs; a zero of 1 takes `sum` from a product. stage.h has what DOT_I8 makes of it.
 };
 
 struct section {
@@ -72,9 +72,10 @@ INLINE void multiply_codes(const enum element type, const enum dot_kind dot, con
                            const struct slab *slab, vec *sums) {
   const int codes = 32 / bits_in(type), steps = codes / (dot == DOT_I8 ? 4 : dot == DOT_I16 ? 2 : 1);
   const char *words = panel + slab->codes, *input = slab->inputs, *group = panel + slab->group;
+  const int from_start = dot == DOT_I8 && starts_below_bias(type);
   ivec whole[VECTORS];
   vec real[VECTORS], scales[VECTORS];
-  EACH(at, VECTORS) whole[at] = (ivec){0}, real[at] = splat(0);
+  EACH(at, VECTORS) whole[at] = from_start ? splat_word((const char *)&slab->sum) : (ivec){0}, real[at] = splat(0);
   prefetch_near(words - WORD_ROW, WORD_ROW);
   UNROLL_4 for (int left = dot == DOT_I8 ? INT8_GROUP : slab->rows; left > 0; left -= codes, words += WORD_ROW, input += 4 * steps) {
     prefetch_near(words, WORD_ROW);
@@ -88,12 +89,12 @@ INLINE void multiply_codes(const enum element type, const enum dot_kind dot, con
   EACH(at, VECTORS) {
     if (dot != DOT_F32) real[at] = __builtin_convertvector(dot == DOT_I8 ? total_of_i8(whole[at]) : whole[at], vec) * slab->unit;
   }
-  if (format->has_zeros) {
+  if (type != FP4 && format->has_zeros) {
     EACH(at, VECTORS) real[at] -= (load_zeros(type, format, group, at) + (float)(dot == DOT_I8 ? code_bias(type) : 0)) * slab->sum;
-  } else if (dot == DOT_I8) {
+  } else if (dot == DOT_I8 && !from_start) {
     EACH(at, VECTORS) real[at] -= slab->sum;
   }
-  load_scales(format, group, scales);
+  load_scales(type, format, group, scales);
   EACH(at, VECTORS) sums[at] += real[at] * scales[at];
 }
 
@@ -131,8 +132,8 @@ static void multiply_section(enum dot_kind dot, struct section *section) {
 #define FOR(constant, kind) \
   if (has_dot(kind) && type == constant && dot == kind) multiply_section_as(constant, kind, section);
   FOR(F32, DOT_F32) FOR(F16, DOT_F32) FOR(BF16_PAIRS, DOT_F32) FOR(BF12, DOT_F32)
-  FOR(INT8, DOT_F32) FOR(INT4, DOT_F32) FOR(FP8, DOT_F32)
-  FOR(INT8, DOT_I16) FOR(INT4, DOT_I16) FOR(INT8, DOT_I8) FOR(INT4, DOT_I8)
+  FOR(INT8, DOT_F32) FOR(INT4, DOT_F32) FOR(FP8, DOT_F32) FOR(FP4, DOT_F32)
+  FOR(INT8, DOT_I16) FOR(INT4, DOT_I16) FOR(FP4, DOT_I16) FOR(INT8, DOT_I8) FOR(INT4, DOT_I8) FOR(FP4, DOT_I8)
 }
 
 static float sum_of_inputs(enum dot_kind dot, const struct slab *slab) {

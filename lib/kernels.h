@@ -12,13 +12,14 @@
 // F32, F16 and BF16_PAIRS have a `group` of 1, and `depth` groups. BF16_PAIRS stores a panel's row as columns
 // 0, 16, 1, 17, ...: one load then widens into two vectors with a shift and a mask.
 //
-// A panel of INT8, INT4 or FP8 (E4M3) is `groups` groups of `group` rows, a multiple of LINE_ROWS up to CHUNK_ROWS:
+// A panel of INT8, INT4, FP8 (E4M3) or FP4 (E2M1) is `groups` groups of `group` rows, a multiple of LINE_ROWS up to CHUNK_ROWS:
 //
 //   scales [PANEL] of scale_type; if has_zeros, zeros [PANEL] of int8; 32-bit words [group * bits / 32][PANEL]
 //
 // A weight is scale * (code - zero), and INT4's zeros count sixteenths. A word holds one column's signed codes for
 // consecutive rows: the even ones in its low half, and the odd ones in its high half. If `has_order`, a matrix's panels
 // follow a uint32 for each row: the input's column that it meets. Rows that meet none below `depth` are padding.
+// FP8 and FP4 have no zeros. Only they may have E8M0 scales: an f32's exponent field, so that 2^-127 counts as 0.
 //
 // BF12 is bf16, exactly, in 12 bits. bf12.h describes it.
 
@@ -33,7 +34,7 @@
 // panel holds 16 gate columns and their 16 up columns, and gives activation(gate) * up.
 //
 // For more than one token, kvpass_stage must first fill `staged`, given the same parameters. stage.h has its layout.
-// The instruction set must have the `dot`, and those in 8 bits need integer weights in groups that are
+// The instruction set must have the `dot`, and those in 8 bits need INT8, INT4 or FP4 weights in groups that are
 // multiples of INT8_GROUP. A row that is alone with its matrix meets float weights in f32, whatever the `dot`.
 
 // kvpass_embedding: out[token] = row ids[token] - first_id of a table packed like a weight, or zeros if it has no such row.

@@ -9,13 +9,17 @@
 #define WORD_ROW (4 * PANEL)
 
 INLINE int is_plain(enum element type) { return type < INT8; }
-INLINE int is_quantised(enum element type) { return type == INT8 || type == INT4 || type == FP8; }
-INLINE int bits_in(enum element type) { return type == BF12 ? 12 : type == INT4 ? 4 : 8 * size_of(type); }
+INLINE int is_quantised(enum element type) { return type == INT8 || type == INT4 || type == FP8 || type == FP4; }
+INLINE int bits_in(enum element type) { return type == BF12 ? 12 : type == INT4 || type == FP4 ? 4 : 8 * size_of(type); }
 INLINE int row_bytes(enum element type) { return PANEL * bits_in(type) / 8; }
 INLINE float zero_unit(enum element type) { return type == INT4 ? 1.0f / 16 : 1; }
 
 // What DOT_I8 adds to each code.
-INLINE int code_bias(enum element type) { return type == INT4 ? 8 : HAS_UNSIGNED_WEIGHTS ? 128 : 0; }
+INLINE int code_bias(enum element type) { return type == INT4 ? 8 : !HAS_UNSIGNED_WEIGHTS ? 0 : type == FP4 ? 12 : 128; }
+
+// Where dot_i8 sums in 16 bits, FP4's products fit only without their bias. So the totals start at minus what it will add,
+// and may wrap on the way.
+INLINE int starts_below_bias(enum element type) { return type == FP4 && HAS_DOT_I8_SCALED; }
 
 INLINE int64_t zeros_at(const struct format *format) { return PANEL * size_of(format->scale_type); }
 
@@ -68,8 +72,12 @@ INLINE void load_plain_row(const enum element type, const char *row, vec *weight
   EACH(at, VECTORS / 2) load_pair(type, row, at * LANES, &weights[at], &weights[at + VECTORS / 2]);
 }
 
+// FP4 codes become integers, which count halves. These are the even or the odd nibbles of each word, as bytes.
+INLINE uvec fp4_quads(uvec words, int is_odd, const int bias) { return (uvec)fp4_integers((bytes)(words >> 4 * is_odd & 0x0f0f0f0f), bias); }
+
 // Code number `at` of each word.
 INLINE vec widen_codes(enum element type, uvec words, int at) {
+  if (type == FP4) return __builtin_convertvector((ivec)(fp4_quads(words, at / 2 % 2, 0) << (24 - at % 2 * 16 - at / 4 * 8)) >> 24, vec);
   int bits = bits_in(type);
   uvec top = words << (32 - bits - at % 2 * 16 - at / 2 * bits);
   if (type != FP8) return __builtin_convertvector((ivec)top >> (32 - bits), vec);
@@ -80,30 +88,35 @@ INLINE vec widen_codes(enum element type, uvec words, int at) {
 
 // Codes 2 * `at` and the next of each word, for DOT_I16.
 INLINE halves code_pairs(enum element type, uvec words, int at) {
+  if (type == FP4) return (halves)((unsigned_halves)fp4_quads(words, at % 2, 0) << (8 - at / 2 * 8)) >> 8;
   int bits = bits_in(type);
   return (halves)((unsigned_halves)words << (16 - bits - at * bits)) >> (16 - bits);
 }
 
 // Four codes of each word, with their bias, for DOT_I8. Inputs are staged in the order that this leaves them in.
 INLINE uvec code_quads(enum element type, uvec words, int at) {
+  if (type == FP4) return fp4_quads(words, at, code_bias(FP4));
   if (type == INT4) return (words ^ 0x88888888) >> 4 * at & 0x0f0f0f0f;
   return words ^ 0x01010101u * code_bias(type);
 }
 
-INLINE void load_scales(const struct format *format, const char *group, vec *scales) {
-#define AS(type) EACH(at, VECTORS) scales[at] = load_first(type, group + at * LANES * size_of(type), LANES)
-  if (format->scale_type == F16) AS(F16);
+INLINE vec powers_of_two(const char *exponents, int vector) { return (vec)(load_uint8(exponents + vector * LANES) << 23); }
+
+// Of the codes as the functions above give them.
+INLINE void load_scales(const enum element type, const struct format *format, const char *group, vec *scales) {
+#define AS(stored) EACH(at, VECTORS) scales[at] = load_first(stored, group + at * LANES * size_of(stored), LANES)
+  if ((type == FP4 || type == FP8) && format->scale_type == E8M0) EACH(at, VECTORS) scales[at] = powers_of_two(group, at);
+  else if (format->scale_type == F16) AS(F16);
   else if (format->scale_type == BF16) AS(BF16);
   else AS(F32);
 #undef AS
+  if (type == FP4) EACH(at, VECTORS) scales[at] *= 0.5f;
 }
 
 // In the codes' own unit.
 INLINE vec load_zeros(const enum element type, const struct format *format, const char *group, int vector) {
   return load_int8(group + zeros_at(format) + vector * LANES) * zero_unit(type);
 }
-
-INLINE vec powers_of_two(const char *exponents, int vector) { return (vec)(load_uint8(exponents + vector * LANES) << 23); }
 
 // One vector of columns, before their scales, in 4 rows of a BF12 line. Each of the two `pairs` has two rows in bf16.
 INLINE void decode_plane(const char *line, int plane, int vector, uvec *pairs) {

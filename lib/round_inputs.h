@@ -88,9 +88,15 @@ INLINE void round_to_i8(const struct format *format, const float *values, char *
       sums += shifted - ROUNDER;
       lines[line] = narrow(&shifted);
     }
-    *(sixteen_bytes *)(to + 16 * half) = format->weight_type == INT4 ? IN_CODE_ORDER(lines, 4, 1, 5, 2, 6, 3) : IN_CODE_ORDER(lines, 2, 1, 3, 4, 6, 5);
+    *(sixteen_bytes *)(to + 16 * half) = bits_in(format->weight_type) == 4 ? IN_CODE_ORDER(lines, 4, 1, 5, 2, 6, 3) : IN_CODE_ORDER(lines, 2, 1, 3, 4, 6, 5);
   }
-  unit[SUMS_AT] = total_of(&sums) * *unit * (format->has_zeros ? 1 : code_bias(format->weight_type));
+  if (starts_below_bias(format->weight_type)) {
+    sums += SWAPPED(sums, 4);
+    eight_words starts = (eight_words)((sums + SWAPPED(sums, 2)) * (float)-code_bias(FP4) + ROUNDER);
+    unit[SUMS_AT] = float_of(((uint32_t)starts[0] & 0xffff) | (uint32_t)starts[1] << 16);
+  } else {
+    unit[SUMS_AT] = total_of(&sums) * *unit * (format->has_zeros ? 1 : code_bias(format->weight_type));
+  }
 }
 
 // Rounding may add half a multiplier to a value, so this leaves room below INT16_MAX; and half a unit to each of four.

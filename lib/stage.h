@@ -5,6 +5,7 @@
 //
 // A record has CHUNK_ROWS values, then CHUNK_GROUPS floats. For DOT_I16, those are each group's unit. For DOT_I8, they
 // are the unit of each INT8_GROUP values, then their sums. Without zeros, a sum is multiplied by the codes' bias.
+// If totals start below that bias, a sum's bits are their start: 16 for the even values, and 16 for the odd ones.
 //
 // DOT_I8_SCALED has a unit and a sum for each group, and SCALED_LINE bytes for each line: its values in int8, then a
 // 16-bit multiplier for the even ones, and one for the odd ones. Of those four, the positive ones add up to at most 128, and

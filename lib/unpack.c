@@ -77,7 +77,7 @@ INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const
   for (int64_t step = 0, number = 0; rows > 0; rows -= group_rows) {
     vec scales[VECTORS], zeros[VECTORS];
     halves zero_pairs[VECTORS];
-    load_scales(format, group, scales);
+    load_scales(type, format, group, scales);
     EACH(at, VECTORS) {
       zeros[at] = format->has_zeros ? load_zeros(type, format, group, at) : splat(0);
       uvec whole = (uvec)__builtin_convertvector(zeros[at] / zero_unit(type), ivec);
@@ -105,7 +105,7 @@ INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const
 INLINE void unpack_as(const enum element type, const enum dot_kind dot, const struct format *format, const char *from, int64_t rows,
                       const char *ahead, struct unpacked *to) {
   to->group_rows = dot == DOT_I8 ? INT8_GROUP : dot != DOT_F32 && is_quantised(type) ? format->group : round_up(rows, LINE_ROWS);
-  to->groups = ceil_div(rows, to->group_rows), to->has_zeros = format->has_zeros;
+  to->groups = ceil_div(rows, to->group_rows), to->correction = starts_below_bias(type) ? FROM_START : format->has_zeros ? BY_ZEROS : BY_SUM;
   if (is_plain(type)) unpack_plain(type, dot, from, rows, ahead, to);
   if (type == BF12) unpack_bf12(dot, from, rows, ahead, to);
   if (is_quantised(type)) unpack_codes(type, dot, format, from, rows, ahead, to);
@@ -123,9 +123,9 @@ void unpack_chunk(const struct matrix *matrix, enum dot_kind dot, int64_t panel,
 #define FOR(type, kind) \
   if (has_dot(kind) && format.weight_type == type && dot == kind) \
     unpack_as(type, kind, &format, chunk_at(matrix, panel, chunk), rows_in_chunk(&format, chunk), ahead, to);
-#define FOR_ALL_BUT_FP8(kind) FOR(F32, kind) FOR(F16, kind) FOR(BF16_PAIRS, kind) FOR(BF12, kind) FOR(INT8, kind) FOR(INT4, kind)
+#define FOR_ALL_BUT_FP8(kind) FOR(F32, kind) FOR(F16, kind) FOR(BF16_PAIRS, kind) FOR(BF12, kind) FOR(INT8, kind) FOR(INT4, kind) FOR(FP4, kind)
   FOR_ALL_BUT_FP8(DOT_F32) FOR(FP8, DOT_F32) FOR_ALL_BUT_FP8(DOT_I16)
-  FOR(INT8, DOT_I8) FOR(INT4, DOT_I8) FOR(INT8, DOT_I8_SCALED)
+  FOR(INT8, DOT_I8) FOR(INT4, DOT_I8) FOR(FP4, DOT_I8) FOR(INT8, DOT_I8_SCALED)
   if (matrix->exceptions && dot == DOT_F32) put_exceptions(matrix, panel, chunk, to);
 #if HAS_MMLA
   if (dot == DOT_I8) pair_steps(to->groups * INT8_GROUP / 4, to);

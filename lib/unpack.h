@@ -6,11 +6,14 @@
 
 #define STRIPS (VECTORS / 2)  // a tile takes two vectors of columns at a time
 
+// How DOT_I8 takes the codes' bias and zeros out of a total, with what stage.h calls its inputs' sum.
+enum correction { BY_SUM, BY_ZEROS, FROM_START };
+
 struct unpacked {
   uvec words[STRIPS][CHUNK_ROWS][2];  // a word has a column's weights for 1, 2 or 4 rows
   vec scales[CHUNK_GROUPS][VECTORS], zeros[CHUNK_ROWS / INT8_GROUP][VECTORS];  // DOT_F32 has neither, and DOT_I16 no zeros
   int64_t groups, group_rows;
-  int has_zeros;
+  enum correction correction;
 };
 
 // Meanwhile it asks for half a chunk's bytes from `ahead` on.

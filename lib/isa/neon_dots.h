@@ -26,3 +26,4 @@ INLINE ivec dot_i8_twice(ivec total, uvec first, uvec second, const char *inputs
 INLINE uvec zip_low(bytes a, bytes b) { return (uvec)vzip1q_u8((uint8x16_t)a, (uint8x16_t)b); }
 INLINE uvec zip_high(bytes a, bytes b) { return (uvec)vzip2q_u8((uint8x16_t)a, (uint8x16_t)b); }
 INLINE bytes high_bytes(bytes nibbles) { return (bytes)vqtbl1q_u8((uint8x16_t){HIGH_BYTES}, (uint8x16_t)nibbles); }
+INLINE bytes fp4_integers(bytes nibbles, const int bias) { return (bytes)vqtbl1q_u8((uint8x16_t){FP4_INTEGERS(bias)}, (uint8x16_t)nibbles); }

@@ -15,3 +15,10 @@ INLINE bytes high_bytes(bytes nibbles) {
   bytes magnitudes = nibbles & 7;
   return ((magnitudes + BF12_HIGH_BASE) & (bytes)(magnitudes != 0)) | (bytes)((uvec)(nibbles & 8) << 4);
 }
+
+// The steps between magnitudes double after codes 4 and 6.
+INLINE bytes fp4_integers(bytes nibbles, const int bias) {
+  bytes codes = nibbles & 7, is_negative = (bytes)(codes != nibbles);
+  bytes magnitudes = codes + ((codes - 4) & (bytes)(codes > 4)) + (2 & (bytes)(codes == 7));
+  return (magnitudes ^ is_negative) - is_negative + (uint8_t)bias;
+}

@@ -7,11 +7,11 @@
 #ifdef KVPASS_AVX512
 #define X86(name, ...) _mm512_##name(__VA_ARGS__)
 typedef __m512i integers;
-static const bytes high_byte_table = {HIGH_BYTES, HIGH_BYTES, HIGH_BYTES, HIGH_BYTES};
+#define TABLE(...) ((integers)(bytes){__VA_ARGS__, __VA_ARGS__, __VA_ARGS__, __VA_ARGS__})
 #else
 #define X86(name, ...) _mm256_##name(__VA_ARGS__)
 typedef __m256i integers;
-static const bytes high_byte_table = {HIGH_BYTES, HIGH_BYTES};
+#define TABLE(...) ((integers)(bytes){__VA_ARGS__, __VA_ARGS__})
 #endif
 
 // Left to itself, the compiler reorders a tile's additions and runs out of registers.
@@ -50,4 +50,5 @@ INLINE ivec total_of_i8(ivec total) { return (ivec)X86(madd_epi16, (integers)tot
 
 INLINE uvec zip_low(bytes a, bytes b) { return (uvec)X86(unpacklo_epi8, (integers)a, (integers)b); }
 INLINE uvec zip_high(bytes a, bytes b) { return (uvec)X86(unpackhi_epi8, (integers)a, (integers)b); }
-INLINE bytes high_bytes(bytes nibbles) { return (bytes)X86(shuffle_epi8, (integers)high_byte_table, (integers)nibbles); }
+INLINE bytes high_bytes(bytes nibbles) { return (bytes)X86(shuffle_epi8, TABLE(HIGH_BYTES), (integers)nibbles); }
+INLINE bytes fp4_integers(bytes nibbles, const int bias) { return (bytes)X86(shuffle_epi8, TABLE(FP4_INTEGERS(bias)), (integers)nibbles); }

@@ -36,6 +36,8 @@ class Element(IntEnum):
     INT4 = 5
     FP8 = 6
     BF12 = 7
+    FP4 = 8
+    E8M0 = 9  # a scale that is a power of two
 
 
 class Dot(IntEnum):
@@ -64,7 +66,7 @@ class Activation(IntEnum):
 
 CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16, "int8": Element.INT8}
 WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_PAIRS}
-QUANTISED = (Element.INT8, Element.INT4, Element.FP8)
+QUANTISED = (Element.INT8, Element.INT4, Element.FP8, Element.FP4)
 DOTS = {"f32": Dot.F32, "int16": Dot.I16, "int8": Dot.I8, "bf16": Dot.BF16}
 # A chunk of a staged row: its values, then a float for each group.
 STAGED_BYTES = {
