@@ -18,6 +18,9 @@ full = pytest.mark.full
         pytest.param("gptq8-v2", {"kv_repeat": 3}, marks=full),
         pytest.param("gptq4-mixtral", {}, marks=full),
         pytest.param("fp8-by-block", {}, marks=full),
+        pytest.param("ct-mixed", {}, marks=full),
+        pytest.param("ct-nvfp4", {}, marks=full),
+        pytest.param("mxfp4-gpt-oss", {"devices": 2}, marks=full),
     ],
     ids=str,
 )

@@ -7,7 +7,7 @@ import torch
 from kvpass.exporter.projections import Weights
 from kvpass.exporter.rounding import round_input
 from kvpass.quantisation.packing import arrange, pack
-from kvpass.quantisation.tensor import Scheme, plain, quantised_matrix
+from kvpass.quantisation.tensor import POWERS_OF_TWO, Scheme, plain, quantised_matrix
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.abi import (
     EMBEDDING,
@@ -22,6 +22,7 @@ from kvpass.targets.kernels.packing import format_of
 from support.buffers import DTYPES, as_tensor, fenced, unwritten
 
 FP8_NUMBERS = torch.tensor([code for code in range(-128, 128) if code & 0x7F != 0x7F], dtype=torch.int8)
+CODES = ["int4", "int8", "fp8", "fp4"]
 UNFUSED = {"norm": NormKind.NONE, "epsilon": 0.0}
 UNFUSED |= {"activation": Activation.IDENTITY, "gated": False}
 
@@ -32,15 +33,17 @@ def random_matrices(codes, count, width, depth, dot=Dot.F32):
         random.choice([32, 64, 96, 256] if dot >= Dot.I8 else [8, 20, 32, 128, 700]),
         *random.choices([False, True], k=2),
     )
-    scheme = Scheme(codes, random.choice(list(DTYPES.values())), has_zeros and codes != "fp8")
-    rows, limit, made = width + -width % 32, 8 if codes == "int4" else 128, []
+    is_float = codes.startswith("fp")
+    scale_dtype = random.choice([*DTYPES.values(), *[POWERS_OF_TWO] * 2 * is_float])
+    scheme = Scheme(codes, scale_dtype, has_zeros and not is_float)
+    rows, limit, made = width + -width % 32, 8 if codes.endswith("4") else 128, []
     for number in range(count):
         groups = (torch.arange(depth) + random.choice([0, 0, size // 2]) * (dot < Dot.I8)) // size
         shape = (rows, int(groups.max()) + 1)
         parts = {
             "codes": FP8_NUMBERS[torch.randint(len(FP8_NUMBERS), (rows, depth))]
             if codes == "fp8"
-            else torch.randint(-limit, limit, (rows, depth), dtype=torch.int8),
+            else torch.randint(-limit, limit, (rows, depth), dtype=torch.int8) + 8 * (codes == "fp4"),
             "scales": (torch.randn(shape) / limit).to(scheme.scale_dtype),
             "zeros": torch.randint(-128, 128, shape, dtype=torch.int8),
         }
@@ -58,7 +61,7 @@ def packed(matrices, dot=Dot.F32):
 def dots_of(run_kernel, codes):
     """All that this instruction set has for them, the fastest last."""
     choices = Arithmetic(), run_kernel.arithmetic.without_int8(), run_kernel.arithmetic
-    return sorted({run_kernel.target.dot_for(getattr(each, codes, "f32"), codes) for each in choices})
+    return sorted({run_kernel.target.dot_for(each.for_codes(codes), codes) for each in choices})
 
 
 def random_inputs(tokens, depth, dot):
@@ -104,7 +107,7 @@ def uniform_matrix(codes, code, zero=None):
     return quantised_matrix("", (32, 512), scheme, parts.__getitem__, groups)[None]
 
 
-@pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize("codes", CODES)
 def test_odd_shapes_groups_and_orders(run_kernel, codes):
     for dot, tokens in itertools.product(dots_of(run_kernel, codes), [1] * 8 + [*range(2, 15), 25, 49, 131]):
         depth = random.choice([768, 1536 - 3] if dot >= Dot.I8 else [17, 96, 577, 1201])
@@ -152,7 +155,17 @@ def test_int8_inputs_lose_about_what_groups_of_32_do(run_kernel, tails):
 
 @pytest.mark.parametrize("value", [1.0, -3e20, 1e-20, 0.0, torch.nan, torch.inf])
 @pytest.mark.parametrize(
-    "extreme", [("int8", -128), ("int8", 127), ("int4", 7), ("int8", -128, 127), ("int4", -8, 127)], ids=str
+    "extreme",
+    [
+        ("int8", -128),
+        ("int8", 127),
+        ("int4", 7),
+        ("int8", -128, 127),
+        ("int4", -8, 127),
+        ("fp4", 7),
+        ("fp4", 15),
+    ],
+    ids=str,
 )
 def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, extreme, value):
     matrices = uniform_matrix(*extreme)
@@ -166,7 +179,7 @@ def test_whole_groups_of_the_largest_codes_do_not_overflow(run_kernel, extreme, 
             assert not out.isfinite().any()
 
 
-@pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
+@pytest.mark.parametrize("codes", CODES)
 def test_each_expert_has_groups_of_its_own(run_kernel, codes):
     for dot, tokens in itertools.product(dots_of(run_kernel, codes), (1, 5, 40)):
         depth = 768 if dot >= Dot.I8 else 100
@@ -185,7 +198,7 @@ def test_each_expert_has_groups_of_its_own(run_kernel, codes):
             assert_product(as_tensor(buffers["out"], tokens, 2, 40)[chosen], x[chosen[0]], matrix[:40], dot)
 
 
-@pytest.mark.parametrize("codes", ["int4", "int8", "fp8"] * 2)
+@pytest.mark.parametrize("codes", CODES * 2)
 def test_embedding_gives_exactly_the_dequantised_rows(run_kernel, codes):
     matrices, out = random_matrices(codes, 1, 75, 90), unwritten(75, 90)
     weight, described = packed(matrices)

@@ -3,6 +3,9 @@
     pip install torch transformers auto-round==0.16.1 compressed-tensors==0.21.0
     pip install --no-deps autoawq==0.2.9 auto-gptq==0.7.1
 
+Give it the names of the folders to make, or none for all. Activation order has left compressed-tensors, so
+`ct-int4-ordered` is made alone, with its release 0.14.0.1.
+
 Each folder also gets `dequantised.json`: a digest of each quantised weight as its library unpacks it.
 """
 
@@ -113,6 +116,85 @@ def compressed_fp8(name, weight, **arguments):
     return state | {"weight_scale": scales.bfloat16()}, unpacked
 
 
+def compressor_of(scheme, saved_as):
+    """Functions of a module's state. Releases that have activation order had another interface."""
+    from compressed_tensors.compressors import BaseCompressor
+
+    found = BaseCompressor.get_value_from_registry(saved_as)
+    if scheme.weights.actorder != "group":
+        return lambda state: found.compress(state, scheme), lambda state: found.decompress(state, scheme)
+
+    def compress(state):
+        zeros, order = state["weight_zero_point"], state["weight_g_idx"]
+        packed = found().compress_weight(state["weight"], state["weight_scale"], scheme.weights, zeros, order)
+        return {"weight_scale": state["weight_scale"], "weight_g_idx": order} | packed
+
+    return compress, lambda state: {"weight": found().decompress_weight(dict(state), scheme.weights)}
+
+
+def observed(weight, arguments):
+    """A module's state once it is calibrated, by the range of each group. Its scales are exact in bf16."""
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+
+    state, columns = {"weight": weight}, torch.arange(depth := weight.shape[1])
+    if arguments.actorder == "group":
+        columns = torch.randperm(depth, generator=torch.Generator().manual_seed(depth))
+        state["weight_g_idx"] = (columns.argsort() // arguments.group_size).int()
+    if arguments.strategy == "tensor_group":
+        state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
+    groups = weight[:, columns].unflatten(1, (-1, arguments.group_size or depth))
+    scales, zeros = calculate_qparams(
+        groups.amin(-1), groups.amax(-1), arguments, state.get("weight_global_scale")
+    )
+    return state | {"weight_scale": scales.bfloat16().float(), "weight_zero_point": zeros}
+
+
+def compressed(name, weight, config):
+    """The library also decides which scheme a module has, if any."""
+    from compressed_tensors.quantization import QuantizationConfig
+    from compressed_tensors.utils.match import is_match, match_targets
+
+    parsed = QuantizationConfig.model_validate(config)
+    schemes = {target: each for each in parsed.config_groups.values() for target in each.targets}
+    module = torch.nn.Embedding(1, 1) if name.endswith("embed_tokens") else linear_with(weight)
+    if not is_match(name, module, schemes, parsed.ignore):
+        return None
+    scheme = schemes[match_targets(name, module, schemes)[0]]
+    compress, decompress = compressor_of(scheme, scheme.format or parsed.format)
+    state = compress(observed(weight, scheme.weights))
+    unpacked = nvfp4_in_f32(state, scheme) if "weight_global_scale" in state else decompress(state)["weight"]
+    if state["weight_scale"].dtype == torch.float32:
+        state["weight_scale"] = state["weight_scale"].bfloat16()
+    if scheme.input_activations and not scheme.input_activations.dynamic:
+        state |= {
+            "input_scale": torch.ones(1).bfloat16(),
+            "input_zero_point": torch.ones(1, dtype=torch.int8),
+        }
+    return state, unpacked
+
+
+def nvfp4_in_f32(state, scheme):
+    """The steps of its `decompress`, which ends by rounding to bf16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization.lifecycle.forward import dequantize
+
+    rows, pairs = state["weight_packed"].shape
+    codes = unpack_fp4_from_uint8(state["weight_packed"], rows, 2 * pairs, torch.float32)
+    scales = state["weight_scale"].float()
+    return dequantize(codes, scales, args=scheme.weights, global_scale=state["weight_global_scale"])
+
+
+def gpt_oss_experts(name, weight):
+    """transformers unpacks them, but packs them only on a GPU."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    config = compressed_config("mxfp4-pack-quantized", config_group(**MXFP4))
+    state, _ = compressed(name, weight.mT.flatten(0, 1), config)
+    blocks = state["weight_packed"].view(len(weight), weight.shape[2], -1, 16)
+    scales = state["weight_scale"].view(blocks.shape[:-1])
+    return {"blocks": blocks, "scales": scales}, convert_moe_packed_tensors(blocks, scales)
+
+
 def fine_grained_fp8(name, weight):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
@@ -150,6 +232,30 @@ def compressed_case(**arguments):
     )
 
 
+def config_group(targets=("Linear",), saved_as=None, inputs=None, **weights):
+    strategy = "group" if "group_size" in weights else "channel"
+    weights = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": strategy} | weights
+    return {"targets": list(targets), "weights": weights, "input_activations": inputs, "format": saved_as}
+
+
+def compressed_config(saved_as, *groups, ignore=()):
+    return {
+        "quant_method": "compressed-tensors",
+        "format": saved_as,
+        "quantization_status": "compressed",
+        "ignore": ["lm_head", *ignore],
+        "config_groups": {f"group_{number}": each for number, each in enumerate(groups)},
+    }
+
+
+def ct_case(*arguments, model=QWEN2, **options):
+    config = compressed_config(*arguments, **options)
+    return model, partial(compressed, config=config), config
+
+
+MXFP4 = {"type": "float", "group_size": 32, "scale_dtype": "torch.uint8"}
+NVFP4 = {"type": "float", "group_size": 16, "strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+MIXTURE = QWEN2[1] | {"hidden_size": 96, "intermediate_size": 64, "num_experts_per_tok": 2}
 LATENT = {
     "kv_lora_rank": 32,
     "q_lora_rank": 32,
@@ -197,6 +303,36 @@ CASES = {
         fine_grained_fp8,
         FP8_BLOCKS,
     ),
+    "ct-int4": ct_case("pack-quantized", config_group(group_size=32, actorder="weight")),
+    "ct-int4-ordered": ct_case(
+        "pack-quantized", config_group(group_size=32, symmetric=False, actorder="group")
+    ),
+    "ct-int4-experts": ct_case(
+        "pack-quantized",
+        config_group(group_size=32, symmetric=False),
+        model=("qwen3_moe", MIXTURE | {"num_experts": 3, "moe_intermediate_size": 64}),
+        ignore=["re:.*mlp.gate$"],
+    ),
+    "ct-w8a8": ct_case(
+        "int-quantized", config_group(num_bits=8, inputs={"strategy": "tensor", "symmetric": False})
+    ),
+    "ct-mixed": ct_case(
+        "mixed-precision",
+        config_group(["Linear"], "pack-quantized", num_bits=8, symmetric=False),
+        config_group(["Embedding"], "pack-quantized", num_bits=8, group_size=32),
+        config_group(["re:.*gate_proj"], "pack-quantized", symmetric=False),
+        config_group(["re:.*down_proj"], "int-quantized", group_size=32, symmetric=False),
+        config_group(["model.layers.0.self_attn.o_proj"], "mxfp8-quantized", **MXFP4, num_bits=8),
+        config_group(["re:.*[ov]_proj"], "float-quantized", type="float", num_bits=8),
+        ignore=["re:.*k_proj"],
+    ),
+    "ct-mxfp4": ct_case("mxfp4-pack-quantized", config_group(**MXFP4)),
+    "ct-nvfp4": ct_case("nvfp4-pack-quantized", config_group(**NVFP4)),
+    "mxfp4-gpt-oss": (
+        ("gpt_oss", MIXTURE | {"num_local_experts": 3, "sliding_window": 8}),
+        gpt_oss_experts,
+        {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]},
+    ),
 }
 
 
@@ -211,15 +347,25 @@ def finish(folder, digests):
             path.unlink()
 
 
+def is_offered(key, weight, packer):
+    if packer is gpt_oss_experts:
+        return weight.dim() == 3
+    in_layer = (".layers." in key or ".h." in key) and not key.endswith(".gate.weight")
+    return weight.dim() == 2 and (in_layer or getattr(packer, "func", None) is compressed)
+
+
 def pack_case(folder, model, packer, config):
-    save_tiny_model(folder, model[0], dtype=torch.float16, **model[1])
+    dtype = torch.bfloat16 if folder.name.startswith(("ct-", "mxfp4")) else torch.float16
+    save_tiny_model(folder, model[0], dtype=dtype, **model[1])
     tensors, digests = load_file(folder / "model.safetensors"), {}
     for key, weight in list(tensors.items()):
-        if weight.dim() == 2 and (".layers." in key or ".h." in key) and not key.endswith(".gate.weight"):
-            name, is_turned = key.removesuffix(".weight"), model[0] == "gpt2"
-            state, unpacked = packer(name, (weight.T if is_turned else weight).float())
+        name, is_turned = key.removesuffix(".weight"), model[0] == "gpt2"
+        if is_offered(key, weight, packer) and (
+            made := packer(name, (weight.T if is_turned else weight).float())
+        ):
+            (state, unpacked), joint = made, "_" if name == key else "."
             del tensors[key]
-            tensors |= {f"{name}.{part}": each.contiguous() for part, each in state.items()}
+            tensors |= {name + joint + part: each.contiguous() for part, each in state.items()}
             digests[key] = digest(unpacked.T if is_turned else unpacked)
     save_file(
         {key: each.clone() for key, each in tensors.items()}, folder / "model.safetensors", {"format": "pt"}
@@ -229,10 +375,10 @@ def pack_case(folder, model, packer, config):
 
 
 def main():
-    for name, case in CASES.items():
+    for name in sys.argv[1:] or [name for name in CASES if name != "ct-int4-ordered"]:
         torch.manual_seed(0)
         shutil.rmtree(folder := HERE / "checkpoints" / name, ignore_errors=True)
-        pack_case(folder, *case)
+        pack_case(folder, *CASES[name])
 
 
 if __name__ == "__main__":

@@ -20,11 +20,13 @@ CASES = [
     ("gptq4-ordered", {"devices": 3, "split": "tokens", "kv_repeat": 3}),
     ("gptq4-symmetric", {"arch": "portable"}),
     *((name, {"no_kernels": True}) for name in ("awq", "gptq4-mixtral", "gptq8-ordered", "fp8-by-block")),
+    *((name, {"no_kernels": True}) for name in ("ct-mixed", "ct-nvfp4", "mxfp4-gpt-oss")),
 ]
 QUICK = [
     ("awq-448-columns", {"devices": 2}),
     ("gptq4-each-ordered", {"kv_repeat": 3}),
     ("fp8-by-block", {"devices": 3}),
+    ("mxfp4-gpt-oss", {"devices": 3}),
 ]
 
 
@@ -48,7 +50,9 @@ def test_matches_and_stays_packed(compiled, unpacked, name, options):
     assert stored < 2 * count or not count  # less than 16 bits, with all the padding of so small a model
 
 
-@pytest.mark.parametrize("name", ["awq", pytest.param("gptq8-ordered", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "name", ["awq", *(pytest.param(each, marks=pytest.mark.full) for each in ("gptq8-ordered", "ct-mxfp4"))]
+)
 def test_rounding_activations_costs_next_to_nothing(compiled, unpacked, name):
     ids = random_ids(42)
     with kvpass.load(compiled(CHECKPOINTS / name, activations="int16")) as model:

@@ -1,5 +1,6 @@
 """The checkpoints that other libraries packed, and plain ones with the same weights."""
 
+import functools
 import hashlib
 import json
 import shutil
@@ -9,8 +10,9 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from kvpass.quantisation.config import read_quantisation
+from kvpass.quantisation.config import read_quantisation, without_quantisation
 from kvpass.quantisation.reading import read_state
+from kvpass.quantisation.saved_names import SavedNames
 from kvpass.quantisation.tensor import QuantisedTensor, plain
 from support.tiny_models import ABSENT, edit_config
 
@@ -18,13 +20,20 @@ CHECKPOINTS = Path(__file__).parents[1] / "quantised" / "checkpoints"
 PACKED = sorted(path.name for path in CHECKPOINTS.iterdir())
 
 
-def state_of(folder):
-    config = json.loads((folder / "config.json").read_text())
-    quantisation = read_quantisation(config)
-    del config["quantization_config"]
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+@functools.cache
+def names_in(folder):
+    config = without_quantisation(config_of(folder))
     with torch.device("meta"):
         skeleton = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
-    return read_state([folder / "model.safetensors"], quantisation, skeleton)
+    return SavedNames(skeleton)
+
+
+def state_of(folder):
+    return read_state([folder / "model.safetensors"], read_quantisation(config_of(folder)), names_in(folder))
 
 
 def dequantised(name, folder):

@@ -28,7 +28,12 @@ from kvpass.targets.arithmetic import Arithmetic
 log = logging.getLogger(__name__)
 
 _SHARE_OF_BOUND = 1 / 2  # other texts, and longer ones, may lose more than the probe's
-_KINDS = {"floats": "float weights", "int8": "int8 weights", "int4": "int4 weights", "attention": "attention"}
+_KINDS = {
+    "floats": "float weights",
+    "int8": "int8 weights",
+    "int4": "4-bit weights",
+    "attention": "attention",
+}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from kvpass.ir.parameters import is_constant, stored_dtype
 from kvpass.ir.tensors import shape_of
 from kvpass.quantisation.config import CODE_BITS
 from kvpass.quantisation.packing import arrange, as_matrices
+from kvpass.targets.arithmetic import field_for
 from kvpass.targets.kernels.abi import INT8_GROUP, Dot
 from kvpass.targets.target import Target
 
@@ -28,7 +29,7 @@ class Weights:
     @property
     def kind(self) -> str:
         """The field of `Arithmetic` that applies."""
-        return self.stored if self.group else "floats"
+        return field_for(self.stored) if self.group else "floats"
 
     @property
     def takes_int8(self) -> bool:

@@ -14,6 +14,7 @@ from kvpass.hub import download
 from kvpass.planning.adapter_config import ADAPTER_CONFIG
 from kvpass.planning.config_file import read_json_object
 from kvpass.planning.exportable import has_own_code
+from kvpass.quantisation.config import quantization_config_of
 
 TEXT_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken")
 CODE_FILES = "*.py"
@@ -98,7 +99,7 @@ class Checkpoint(ModelFiles):
 
     @property
     def is_quantised(self) -> bool:
-        return bool(read_json_object(self.folder / "config.json").get("quantization_config"))
+        return bool(quantization_config_of(read_json_object(self.folder / "config.json")))
 
     @property
     def runs_own_code(self) -> bool:

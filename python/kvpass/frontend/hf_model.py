@@ -17,8 +17,9 @@ from kvpass.frontend.loading_report import check_loaded
 from kvpass.frontend.text_part import text_part, without_unbuildable_towers
 from kvpass.planning.config_file import read_config
 from kvpass.planning.exportable import check_has_code
-from kvpass.quantisation.config import Quantisation, read_quantisation
-from kvpass.quantisation.reading import read_state
+from kvpass.quantisation.config import QuantisationConfig, read_quantisation, without_quantisation
+from kvpass.quantisation.reading import check_still_packed, packed_parameters, read_state
+from kvpass.quantisation.saved_names import SavedNames
 from kvpass.quantisation.scaled_activations import scale_activations, take_activation_scales
 
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -47,8 +48,7 @@ def refusing(what: str) -> Iterator[None]:
 
 def load_config(checkpoint: Checkpoint) -> Any:
     """Of the plain model: quantised weights are ours to read."""
-    values = dict(read_config(checkpoint.folder))
-    values.pop("quantization_config", None)
+    values = without_quantisation(read_config(checkpoint.folder))
     # Where `from_config` looks for the model's own code. A saved one names wherever the model once was.
     values.pop("_name_or_path", None)
     values["name_or_path"] = str(checkpoint.plain_folder)
@@ -78,46 +78,52 @@ def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
     return [dtype for dtype in FLOAT_TYPES.values() if dtype in dtypes] or [torch.float32]
 
 
-def _quantised_source(
-    checkpoint: Checkpoint, config: Any, quantisation: Quantisation
-) -> tuple[Any, dict[str, Any], dict[str, torch.Tensor]]:
-    """The model's class, what it loads in place of the folder, and the scales of its activations."""
+def _load(checkpoint: Checkpoint, loader: Any, dtype: torch.dtype, source: Any, **keywords: Any) -> Any:
+    model, report = loader.from_pretrained(
+        source,
+        **keywords,
+        dtype=dtype,
+        trust_remote_code=checkpoint.runs_own_code,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+        **EAGER,
+    )
+    model.get_input_embeddings()  # a model's own code may not say which they are
+    check_loaded(model, report, read_config(checkpoint.folder))
+    return model
+
+
+def _load_quantised(
+    checkpoint: Checkpoint, config: Any, quantisation: QuantisationConfig, dtype: torch.dtype
+) -> Any:
+    """transformers is given the plain model's state, in which each quantised weight is still packed."""
     with torch.device("meta"):
         skeleton = auto_class(checkpoint, config).from_config(
             copy.deepcopy(config), trust_remote_code=checkpoint.runs_own_code, **EAGER
         )
+    if type(skeleton.config) is not type(config):  # the class is that of the text model alone
+        config = config.get_text_config()
     has_own = (checkpoint.folder / "generation_config.json").is_file()
-    state = read_state(checkpoint.weight_files, quantisation, skeleton)
-    activation_scales = take_activation_scales(state, skeleton)
-    source = {
-        "pretrained_model_name_or_path": None,
-        "state_dict": state,
-        "generation_config": transformers.GenerationConfig.from_pretrained(checkpoint.plain_folder)
-        if has_own
-        else None,
-    }
-    return type(skeleton), source, activation_scales
+    generation = transformers.GenerationConfig.from_pretrained(checkpoint.plain_folder) if has_own else None
+    state = read_state(checkpoint.weight_files, quantisation, names := SavedNames(skeleton))
+    activation_scales, packed = take_activation_scales(state, skeleton), packed_parameters(state, names)
+    model = _load(
+        checkpoint, type(skeleton), dtype, None, config=config, state_dict=state, generation_config=generation
+    )
+    check_still_packed(model, packed)
+    scale_activations(model, activation_scales)
+    return model
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
     """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
-    values, config = read_config(checkpoint.folder), load_config(checkpoint)
-    quantisation, activation_scales = read_quantisation(values), dict[str, torch.Tensor]()
+    config, quantisation = load_config(checkpoint), read_quantisation(read_config(checkpoint.folder))
     with refusing(f"cannot load the weights of {checkpoint.name}"), without_unbuildable_towers(config):
-        loader = auto_class(checkpoint, config)
-        source = {"pretrained_model_name_or_path": checkpoint.plain_folder}
+        dtype = dtype or reduce(torch.promote_types, file_dtypes(checkpoint))
         if quantisation:
-            loader, source, activation_scales = _quantised_source(checkpoint, config, quantisation)
-        model, report = loader.from_pretrained(
-            **source,
-            config=config,
-            dtype=dtype or reduce(torch.promote_types, file_dtypes(checkpoint)),
-            trust_remote_code=checkpoint.runs_own_code,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,
-            **EAGER,
-        )
-        model.get_input_embeddings()  # a model's own code may not say which they are
-    check_loaded(model, report, values)
-    scale_activations(model, activation_scales)
+            model = _load_quantised(checkpoint, config, quantisation, dtype)
+        else:
+            model = _load(
+                checkpoint, auto_class(checkpoint, config), dtype, checkpoint.plain_folder, config=config
+            )
     return text_part(model.eval())

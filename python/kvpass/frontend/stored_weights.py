@@ -1,15 +1,15 @@
 """A loaded model's tensors by key, in the type that `--weights` asks for."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers.pytorch_utils import Conv1D
 
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import FLOAT_TYPES
 from kvpass.quantisation.config import AT_EXPORT
 from kvpass.quantisation.fitting import quantise
+from kvpass.quantisation.projections import text_projections
 from kvpass.quantisation.tensor import QuantisedTensor
 
 _NAMES = {dtype: name for name, dtype in FLOAT_TYPES.items()}
@@ -19,16 +19,6 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
     if isinstance(tensor, QuantisedTensor):
         return (tensor.planes,)
     return tensor.data_ptr(), tensor.shape, tensor.stride()
-
-
-def _projections(model: Any) -> Iterator[tuple[torch.Tensor, bool]]:
-    """The text model's, and whether each is [inputs, outputs]. Rounding would upset a router."""
-    has_towers = model.config.get_text_config(decoder=True) is not model.config
-    for name, module in (model.get_decoder() if has_towers else model).named_modules():
-        if isinstance(module, torch.nn.Linear | Conv1D) and not name.endswith((".gate", "router")):
-            yield module.weight, isinstance(module, Conv1D)
-        elif hasattr(module, "is_transposed"):
-            yield from ((each, module.is_transposed) for each in module.parameters(False) if each.dim() == 3)
 
 
 class StoredWeights:
@@ -43,7 +33,10 @@ class StoredWeights:
         if weights not in AT_EXPORT:
             return
         tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-        chosen = {_identity(each): (weights, is_turned) for each, is_turned in _projections(model)}
+        projections = (
+            each for each in text_projections(model) if not each.is_router
+        )  # rounding would upset one
+        chosen = {_identity(each.weight): (weights, each.is_transposed) for each in projections}
         chosen |= {_identity(table.weight): ("int8", False) for table in tables}
         made = {}
         for identity, (name, is_turned) in chosen.items():

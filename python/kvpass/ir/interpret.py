@@ -18,7 +18,7 @@ from kvpass.ir.graph import ancestors, block_of, functions, name_of, ops_in, ter
 from kvpass.ir.parameters import PARAMETER, key_of
 from kvpass.ir.signature import EMBEDDER, roles
 from kvpass.ir.symbols import symbol_name
-from kvpass.quantisation.tensor import plain
+from kvpass.quantisation.tensor import plain, with_planes_kept
 
 _BLOCK_ELEMENTS = 2**20  # of a weight; in f32, they stay in a CPU's cache
 
@@ -57,9 +57,9 @@ def _project(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tenso
         rows.reshape(-1, rows.shape[-1]).T.contiguous(),
         torch.empty(len(weight), rows[..., 0].numel()),
     )
-    step = max(_BLOCK_ELEMENTS // weight.shape[1], 1)
-    for block, part in zip(weight.split(step), result.split(step), strict=True):
-        torch.mm(block.float(), columns, out=part)
+    weight, step = with_planes_kept(weight), max(_BLOCK_ELEMENTS // weight.shape[1], 1)
+    for start in range(0, len(weight), step):
+        torch.mm(plain(weight[start : start + step]).float(), columns, out=result[start : start + step])
     if bias is not None:
         result += bias.float()[:, None]
     return result.T.reshape(*rows.shape[:-1], -1)
@@ -67,6 +67,7 @@ def _project(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tenso
 
 def _project_by_expert(rows: Any, weight: torch.Tensor, bias: Any, experts: torch.Tensor) -> torch.Tensor:
     rows, result = rows.expand(*experts.shape, -1), torch.zeros(*experts.shape, weight.shape[1])
+    weight = with_planes_kept(weight)
     for expert in experts.unique().clamp(0, len(weight) - 1).tolist():  # a NaN chooses anything
         if (chosen := experts == expert).any():
             result[chosen] = _project(rows[chosen], weight[expert], None if bias is None else bias[expert])
@@ -80,7 +81,7 @@ def _run(op: ir.Operation, operands: list[list[Any]]) -> list[Any]:
         rows, (weight,), (bias,), *experts = operands
         stacked = [torch.cat(each * (count // len(each))) for each in (rows, *experts)]
         project: Any = _project_by_expert if experts else _project
-        return list(project(stacked[0].float(), plain(weight), bias, *stacked[1:]).chunk(count))
+        return list(project(stacked[0].float(), weight, bias, *stacked[1:]).chunk(count))
     if name == "aten.embedding" and count == 1:
         (table,), (ids,) = operands[:2]
         return [plain(table.index_select(0, ids.flatten())).float().unflatten(0, ids.shape)]

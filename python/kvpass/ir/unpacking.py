@@ -9,17 +9,20 @@ from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
 from kvpass.ir.tensors import TensorType, shape_of
-from kvpass.quantisation.config import ZERO_STEPS
+from kvpass.quantisation.config import CODE_BITS, ZERO_STEPS
 from kvpass.quantisation.packing import Arrangement, as_matrices, split
 from kvpass.quantisation.tensor import QuantisedTensor
+
+_FLOAT_CODES = {"fp8": (3, 2.0**-9), "fp4": (1, 0.5)}  # the bits of a mantissa, and the least step
 
 
 def part_types(shape: tuple[int, ...], arrangement: Arrangement, narrow: bool) -> dict[str, TensorType]:
     layout = arrangement.layout
     groups = (prod(shape[:-1]), layout.groups)
+    scale_dtype = "bf16" if layout.scale_dtype == "e8m0" else layout.scale_dtype
     types = {
         "words": TensorType((*groups, layout.group * layout.bits // 32, 1), "si32"),
-        "scales": TensorType((*groups, 1, 1), layout.scale_dtype if narrow else "f32"),
+        "scales": TensorType((*groups, 1, 1), scale_dtype if narrow else "f32"),
         "lifts": TensorType((32 // layout.bits,), "si32"),
     }
     if layout.has_zeros:
@@ -38,16 +41,19 @@ def parts_of(tensor: QuantisedTensor, arrangement: Arrangement) -> dict[str, tor
     return {f".{name}": each for name, each in parts.items()}
 
 
-def _fp8_values(builder: Builder, codes: ir.Value) -> ir.Value:
-    """From the bits as a signed byte. An exponent of 0 has no leading 1, and the step of an exponent of 1."""
+def _float_values(builder: Builder, codes: ir.Value, kind: str) -> ir.Value:
+    """From the bits as a signed number. An exponent of 0 has no leading 1, and the step of one of 1."""
+    (mantissa_bits, least_step), magnitudes = _FLOAT_CODES[kind], 2.0 ** (CODE_BITS[kind] - 1)
     bits = builder.convert(codes, "f32")
-    magnitude = builder.pointwise("remainder.Scalar", bits, 128.0)
-    exponent = builder.pointwise("floor", builder.pointwise("div.Scalar", magnitude, 8.0))
+    magnitude = builder.pointwise("remainder.Scalar", bits, magnitudes)
+    exponent = builder.pointwise("floor", builder.pointwise("div.Scalar", magnitude, 2.0**mantissa_bits))
     doublings = builder.pointwise("clamp_min", builder.pointwise("sub.Scalar", exponent, 1.0, 1), 0.0)
-    steps = builder.convert(builder.pointwise("sub.Tensor", magnitude, doublings, 8), "si32")
+    steps = builder.convert(builder.pointwise("sub.Tensor", magnitude, doublings, 2**mantissa_bits), "si32")
     value = builder.pointwise("bitwise_left_shift.Tensor", steps, builder.convert(doublings, "si32"))
-    sign = builder.pointwise("div.Scalar", builder.pointwise("sub.Tensor", bits, magnitude, 1), 64.0)
-    factor = builder.pointwise("mul.Scalar", builder.pointwise("add.Scalar", sign, 1.0, 1), 2.0**-9)
+    sign = builder.pointwise(
+        "div.Scalar", builder.pointwise("sub.Tensor", bits, magnitude, 1), magnitudes / 2
+    )
+    factor = builder.pointwise("mul.Scalar", builder.pointwise("add.Scalar", sign, 1.0, 1), least_step)
     return builder.pointwise("mul.Tensor", builder.convert(value, "f32"), factor)
 
 
@@ -57,7 +63,8 @@ def build_unpacking(
     layout, matrices = arrangement.layout, len(arrangement.order)
     top = builder.pointwise("bitwise_left_shift.Tensor", parts[".words"], parts[".lifts"])
     codes = builder.pointwise("__rshift__.Scalar", top, 32 - layout.bits)
-    values = _fp8_values(builder, codes) if layout.codes == "fp8" else builder.convert(codes, "f32")
+    is_float = layout.codes in _FLOAT_CODES
+    values = _float_values(builder, codes, layout.codes) if is_float else builder.convert(codes, "f32")
     if layout.has_zeros:
         zeros = builder.convert(parts[".zeros"], "f32")
         values = builder.pointwise("sub.Tensor", values, zeros, 1 / ZERO_STEPS[layout.codes])

@@ -4,18 +4,16 @@ import copy
 import re
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from kvpass.errors import KVPassError
 from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.quantised_bits import checkpoint_quantisation, quantised_bits
 from kvpass.planning.spellings import TEXT_MODEL
 from kvpass.planning.state_layers import StateLayer
 from kvpass.planning.topology import Topology
-from kvpass.quantisation.config import AT_EXPORT, read_quantisation
 
 _MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
 _FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16}
@@ -48,9 +46,7 @@ class Weights:
 def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type: str) -> Weights:
     if topology.config is None:
         return Weights("unknown, as transformers cannot build this model from its config", known=False)
-    quantisation = values.get("quantization_config")
-    bits = _quantised_bits(values) if quantisation else None
-    if quantisation and bits is None:
+    if (quantisation := checkpoint_quantisation(values)) is None:
         return Weights(
             "unknown, as quantization_config does not say how many bits a weight takes", known=False
         )
@@ -64,41 +60,41 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
         vocabulary = {
             id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings()) if m
         }
+        packed = quantised_bits(model, quantisation, weight_type)
     except Exception as error:  # model code raises whatever its arithmetic does
         return Weights(f"unknown, as the model cannot be built from its config ({error!r:.120})", known=False)
 
     dtype = topology.config.dtype or text.dtype
-    element_bytes = getattr(dtype, "itemsize", 4)
+    element_bytes = getattr(dtype, "itemsize", 2 if quantisation else 4)  # gpt-oss names none
     matrix_bits = _FLOAT_BITS.get(weight_type, 8 * element_bytes)
-    is_made = weight_type in AT_EXPORT
-    table_bits = AT_EXPORT["int8"].bits_per_weight if is_made else matrix_bits
-    bits = bits or (AT_EXPORT[weight_type].bits_per_weight if is_made else None)
+    bits = _mean_bits([p for p in parameters.values() if id(p) not in vocabulary], packed)
+    table_bits = _mean_bits([p for p in parameters.values() if id(p) in vocabulary], packed)
+    assumed = "16 bits" if quantisation else "float32"
     attention = tuple(f"{name}." for name, m in model.named_modules() if _is_attention(m))
     mixers = tuple(f"{name}." for name, m in model.named_modules() if topology.state_layers and _is_mixer(m))
     weights = Weights(
         f"estimated from {sum(p.numel() for p in parameters.values()):,} parameters"
         + (" of the text model" if text is not topology.config else "")
-        + (f" in {str(dtype).removeprefix('torch.')}" if dtype else " in float32, as no dtype is given")
+        + (f" in {str(dtype).removeprefix('torch.')}" if dtype else f" in {assumed}, as no dtype is given")
         + (f", matrices in {weight_type}" if weight_type in _FLOAT_BITS else "")
         + (f", projections in {bits:.4g} bits with their scales" if bits else "")
-        + (f", the vocabulary in {table_bits:g}" if is_made else "")
+        + (f", the vocabulary in {table_bits:.4g}" if table_bits else "")
         + ("" if _states_vocabulary(values) else ", with the default vocabulary, as none is given")
     )
     by_token = {id(each) for name, each in parameters.items() if "embed_tokens" in name}  # for each layer
     hidden = getattr(text, "hidden_size", None)
     for name, parameter in parameters.items():
         shape = tuple(parameter.shape)
-        size = parameter.numel() * (matrix_bits / 8 if len(shape) > 1 else element_bytes)
+        float_bits = matrix_bits if len(shape) > 1 else 8 * element_bytes
+        size = parameter.numel() * packed.get(id(parameter), float_bits) / 8
         if id(parameter) in vocabulary:
-            weights.by_rows[shape[0]] += parameter.numel() * table_bits / 8
+            weights.by_rows[shape[0]] += size
             continue
         if id(parameter) in by_token:
             weights.by_rows[shape[0]] += size
             continue
         in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
         in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name
-        if bits and len(shape) > 1 and (in_attention or in_mlp or name.startswith(mixers)):
-            size = parameter.numel() * bits / 8
         if name.startswith(mixers):
             weights.by_mixer[topology.state_layers[0]] += size
         elif in_attention:
@@ -109,6 +105,12 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
         else:
             weights.whole += size
     return weights
+
+
+def _mean_bits(parameters: list[Any], packed: Mapping[int, float]) -> float:
+    """Of those that are quantised; 0 if none is."""
+    counts = [(each.numel(), packed[id(each)]) for each in parameters if id(each) in packed]
+    return sum(size * bits for size, bits in counts) / max(sum(size for size, _ in counts), 1)
 
 
 def _states_vocabulary(values: Mapping[str, Any]) -> bool:
@@ -137,26 +139,6 @@ def _is_mixer(module: Any) -> bool:
 def _is_attention(module: Any) -> bool:
     name = type(module).__name__
     return bool(re.search(r"(Attention|MLA)$", name)) and not re.search("Linear|Lightning|Delta", name)
-
-
-def _quantised_bits(values: Mapping[str, Any]) -> float | None:
-    """A scheme that cannot be exported can still be planned, from what such configs commonly say."""
-    with suppress(KVPassError):
-        if known := read_quantisation(values):
-            return known.bits_per_weight
-    quantisation = values["quantization_config"]
-    if not isinstance(quantisation, dict):
-        return None
-    bits = quantisation.get("bits")
-    if quantisation.get("load_in_4bit"):
-        bits = 4
-    elif quantisation.get("load_in_8bit") or "fp8" in str(quantisation.get("quant_method")):
-        bits = 8
-    if not isinstance(bits, int | float) or not 1 <= bits <= 32:
-        return None
-    group = quantisation.get("group_size")
-    # Each group has a 16-bit scale and a zero point.
-    return bits + (16 + bits) / group if isinstance(group, int) and group > 0 else bits
 
 
 def _build_without_storage(config: Any) -> Any:

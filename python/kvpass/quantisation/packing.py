@@ -12,12 +12,12 @@ import torch
 from kvpass.errors import KVPassError
 from kvpass.quantisation.config import CODE_BITS
 from kvpass.quantisation.scale_groups import ScaleGroups
-from kvpass.quantisation.tensor import QuantisedTensor
+from kvpass.quantisation.tensor import POWERS_OF_TWO, QuantisedTensor
 
 PANEL = 32
 GROUP_SIZES = range(8, 257, 8)
 
-_SCALE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_SCALE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", POWERS_OF_TWO: "e8m0"}
 _SCALE_BYTES = {name: dtype.itemsize for dtype, name in _SCALE_DTYPES.items()}
 _PADDING = 2**31 - 1
 _WORDS_AT_ONCE = 2**14  # these stay in a core's cache
@@ -150,6 +150,8 @@ def split(matrices: QuantisedTensor, arrangement: Arrangement) -> dict[str, torc
 def pack(matrices: QuantisedTensor, arrangement: Arrangement) -> torch.Tensor:
     """The rows must be whole panels."""
     parts, layout, (count, rows, _) = split(matrices, arrangement), arrangement.layout, matrices.shape
+    if layout.scale_dtype == "e8m0":  # the exponents of their bf16 planes
+        parts["scales"] = (parts["scales"].view(torch.int16) >> 7).to(torch.uint8)
     start = layout.has_order * layout.groups * layout.group
     # numpy asks for huge pages, and small ones would take longer to map than to fill.
     packed = torch.from_numpy(np.empty((count, start + rows * layout.row_bytes // 4), np.int32))

@@ -28,6 +28,11 @@ class ScaleGroups:
         part = self.part(name).movedim(self.axis, -1)
         return part.gather(-1, self.members.expand(*part.shape[:-1], -1)).movedim(-1, self.axis)
 
+    @property
+    def are_equal_runs(self) -> bool:
+        size = len(self.members) // self.count
+        return size > 0 and torch.equal(self.members, torch.arange(size * self.count) // size)
+
     def is_like(self, other: "ScaleGroups") -> bool:
         return (self.axis, self.count) == (other.axis, other.count) and torch.equal(
             self.members, other.members

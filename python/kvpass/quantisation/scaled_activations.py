@@ -32,8 +32,9 @@ def scale_activations(model: Any, scales: Mapping[str, torch.Tensor]) -> None:
         module = model.get_submodule(name)
         module.register_parameter(_NAME, torch.nn.Parameter(each.to(model.dtype), requires_grad=False))
         module.register_forward_hook(_divide)
-    model.kvpass_activation_scales = dict(scales)
+        module.kvpass_is_scaled = True
 
 
 def scale_activations_like(model: Any, loaded: Any) -> None:
-    scale_activations(model, loaded.kvpass_activation_scales)
+    scaled = {name: each for name, each in loaded.named_modules() if hasattr(each, "kvpass_is_scaled")}
+    scale_activations(model, {name: getattr(each, _NAME).data for name, each in scaled.items()})

@@ -8,7 +8,7 @@ weights through transformers' loading and through any selection of ours. Any oth
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import cache, reduce
 from typing import Any
 
 import torch
@@ -17,9 +17,13 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 from kvpass.quantisation.config import ZERO_STEPS
 from kvpass.quantisation.scale_groups import ScaleGroups, follow
 
-# "codes" and "zeros" are int8, and an FP8 code is its bits. Equal "cells" mean a shared scale and zero.
+# "codes" and "zeros" are int8, and a float code is its bits. Equal "cells" mean a shared scale and zero.
 Planes = Callable[[str], torch.Tensor]
 
+# As a scale's type. Its planes are in bf16, which holds every value, and which every op takes.
+POWERS_OF_TWO = torch.float8_e8m0fnu
+
+_FP4_IN_F16 = 0x8E00 - 2**16  # as an int16
 _aten = torch.ops.aten
 _KEEPS = {_aten.alias, _aten.clone, _aten.detach, _aten._to_copy}
 _VIEWS = {_aten.view, _aten._unsafe_view}
@@ -34,7 +38,7 @@ _MOVES = _VIEWS | {
 
 @dataclass(frozen=True)
 class Scheme:
-    codes: str  # int4, int8 or fp8
+    codes: str  # int4, int8, fp8 (E4M3) or fp4 (E2M1)
     scale_dtype: torch.dtype
     has_zeros: bool
     grouping: str = ""  # the same for matrices whose columns fall into the same groups
@@ -62,11 +66,18 @@ class QuantisedTensor(torch.Tensor):
         return self.groups.spread(name) if self.groups and name != "codes" else self.planes(name)
 
     def values_in_f32(self) -> torch.Tensor:
-        codes = self.plane("codes")
-        values = (codes.view(torch.float8_e4m3fn) if self.scheme.codes == "fp8" else codes).float()
+        values = _code_values(self.plane("codes"), self.scheme.codes)
+        # Broadcasting a scale over its run is several times as fast as spreading it.
+        runs = self.groups if self.groups and self.groups.are_equal_runs else None
+        target = values.unflatten(runs.axis, (runs.count, -1)) if runs else values
+
+        def part(name: str) -> torch.Tensor:
+            return runs.part(name).unsqueeze(runs.axis + 1) if runs else self.plane(name)
+
         if self.scheme.has_zeros:
-            values -= self.plane("zeros") / ZERO_STEPS[self.scheme.codes]
-        return values * self.plane("scales")
+            target -= part("zeros") / ZERO_STEPS[self.scheme.codes]
+        target *= part("scales").float()
+        return values
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -84,8 +95,31 @@ class QuantisedTensor(torch.Tensor):
         return op(*arguments, **keywords)
 
 
+def _code_values(codes: torch.Tensor, kind: str) -> torch.Tensor:
+    if kind == "fp4":  # with the same sign, exponent and mantissa, an f16 is 2^14 times smaller
+        halves = (codes << 4).short().bitwise_left_shift_(5).bitwise_and_(_FP4_IN_F16)
+        return halves.view(torch.float16).float().mul_(2**14)
+    return (codes.view(torch.float8_e4m3fn) if kind == "fp8" else codes).float()
+
+
 def plain(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.values_in_f32() if isinstance(tensor, QuantisedTensor) else tensor
+
+
+def with_planes_kept(tensor: torch.Tensor) -> torch.Tensor:
+    """For taking many pieces of it, each of which would compute the whole of its planes again."""
+    if not isinstance(tensor, QuantisedTensor):
+        return tensor
+    groups = tensor.groups and replace(tensor.groups, part=cache(tensor.groups.part))
+    return QuantisedTensor(tensor.shape, tensor.dtype, tensor.scheme, cache(tensor.planes), groups)
+
+
+def plane_dtype(scale_dtype: torch.dtype) -> torch.dtype:
+    return torch.bfloat16 if scale_dtype == POWERS_OF_TWO else scale_dtype
+
+
+def _widest(dtypes: set[torch.dtype]) -> torch.dtype:
+    return dtypes.pop() if len(dtypes) == 1 else reduce(torch.promote_types, map(plane_dtype, dtypes))
 
 
 def _are_alike(sources: list[Any]) -> bool:
@@ -112,7 +146,7 @@ def _moved(op: Any, arguments: Any, keywords: Any, sources: list[QuantisedTensor
     groupings = sorted({each.grouping for each in schemes})
     scheme = replace(
         schemes[0],
-        scale_dtype=reduce(torch.promote_types, (each.scale_dtype for each in schemes)),
+        scale_dtype=_widest({each.scale_dtype for each in schemes}),
         has_zeros=any(each.has_zeros for each in schemes),
         grouping=groupings[0] if len(groupings) == 1 else _digest("".join(groupings).encode()),
     )
@@ -152,7 +186,8 @@ def quantised_matrix(
             return (rows * count + first_cell)[:, None] + torch.arange(count, dtype=torch.int32)
         if wanted == "zeros" and not scheme.has_zeros:
             return torch.zeros((), dtype=torch.int8).expand(shape[0], count)
-        return part(wanted)[:, :count].index_select(0, rows)
+        found = part(wanted)[:, :count]
+        return found.to(plane_dtype(found.dtype)).index_select(0, rows)
 
     scheme = replace(scheme, grouping=_digest(column_groups.int().numpy().tobytes()))
     groups = ScaleGroups(1, count, column_groups.long(), by_group)

@@ -143,9 +143,9 @@ class WeightPacker:
         return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, dot)
 
     def _dot_for(self, layout: Layout, is_head: bool) -> Dot:
-        dtype = "f32" if layout.codes == "fp8" else getattr(self.arithmetic, layout.codes)
+        dtype = self.arithmetic.for_codes(layout.codes)
         if dtype == "int8" and (is_head or layout.group % INT8_GROUP):
-            dtype = getattr(self.target.fastest_arithmetic.without_int8(), layout.codes)
+            dtype = self.target.fastest_arithmetic.without_int8().for_codes(layout.codes)
         return self.target.dot_for(dtype, layout.codes)
 
 

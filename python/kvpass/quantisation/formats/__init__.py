@@ -1,0 +1,1 @@
+"""A reader for each way of saving quantised weights. Codes stay in their mapped files until needed."""
