@@ -5,6 +5,7 @@ import transformers
 import kvpass
 from kvpass.hf import KVPassModelForCausalLM
 from support.matching import TINY_BOUND
+from support.texts import byte_tokenizer
 from support.tiny_models import load_reference, random_ids
 
 IDS = torch.tensor([random_ids(9)])
@@ -36,6 +37,7 @@ def reference(talking):
         {"input_ids": IDS, "prompt_lookup_num_tokens": 3},
         {"input_ids": IDS, "prefill_chunk_size": 4},
         PADDED,
+        {"input_ids": IDS, "num_beams": 5, "length_penalty": 0.5},  # more than the slots
     ],
     ids=lambda keywords: list(keywords)[-1],
 )
@@ -84,7 +86,6 @@ def test_the_artifacts_end_token_stops(talker, reference, ending_at):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"num_beams": 4}, "--max-sequences 4"),
         ({"max_new_tokens": 100}, "context of 96 tokens is full"),
         ({"output_hidden_states": True, "return_dict_in_generate": True}, "output_hidden_states cannot"),
         ({"position_ids": torch.arange(9)[None] + 1}, "position_ids cannot"),
@@ -98,3 +99,52 @@ def test_refusals(model, keywords, message):
 def test_another_models_cache_is_refused(model, reference):
     with pytest.raises(kvpass.KVPassError, match="another model's"):
         model(IDS, cache=reference(IDS).cache)
+
+
+def test_a_batch_larger_than_the_slots_queues_and_runs_each_token_once(model, reference, calls):
+    ids = torch.tensor([[row, *random_ids(8, row)] for row in range(5)])
+    assert (
+        model.generate(ids, max_new_tokens=5).tolist() == reference.generate(ids, max_new_tokens=5).tolist()
+    )
+    assert sum(map(len, calls)) == 5 * (9 + 4) and max(len(set(each)) for each in calls) == 3
+
+
+def test_rows_that_the_cache_cannot_hold_together(for_bytes, compiled):
+    ids = torch.tensor([random_ids(300, row) for row in range(4)])
+    artifact, sizes = compiled(for_bytes), {"context": 512, "max_sequences": 3}
+    with kvpass.load(artifact, context=512, threads=1) as one:
+        model = KVPassModelForCausalLM.from_pretrained(artifact, cache_memory=one.cache_bytes[0], **sizes)
+    torch.testing.assert_close(
+        model(ids).logits, load_reference(for_bytes)(ids).logits, rtol=0, atol=TINY_BOUND
+    )
+
+
+def test_labels_give_transformers_loss(model, reference):
+    mask = PADDED["attention_mask"].flip(1)
+    inputs = {"input_ids": PADDED["input_ids"], "attention_mask": mask}
+    labels = PADDED["input_ids"].masked_fill(mask == 0, -100)
+    own, expected = (each(**inputs, labels=labels).loss for each in (model, reference))
+    torch.testing.assert_close(own, expected, rtol=0, atol=TINY_BOUND)
+    with pytest.raises(kvpass.KVPassError, match="labels must be token ids"):
+        model(IDS, labels=IDS + 200)
+
+
+def test_stop_strings(for_bytes, speaking):
+    model, reference = (
+        KVPassModelForCausalLM(speaking(tokenizer := byte_tokenizer())),
+        load_reference(for_bytes),
+    )
+    plain = reference.generate(IDS, max_new_tokens=40)[0, 9:].tolist()
+    at = next(at for at in range(2, 38) if max(plain[at : at + 2]) < 94)  # printable
+    settings = {"stop_strings": [tokenizer.decode(plain[at : at + 2])], "max_new_tokens": 40}
+    expected = reference.generate(IDS, tokenizer=tokenizer, **settings).tolist()
+    assert model.generate(IDS, **settings).tolist() == expected and len(expected[0]) < 49
+    assert model.generate(IDS, tokenizer=tokenizer, **settings).tolist() == expected
+
+
+def test_the_usual_keywords_of_from_pretrained(talker):
+    model = KVPassModelForCausalLM.from_pretrained(talker, dtype="auto", device_map="cpu")
+    assert model(IDS).logits.dtype == torch.float32
+    for keywords in ({"dtype": torch.float16}, {"device_map": "cuda:0"}):
+        with pytest.raises(kvpass.KVPassError, match=f"{next(iter(keywords))} must be"):
+            KVPassModelForCausalLM.from_pretrained(talker, **keywords)

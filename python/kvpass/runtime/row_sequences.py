@@ -7,7 +7,7 @@ import numpy as np
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import token_ids
-from kvpass.runtime.cache.history import common_length
+from kvpass.runtime.cache.history import History, common_length
 from kvpass.runtime.decoding.logits_request import LogitsRequest
 from kvpass.runtime.model import Model
 from kvpass.runtime.sequence import Sequence
@@ -24,23 +24,28 @@ class RowSequences:
         """Of the last `wanted` tokens of each row, one row after another."""
         cache, vocab_size = self._model.cache, self._model.manifest.interface.vocab_size
         asked = [(row, count) for row, count in zip(rows, wanted, strict=True) if count]
-        if len(asked) > cache.slots:
-            raise KVPassError(
-                f"{len(asked)} rows or beams need as many sequences; give --max-sequences {len(asked)}"
-            )
         if not asked:
             raise KVPassError("there are no tokens to run; give at least one")
         for row, _ in asked:
             cache.check_room(0, len(token_ids(row, vocab_size)))
         with cache.turns.take(), ExitStack() as stack:
-            self._sequences = self._assign([row for row, _ in asked])
+            histories = self._histories([row for row, _ in asked])
             streams = [
-                stack.enter_context(closing(self._model.stream(LogitsRequest(each.history, *row))))
-                for each, row in zip(self._sequences, asked, strict=True)
+                stack.enter_context(closing(self._model.stream(LogitsRequest(*row, each))))
+                for each, row in zip(histories, asked, strict=True)
             ]
             for stream in streams:
                 stream.start()
             return np.concatenate([cast(np.ndarray, rows) for stream in streams for rows in stream])
+
+    def _histories(self, rows: list[list[int]]) -> list[History | None]:
+        """More rows than slots get none: they queue, and between calls the prefix cache has their tokens."""
+        if len(rows) <= self._model.cache.slots:
+            self._sequences = self._assign(rows)
+            return [each.history for each in self._sequences]
+        while self._sequences:
+            self._sequences.pop().close()
+        return [None] * len(rows)
 
     def _assign(self, rows: list[list[int]]) -> list[Sequence]:
         """Beams that go on from one sequence fork it."""

@@ -123,6 +123,8 @@ class _Reply:
             left -= sum(each.is_over for each in news)
             self._tokens += sum(len(each.tokens) for each in news)
             yield news
+            if not self._job.updates.empty():  # a backlog would keep the loop from others, and from a hang-up
+                await asyncio.sleep(0)
 
     def _choice(self, update: Update) -> dict[str, Any]:
         rendered = self._choices[update.number].render(update.tokens, update.is_over, self._body.stream)

@@ -32,15 +32,20 @@ class _NoAnswer:
 
 
 class LogitsRequest(Request):
-    """Brings a history to `tokens`. What is ready are the logits of the last `wanted`, in runs of rows."""
+    """Runs `tokens`. What is ready are the logits of the last `wanted`, in runs of rows.
 
-    def __init__(self, history: History, tokens: list[int], wanted: int) -> None:
+    It brings a `history` to those tokens. Without one, it waits for a slot, and starts from the prefix cache.
+    """
+
+    def __init__(self, tokens: list[int], wanted: int, history: History | None = None) -> None:
         super().__init__(_NoAnswer(tokens))
         self.wanted = wanted
-        self.continue_in(history, history.crop_to(tokens, wanted))
+        if history is not None:
+            self.continue_in(history, history.crop_to(tokens, wanted))
 
     def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
         del self.pending[:count]
+        self.wanted -= len(rows)  # so that none comes twice after a preemption
         self.ready.append(rows)
         if not self.pending:
             self.answer.end("end")

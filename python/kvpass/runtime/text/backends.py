@@ -93,14 +93,20 @@ class TokenizersBackend:
         return None
 
 
+def load_with_transformers(files: SmallFiles, settings: TextSettings) -> Any:
+    import transformers
+
+    with files.on_disk() as folder:
+        return transformers.AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=settings.has_own_code, local_files_only=True
+        )
+
+
 class TransformersBackend:
     def __init__(self, files: SmallFiles, settings: TextSettings) -> None:
         import transformers
 
-        with files.on_disk() as folder:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(
-                folder, trust_remote_code=settings.has_own_code, local_files_only=True
-            )
+        self._tokenizer = load_with_transformers(files, settings)
         usual = transformers.PreTrainedTokenizerBase.apply_chat_template
         self._renders_chats = type(self._tokenizer).apply_chat_template is not usual
 

@@ -9,7 +9,13 @@ from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSet
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import token_ids
-from kvpass.runtime.text.backends import Backend, Stream, TokenizersBackend, TransformersBackend
+from kvpass.runtime.text.backends import (
+    Backend,
+    Stream,
+    TokenizersBackend,
+    TransformersBackend,
+    load_with_transformers,
+)
 from kvpass.runtime.text.control_tokens import ControlTokens, without_markers
 from kvpass.runtime.text.conversation import Message, conversation_of, is_messages
 from kvpass.runtime.text.matchers import Matchers
@@ -40,7 +46,7 @@ def _encoding(text: str) -> Iterator[None]:
 
 class Tokenizer:
     def __init__(self, files: SmallFiles, settings: TextSettings, logit_count: int = 0) -> None:
-        self.settings, self._logit_count = settings, logit_count
+        self.settings, self._files, self._logit_count = settings, files, logit_count
         self.exists = settings.needs_transformers or TOKENIZER_FILE in files
         self._loaded: Backend | None = None
         self._template: str | None = None
@@ -92,6 +98,11 @@ class Tokenizer:
     def matchers(self) -> Matchers:
         tokens = list(map(self.token_bytes, range(self._logit_count)))
         return Matchers(tokens, self.marks, self.control_tokens.encode_within)
+
+    def for_transformers(self) -> Any:
+        if not self.exists:
+            raise KVPassError("the artifact has no tokenizer, so give one as tokenizer=")
+        return load_with_transformers(self._files, self.settings)
 
     def template_mentions(self, word: str) -> bool:
         return word in (self._template or "")
