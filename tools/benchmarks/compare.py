@@ -9,6 +9,7 @@ from pathlib import Path
 
 import processes
 import throughput
+from against_limits import against_limits
 from against_peers import against_peers
 from conversions import peers_python
 from peers import PEERS
@@ -25,6 +26,7 @@ from kvpass.errors import KVPassError
 # Each with its default model.
 SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "peers": (against_peers, SMALL),
+    "limits": (against_limits, "qwen3.5-9b-widths"),
     "loss": (throughput.quantisation_loss, SMALL),
     "int8-cache": (throughput.with_an_int8_cache, SMALL),
     "context": (throughput.against_context, SMALL),
@@ -43,7 +45,7 @@ SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "memory": (processes.memory, LARGE),
     "scale": (at_scale, "llama-3-8b-widths"),
 }
-PREPARED_SUITES = ("peers", "release", "release-batch", "first-token")
+PREPARED_SUITES = ("peers", "limits", "release", "release-batch", "first-token")
 
 
 def _parser() -> argparse.ArgumentParser:

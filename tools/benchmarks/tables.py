@@ -63,6 +63,15 @@ def _against_peers(rows: Results) -> Iterator[str]:
     yield _table(["model", "weights", "rounds", "decode steps", "peers tried"], lines)
 
 
+def _against_limits(rows: Results) -> Iterator[list[str]]:
+    for model, weights, row in in_order(rows):
+        for work, rates in row["rates"].items():
+            low, share, high = ratios(rates[OWN], rates[LIMIT])
+            limit = f"the {row['product']} peak" if work.startswith("prefill") else "bandwidth"
+            shown = f"{share:.0%} ({low:.0%} to {high:.0%}) of {limit}"
+            yield [model, weights, work, _number(median(rates[OWN])), shown, str(len(rates[OWN]))]
+
+
 def _paired(results: Results) -> Iterator[list[str]]:
     for suite, (unit, is_more_better) in _PAIRED.items():
         for model, weights, row in in_order(results.get(suite, {})):
@@ -92,6 +101,8 @@ def markdown(results: Results) -> str:
     parts = [f"### {results['host']}, {results['threads']} threads"]
     if "peers" in results:
         parts += _against_peers(results["peers"])
+    if rows := list(_against_limits(results.get("limits", {}))):
+        parts.append(_table(["model", "weights", "work", OWN, "of the limit", "rounds"], rows))
     if rows := list(_paired(results)):
         parts.append(_table(["model", "weights", "measure", OWN, "against", "its", "ratio", "rounds"], rows))
     if rows := list(_losses(results.get("loss", {}))):

@@ -44,6 +44,40 @@ WIDE_MODELS: dict[str, dict[str, Any]] = {
         "rope_theta": 1e6,
     },
 }
+# The fewest layers that keep the whole model's mix of kinds. Their tensors are named as transformers has them.
+MIXED_MODELS: dict[str, dict[str, Any]] = {
+    "qwen3.5-9b-widths": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 4,
+        "layer_types": [*["linear_attention"] * 3, "full_attention"],
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+    },
+    "gemma-4-e4b-widths": {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 7,
+        "layer_types": [*["sliding_attention"] * 3, "full_attention", *["sliding_attention"] * 2, "full_attention"],
+        "num_kv_shared_layers": 3,
+        "sliding_window": 512,
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "hidden_size_per_layer_input": 256,
+        "vocab_size_per_layer_input": _SHARED["vocab_size"],
+        "final_logit_softcapping": 30.0,
+    },
+}
+WIDE_MODELS |= MIXED_MODELS
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -78,23 +112,33 @@ def _shapes(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         layer |= {f"{mlp}.{name}_proj": (inner, hidden) for name in ("gate", "up")}
         layer[f"{mlp}.down_proj"] = (hidden, inner)
     table = (config["vocab_size"], hidden)
-    return {"model.embed_tokens": table, "model.norm": (hidden,), "lm_head": table} | {
+    modules = {"model.embed_tokens": table, "model.norm": (hidden,), "lm_head": table} | {
         f"model.layers.{number}.{name}": shape
         for number in range(config["num_hidden_layers"])
         for name, shape in layer.items()
     }
+    return {f"{name}.weight": shape for name, shape in modules.items()}
 
 
-def _write_weights(config: dict[str, Any], path: Path) -> None:
+def _shapes_in_transformers(config: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    import torch
+    import transformers
+
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    return {key: tuple(each.shape) for key, each in model.state_dict().items()}
+
+
+def _write_weights(shapes: dict[str, tuple[int, ...]], path: Path) -> None:
     import torch
     from safetensors.torch import save_file
 
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for name, shape in _shapes(config).items():
+    for name, shape in shapes.items():
         # Large embeddings keep tokens distinct, so that the router spreads them over all the experts.
-        deviation = 1 if name == "model.embed_tokens" else shape[-1] ** -0.5
+        deviation = 1 if name == "model.embed_tokens.weight" else shape[-1] ** -0.5
         values = torch.ones(shape) if len(shape) == 1 else torch.randn(shape, generator=generator) * deviation
-        tensors[f"{name}.weight"] = values.bfloat16()
+        tensors[name] = values.bfloat16()
     save_file(tensors, path, {"format": "pt"})
 
 
@@ -119,6 +163,7 @@ def wide(name: str, parent: Path, **changes: int) -> Path:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         _write_tokenizer(config["vocab_size"], folder)
-        _write_weights(config, folder / "model.safetensors")
+        shapes = _shapes_in_transformers(config) if name in MIXED_MODELS else _shapes(config)
+        _write_weights(shapes, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config, indent=2))
     return folder

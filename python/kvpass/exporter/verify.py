@@ -200,7 +200,9 @@ class Verifier:
         return max(LOGIT_BOUND, _ALLOWANCE * float(own_error))
 
     def _advice(self, phases: dict[str, Comparison]) -> str:
-        kv_dtype, layer_dtypes = self._kv_dtype, {each.layer: each.dtype for each in self._manifest.caches}
+        # transformers numbers all layers, and the manifest those with a cache.
+        numbers = sorted(each for shape in self._manifest.plan["layer_shapes"] for each in shape["layers"])
+        kv_dtype, layer_dtypes = self._kv_dtype, {numbers[each.layer]: each.dtype for each in self._manifest.caches}
         rounded = _reference_logits(self._reference, self._ids, layer_dtypes)
         own = max(
             compare(rounded[-each.tokens :], self._expected[-each.tokens :]).mean_kl
