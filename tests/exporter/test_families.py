@@ -19,8 +19,19 @@ from support.matching import assert_matches
 
 GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
 GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
-QUICK = ("gemma2", "opt, 350M layout", "codegen", "deepseek_v3", "gemma4", "llama4")
-SHARE_WITH_ROPE = dict.fromkeys(("opt", "gpt2", "gpt_bigcode", "bloom", "mpt"), 0) | {"llama4_text": 0.5}
+QUICK = ("gemma2", "opt, 350M layout", "codegen", "deepseek_v3", "gemma4", "llama4", "lfm2", "nemotron_h")
+WITHOUT_ROPE = (
+    "opt",
+    "gpt2",
+    "gpt_bigcode",
+    "bloom",
+    "mpt",
+    "kimi_linear",
+    "granitemoehybrid",
+    "nemotron_h",
+    "jamba",
+)
+SHARE_WITH_ROPE = dict.fromkeys(WITHOUT_ROPE, 0) | {"llama4_text": 0.5}
 FUSED = {
     **dict.fromkeys(("codegen", "gptj", "cohere", "deepseek_v2"), ("interleaved",)),
     **dict.fromkeys(("gemma3n_text", "gemma4_text"), ("has_value_norm",)),
@@ -38,7 +49,8 @@ def assert_matches_on_kernels(tiny, compiled, caplog, name, **options):
     folder = checkpoint(tiny, name)
     with caplog.at_level(logging.DEBUG, "kvpass"):
         assert_matches(compiled, folder, **options, context=90)  # a context that no other test has exported
-    assert "2 attention blocks of" in caplog.text and "no kernel takes" not in caplog.text
+    assert "attention blocks of" in caplog.text and "no kernel takes" not in caplog.text
+    assert "the trace has" not in caplog.text
     fused = [each.args for each in caplog.records if each.module == "prepared_heads"]
     rotating = [each for each in fused if each["rotary_width"]]
     assert len(rotating) == len(fused) * SHARE_WITH_ROPE.get(FAMILIES[name][0], 1)
@@ -82,6 +94,13 @@ def test_one_kv_head_for_each_query_head(tiny, compiled, name):
                 ("deepseek_v3", {"no_kernels": True, "kv_repeat": 2}),
                 ("deepseek_v3", {"devices": 2, "split": "tokens"}),
                 ("deepseek_v3", {"kv_dtype": "f16"}),
+                ("gemma4", {"devices": 4, "split": "tokens"}),
+                ("gemma4", {"no_kernels": True}),
+                ("llama4", {"devices": 3, "split": "tokens", "no_kernels": True}),
+                ("llama4", {"devices": 3, "split": "tokens"}),
+                ("kimi_linear", {"devices": 6}),
+                ("jamba", {"no_kernels": True}),
+                ("qwen3_next", {"devices": 4, "split": "tokens"}),
                 ("gpt_oss", {"devices": 3, "split": "tokens"}),
                 ("mpt", {"devices": 4, "split": "tokens", "no_kernels": True}),
             ]

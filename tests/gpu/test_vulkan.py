@@ -55,6 +55,8 @@ def artifact(tiny, on_vulkan):
                 ("codegen", {}, {}),
                 ("gemma4", {}, {}),
                 ("llama4", {}, {}),
+                ("qwen3_5", {}, {"devices": 2}),
+                ("nemotron_h", {}, {}),
                 ("bloom", {}, {"devices": 4, "split": "tokens"}),
                 ("deepseek_v3", {}, {"devices": 2, "split": "tokens"}),
             ]

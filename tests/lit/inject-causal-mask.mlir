@@ -265,3 +265,57 @@ func.func @alibi_beside_sinks(%q: !q, %sinks: !torch.vtensor<[2],f32>) -> !q {
       : (!q, !q, !q, !bias, !torch.vtensor<[2],f32>) -> !q
   return %out : !q
 }
+
+// -----
+
+// CHECK-LABEL: @chunks
+// CHECK: chunked = true{{.*}}window = 50 : i64
+!q = !torch.vtensor<[1,1,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!bits = !torch.vtensor<[?,?],i1>
+func.func @chunks(%q: !q) -> !q {
+  %none = torch.constant.none
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %int50 = torch.constant.int 50
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %into = torch.aten.remainder.Scalar %queries, %int50 : !column, !torch.int -> !column
+  %start = torch.aten.sub.Tensor %queries, %into, %int1 : !column, !column, !torch.int -> !column
+  %causal = torch.aten.le.Tensor %keys, %queries : !list, !column -> !bits
+  %inside = torch.aten.ge.Tensor %keys, %start : !list, !column -> !bits
+  %mask = torch.aten.logical_and %causal, %inside : !bits, !bits -> !bits
+  %out = torch.operator "kvpass.attention"(%q, %q, %q, %mask) {
+      head_map = [0], original_kv_heads = 1, scale = 0.5, optional_operands = ["mask"]} : (!q, !q, !q, !bits) -> !q
+  return %out : !q
+}
+
+// -----
+
+!q = !torch.vtensor<[1,1,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!bits = !torch.vtensor<[?,?],i1>
+func.func @shifted_chunks(%q: !q) -> !q {
+  %none = torch.constant.none
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %int50 = torch.constant.int 50
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %shifted = torch.aten.add.Scalar %queries, %int2, %int1 : !column, !torch.int, !torch.int -> !column
+  %into = torch.aten.remainder.Scalar %shifted, %int50 : !column, !torch.int -> !column
+  %start = torch.aten.sub.Tensor %queries, %into, %int1 : !column, !column, !torch.int -> !column
+  %causal = torch.aten.le.Tensor %keys, %queries : !list, !column -> !bits
+  %inside = torch.aten.ge.Tensor %keys, %start : !list, !column -> !bits
+  %mask = torch.aten.logical_and %causal, %inside : !bits, !bits -> !bits
+  // expected-error @below {{neither causal nor a causal sliding window or chunk}}
+  %out = torch.operator "kvpass.attention"(%q, %q, %q, %mask) {
+      head_map = [0], original_kv_heads = 1, scale = 0.5, optional_operands = ["mask"]} : (!q, !q, !q, !bits) -> !q
+  return %out : !q
+}

@@ -39,3 +39,13 @@
 
 // RUN: not kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache --shard=devices=2 2>&1 | FileCheck %s --check-prefix=LATE
 // LATE: error: attention already has a cache; run `shard` before inject-kv-cache
+
+// RUN: kvpass-opt %S/Inputs/hybrid.mlir --shard=devices=3 | FileCheck %s --check-prefix=STATE
+// Each device convolves once, the channels of its own heads. Two of them need the second key head.
+// STATE: "kvpass.causal_conv"{{.*}}held = {{\[\[0, 2], \[4, 8]]}}, kvpass.device = 0 : i64, layer = 0
+// STATE: "kvpass.causal_conv"{{.*}}held = {{\[\[2, 4], \[8, 10]]}}, kvpass.device = 1 : i64, layer = 0
+// STATE: "kvpass.causal_conv"{{.*}}held = {{\[\[2, 4], \[10, 12]]}}, kvpass.device = 2 : i64, layer = 0
+// STATE-NOT: "kvpass.causal_conv"
+// STATE: "kvpass.delta_rule"{{.*}}group = 2 : i64, held = {{\[\[0, 2]]}}, kvpass.device = 0
+// STATE: "kvpass.delta_rule"{{.*}}group = 2 : i64, held = {{\[\[2, 3]]}}, kvpass.device = 1
+// STATE: "kvpass.delta_rule"{{.*}}group = 2 : i64, held = {{\[\[3, 4]]}}, kvpass.device = 2

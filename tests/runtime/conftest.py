@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from kvpass.runtime.device.engine import Engine
+from support.families import FAMILIES
 from support.texts import with_words
 from support.tiny_models import VOCABULARY
 
@@ -24,6 +25,27 @@ def mixed(tiny):
     """A sliding layer and a full one."""
     layers = {"use_sliding_window": True, "layer_types": ["sliding_attention", "full_attention"]}
     return tiny("qwen2", sliding_window=8, **layers)
+
+
+@pytest.fixture(scope="session")
+def hybrid(tiny):
+    """A layer of the gated delta rule, and one of attention."""
+    return tiny("qwen3_5_text", **FAMILIES["qwen3_5"][1]["text_config"], max_position_embeddings=4096)
+
+
+@pytest.fixture(scope="session")
+def in_chunks(tiny):
+    """A chunked layer and a full one."""
+    return tiny(
+        "llama4_text",
+        **FAMILIES["llama4"][1] | {"attention_chunk_size": 100, "max_position_embeddings": 4096},
+    )
+
+
+@pytest.fixture(scope="session")
+def sharing(tiny):
+    """A sliding layer and a full one, and one that reads each."""
+    return tiny("gemma4_text", **FAMILIES["gemma4"][1], max_position_embeddings=4096)
 
 
 @pytest.fixture(scope="session")

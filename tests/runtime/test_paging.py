@@ -106,20 +106,31 @@ class Sequences(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("fixture", "options"),
     [
-        {},
-        {"devices": 3, "split": "tokens"},
-        pytest.param({"devices": 3}, marks=pytest.mark.full),
-        pytest.param({"no_kernels": True}, marks=pytest.mark.full),
+        ("long_mixed", {}),
+        ("long_mixed", {"devices": 3, "split": "tokens"}),
+        ("hybrid", {}),
+        *(
+            pytest.param(*each, marks=pytest.mark.full)
+            for each in [
+                ("long_mixed", {"devices": 3}),
+                ("long_mixed", {"no_kernels": True}),
+                ("hybrid", {"devices": 4}),
+                ("hybrid", {"no_kernels": True}),
+                ("in_chunks", {}),
+                ("sharing", {"devices": 2}),
+            ]
+        ),
     ],
     ids=str,
 )
-def test_any_mix_of_operations(long_mixed, compiled, tmp_path, options):
+def test_any_mix_of_operations(request, compiled, tmp_path, fixture, options):
+    checkpoint = request.getfixturevalue(fixture)
     settings = hypothesis.settings(
         max_examples=12, stateful_step_count=50, deadline=None, derandomize=True, database=None
     )
-    artifact, reference, seen = compiled(long_mixed, **options), load_reference(long_mixed), set()
+    artifact, reference, seen = compiled(checkpoint, **options), load_reference(checkpoint), set()
     with kvpass.load(artifact) as model:
         pages = PAGES * 64 // model.manifest.pools[0].page_tokens
         memory = max(bytes_per_device([pages] * 2, model.manifest.page_bytes))

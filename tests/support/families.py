@@ -24,6 +24,23 @@ _PER_LAYER = {"hidden_size_per_layer_input": 10, "vocab_size_per_layer_input": V
 _GEMMA4 = _ONE_SLIDING | {"global_head_dim": 32, "final_logit_softcapping": 30.0}
 _MULTIMODAL_ROPE = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [4, 2, 2]}
 _TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 48}
+_SHARING = {"num_hidden_layers": 4, "layer_types": _ONE_SLIDING["layer_types"] * 2, "num_kv_shared_layers": 2}
+_DELTA = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"]}
+_DELTA |= {
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+}
+_SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 22,
+    "shared_expert_intermediate_size": 26,
+}
+_QWEN3_5 = _DELTA | {
+    "rope_parameters": _MULTIMODAL_ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}
+}
 
 # name: (model type, config)
 FAMILIES = {
@@ -77,9 +94,10 @@ FAMILIES = {
         "gemma3n_text",
         _ONE_SLIDING
         | _PER_LAYER
-        | {"laurel_rank": 8, "num_kv_shared_layers": 0, "activation_sparsity_pattern": [0.95, 0.0]},
+        | _SHARING
+        | {"laurel_rank": 8, "activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0]},
     ),
-    "gemma4": ("gemma4_text", _GEMMA4 | _PER_LAYER),
+    "gemma4": ("gemma4_text", _GEMMA4 | _PER_LAYER | _SHARING),
     "gemma4, experts": (
         "gemma4_text",
         _GEMMA4
@@ -88,7 +106,38 @@ FAMILIES = {
     ),
     "llama4": (
         "llama4_text",
-        {"head_dim": 16, "no_rope_layer_interval": 2, "floor_scale": 8, "attention_chunk_size": 96}
+        {"head_dim": 16, "no_rope_layer_interval": 2, "floor_scale": 8, "attention_chunk_size": 13}
         | {"intermediate_size_mlp": 74, "num_local_experts": 5, "num_experts_per_tok": 2},
+    ),
+    "qwen3_5": ("qwen3_5", {"text_config": _QWEN3_5, "vision_config": _TOWER}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"text_config": _QWEN3_5 | _SHARED_EXPERT, "vision_config": _TOWER}),
+    "qwen3_next": ("qwen3_next", _DELTA | _SHARED_EXPERT),
+    "kimi_linear": (
+        "kimi_linear",
+        _LATENT
+        | {"layer_types": _DELTA["layer_types"], "linear_num_heads": 5, "linear_head_dim": 12}
+        | {"q_lora_rank": None, "first_k_dense_replace": 2},
+    ),
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 2, "conv_bias": True}),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        {"layer_types": ["mamba", "attention"], "num_local_experts": 5, "shared_intermediate_size": 26}
+        | {"mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16},
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {"layers_block_type": ["linear_attention", "full_attention", "mlp"], "num_hidden_layers": ABSENT}
+        | {
+            "head_dim": 16,
+            "mamba_num_heads": 8,
+            "mamba_head_dim": 6,
+            "ssm_state_size": 10,
+            "n_groups": 2,
+            "chunk_size": 16,
+        },
+    ),
+    "jamba": (
+        "jamba",
+        {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 6},
     ),
 }

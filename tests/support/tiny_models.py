@@ -38,7 +38,9 @@ def randomise(model, seed):
         ]
         for name, parameter in [*model.named_parameters(), *saved_buffers]:
             noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.dim() > 1 and "norm" not in name:
+            if name.endswith("A_log"):  # a state that decays fast would hide a stale one
+                parameter.copy_(noise - 3)
+            elif parameter.dim() > 1 and "norm" not in name:
                 parameter.copy_(noise * 1.2 / parameter.shape[-1] ** 0.5)
             else:
                 parameter.copy_(noise * 0.3 + (0 if name.endswith("bias") else 1))

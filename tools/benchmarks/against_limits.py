@@ -2,15 +2,15 @@
 
 import statistics
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from itertools import pairwise
-from rounds import random_ids
-from argparse import Namespace
 from pathlib import Path
 
 from jobs import Job
 from limits import Limits
 from results import LIMIT, OWN, Results, ratios, row_name
+from rounds import random_ids
 from systems import artifact, weight_options
 
 import kvpass
@@ -35,8 +35,11 @@ def against_limits(arguments: Namespace) -> Results:
                 ceilings.append(limits.ceiling(job))
             rates[job.name] = {OWN: own, LIMIT: list(map(statistics.mean, pairwise(ceilings)))}
             low, share, high = ratios(own, rates[job.name][LIMIT])
-            print(f"  {job.name:24}{statistics.median(own):8.1f} tokens/s, {share:.0%} of the limit ({low:.0%} to {high:.0%})")
-    shares = shares_by_kernel(folder, manifest, range(min(_PREFILL, manifest.fixed_chunk_tokens)), arguments.threads)
+            shown = f"{share:.0%} of the limit ({low:.0%} to {high:.0%})"
+            print(f"  {job.name:24}{statistics.median(own):8.1f} tokens/s, {shown}")
+    shares = shares_by_kernel(
+        folder, manifest, range(min(_PREFILL, manifest.fixed_chunk_tokens)), arguments.threads
+    )
     for kernel, share in shares.items():
         print(f"  {kernel:24}{share:8.1%} of a prefill")
     return {"product": limits.product, "rates": rates, "shares of a prefill": shares}

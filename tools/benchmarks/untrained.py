@@ -44,7 +44,7 @@ WIDE_MODELS: dict[str, dict[str, Any]] = {
         "rope_theta": 1e6,
     },
 }
-# The fewest layers that keep the whole model's mix of kinds. Their tensors are named as transformers has them.
+# The fewest layers that keep the whole model's mix of kinds. Their tensors have transformers' names.
 MIXED_MODELS: dict[str, dict[str, Any]] = {
     "qwen3.5-9b-widths": {
         "model_type": "qwen3_5_text",
@@ -63,7 +63,12 @@ MIXED_MODELS: dict[str, dict[str, Any]] = {
     "gemma-4-e4b-widths": {
         "model_type": "gemma4_text",
         "num_hidden_layers": 7,
-        "layer_types": [*["sliding_attention"] * 3, "full_attention", *["sliding_attention"] * 2, "full_attention"],
+        "layer_types": [
+            *["sliding_attention"] * 3,
+            "full_attention",
+            *["sliding_attention"] * 2,
+            "full_attention",
+        ],
         "num_kv_shared_layers": 3,
         "sliding_window": 512,
         "hidden_size": 2560,

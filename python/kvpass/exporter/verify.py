@@ -202,7 +202,10 @@ class Verifier:
     def _advice(self, phases: dict[str, Comparison]) -> str:
         # transformers numbers all layers, and the manifest those with a cache.
         numbers = sorted(each for shape in self._manifest.plan["layer_shapes"] for each in shape["layers"])
-        kv_dtype, layer_dtypes = self._kv_dtype, {numbers[each.layer]: each.dtype for each in self._manifest.caches}
+        kv_dtype, layer_dtypes = (
+            self._kv_dtype,
+            {numbers[each.layer]: each.dtype for each in self._manifest.caches},
+        )
         rounded = _reference_logits(self._reference, self._ids, layer_dtypes)
         own = max(
             compare(rounded[-each.tokens :], self._expected[-each.tokens :]).mean_kl
