@@ -17,7 +17,7 @@ from kvpass.planning.topology import Topology
 
 _MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
 _FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16}
-_MLP = re.compile(r"mlp|ffn|feed_forward|expert|moe|\.fc[12]\.")
+_MLP = re.compile(r"mlp|ffn|feed_forward|expert|moe|\.fc[12]\.|\.(up|down)_proj\.")
 _ROUTER = re.compile(r"router|\.gate\.")
 _KV_PROJECTION = re.compile(r"\.(k_proj|v_proj|kv_proj|key|value)\.")
 _QKV_PROJECTION = re.compile(r"qkv|query_key_value|c_attn", re.IGNORECASE)
@@ -95,7 +95,9 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
             continue
         in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
         in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name
-        if name.startswith(mixers):
+        if (
+            name.startswith(mixers) and "_a_proj" not in name
+        ):  # the first half of a low-rank product stays whole
             weights.by_mixer[topology.state_layers[0]] += size
         elif in_attention:
             _add_attention(weights, name, size, len(shape), topology.cached_layers[0])
@@ -137,8 +139,7 @@ def _is_mixer(module: Any) -> bool:
 
 
 def _is_attention(module: Any) -> bool:
-    name = type(module).__name__
-    return bool(re.search(r"(Attention|MLA)$", name)) and not re.search("Linear|Lightning|Delta", name)
+    return type(module).__name__.endswith(("Attention", "MLA")) and not _is_mixer(module)
 
 
 def _build_without_storage(config: Any) -> Any:
