@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
+import torch
 
 import kvpass
 from kvpass.runtime.cache.saved_file import FORMAT_VERSION
@@ -179,3 +180,12 @@ def test_a_prompt_cache_runs_only_what_is_new(tiny, talker, tmp_path, capsys, ca
         assert (status, list(map(int, out.split()))) == (0, greedy(tiny(), prompt, 4))
         assert f"{reused} of {len(prompt)} tokens reused" in err
         assert 0 < sum(map(len, calls)) <= len(prompt) - reused + 4
+
+
+@pytest.mark.full
+def test_interleaved_keys_are_saved_in_the_models_own_order(tiny, compiled, tmp_path):
+    folder = tiny("cohere")
+    saved = safetensors.numpy.load_file(save(compiled(folder), tmp_path / "cache", IDS))
+    with torch.no_grad():
+        own = load_reference(folder)(torch.tensor([IDS]), use_cache=True).cache.layers[0].keys[0]
+    np.testing.assert_allclose(saved["layers.0.keys"], own, rtol=0, atol=TINY_BOUND)

@@ -158,6 +158,16 @@ def _table_rows(op: ir.Operation) -> Replacement:
     return [Builder(op).aten("embedding", type_of(op.result), table, ids, -1, False, False)]
 
 
+def _table_columns(op: ir.Operation) -> Replacement:
+    """`table.gather(1, positions)`, of a table with one row."""
+    builder, (table, axis, ids) = Builder(op), op.operands[:3]
+    if shape_of(ids) != (1, DYNAMIC) or shape_of(table)[0] != 1 or literal(axis) not in (1, -1):
+        return None
+    if not is_constant(table) or not _counts_up(ids):
+        return None
+    return [builder.aten("index_select", type_of(op.result), table, 1, builder.view(ids, (DYNAMIC,)))]
+
+
 def _reversed_axes(op: ir.Operation) -> Replacement:
     return [Builder(op).permute(op.operands[0], range(type_of(op.result).rank)[::-1])]
 
@@ -236,6 +246,7 @@ PATTERNS: dict[str, Pattern] = {
     "aten.cat": _cat,
     "aten.copy": _overwrite,
     "aten.dropout": _dropout,
+    "aten.gather": _table_columns,
     "aten.index.Tensor": _table_rows,
     "aten.numpy_T": _reversed_axes,
     "aten.permute": _permute,
