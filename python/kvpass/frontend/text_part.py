@@ -12,13 +12,14 @@ import transformers
 @contextmanager
 def without_unbuildable_towers(config: Any) -> Iterator[None]:
     """A tower may need a library that text does not, such as timm. It is then left empty."""
-    text, build = config.get_text_config(decoder=True), transformers.AutoModel.from_config
+    needed = config.model_type, config.get_text_config(decoder=True).model_type
+    build = transformers.AutoModel.from_config
 
-    def from_config(part: Any, **options: Any) -> Any:
+    def from_config(config: Any, **options: Any) -> Any:
         try:
-            return build(part, **options)
+            return build(config, **options)
         except ImportError:
-            if part.model_type in (config.model_type, text.model_type):
+            if config.model_type in needed:
                 raise
             return torch.nn.Identity()
 
@@ -30,12 +31,15 @@ def text_part(model: Any) -> Any:
     """Most take text alone. One that wraps a whole language model may insist on an image, as BLIP-2 does."""
     if model.config.get_text_config(decoder=True) is model.config or hasattr(model, "lm_head"):
         return model
-    for child in model.children():
-        if (
-            isinstance(child, transformers.GenerationMixin)
-            and child.config.model_type != model.config.model_type
-        ):
+    for name, child in model.named_children():
+        if isinstance(child, transformers.GenerationMixin) and type(child.config) is not type(model.config):
             if model.can_generate():
                 child.generation_config = model.generation_config
+            scales = getattr(model, "kvpass_activation_scales", {})
+            child.kvpass_activation_scales = {
+                key.removeprefix(f"{name}."): each
+                for key, each in scales.items()
+                if key.startswith(f"{name}.")
+            }
             return child
     return model
