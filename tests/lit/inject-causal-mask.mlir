@@ -319,3 +319,18 @@ func.func @shifted_chunks(%q: !q) -> !q {
       head_map = [0], original_kv_heads = 1, scale = 0.5, optional_operands = ["mask"]} : (!q, !q, !q, !bits) -> !q
   return %out : !q
 }
+
+// -----
+
+// What was read of one op is not taken for another's.
+// CHECK-LABEL: @own_windows
+// CHECK: "kvpass.attention"{{.*}}window = 8
+// CHECK-NOT: window
+!q = !torch.vtensor<[1,1,?,8],f32>
+func.func @own_windows(%q: !q) -> !q {
+  %0 = torch.operator "kvpass.attention"(%q, %q, %q) {head_map = [0], original_kv_heads = 1, scale = 0.5, causal = true, window = 8}
+      : (!q, !q, !q) -> !q
+  %1 = torch.operator "kvpass.attention"(%0, %0, %0) {head_map = [0], original_kv_heads = 1, scale = 0.5, causal = true}
+      : (!q, !q, !q) -> !q
+  return %1 : !q
+}

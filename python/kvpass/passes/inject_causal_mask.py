@@ -37,7 +37,8 @@ class InjectCausalMask:
             attention = Attention.read(op)
             if attention.indices is None:
                 terms = () if attention.mask is None else terms_of(attention.mask)
-                if (key := (attention.causal, attention.query_heads, *terms)) not in read:
+                own = (attention.causal, attention.window, attention.chunked, attention.slopes)
+                if (key := (*own, attention.query_heads, attention.sinks is None, *terms)) not in read:
                     read[key] = read_mask(op, self.context)
                 found.append((op, read[key]))
         indices = ensure_argument(function, "indices")
