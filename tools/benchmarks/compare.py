@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from results import WEIGHTS, Results, read, row_name, write
 from rounds import DECODED_TOKENS
 from scale import at_scale
 from scheduling import scheduling
+from serving import serving
 from systems import HERE, LARGE, MEDIUM, SMALL, WORK, SystemFailedError
 from tables import markdown
 from untrained import WIDE_MODELS
@@ -37,6 +39,7 @@ SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "lookup": (throughput.with_prompt_lookup, LARGE),
     "sequences": (throughput.several_sequences, MEDIUM),
     "scheduler": (scheduling, SMALL),
+    "serving": (serving, MEDIUM),
     "release": (throughput.against_a_release, SMALL),
     "release-batch": (throughput.batch_against_a_release, SMALL),
     "export": (processes.exporting, SMALL),
@@ -45,7 +48,7 @@ SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "memory": (processes.memory, LARGE),
     "scale": (at_scale, "llama-3-8b-widths"),
 }
-PREPARED_SUITES = ("peers", "limits", "release", "release-batch", "first-token")
+PREPARED_SUITES = ("peers", "limits", "serving", "release", "release-batch", "first-token")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
         "--weights",
         choices=WEIGHTS,
         default="bf16",
-        help="for peers, loss, the release suites, export, quantise, first-token and memory "
+        help="for peers, serving, loss, the release suites, export, quantise, first-token and memory "
         "(default: bf16, the checkpoint's)",
     )
     parser.add_argument("--threads", type=int, default=2)
@@ -96,6 +99,13 @@ def _parser() -> argparse.ArgumentParser:
     peers.add_argument("--steps", type=int, default=DECODED_TOKENS, help="decode steps in a round")
     peers.add_argument(
         "--same-peers", action="store_true", help="skip the trial, and take its winners from the JSON file"
+    )
+
+    parser.add_argument_group("the serving suite", "It takes OpenVINO from --peers.").add_argument(
+        "--llama-server",
+        nargs="+",
+        metavar=("PATH", "FLAGS"),
+        help="llama.cpp's server, built for this host, and each setting to try in quotes",
     )
 
     results = parser.add_argument_group("results", "With --chart or --tables and no suite, nothing is timed.")
@@ -139,6 +149,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--json: there is no folder {arguments.json.parent}")
     if arguments.prepare and not set(suites) <= set(PREPARED_SUITES):
         parser.error(f"--prepare is for {', '.join(PREPARED_SUITES)}")
+    if arguments.llama_server and not shutil.which(arguments.llama_server[0]):
+        parser.error(f"--llama-server: {arguments.llama_server[0]} is not a program")
     if len({*names, "llama.cpp"}) <= len(names):
         parser.error("give each --llama-bench a name of its own, other than llama.cpp, as NAME=PATH")
     return arguments

@@ -1,0 +1,178 @@
+"""`kvpass serve` under many clients, against the peers' servers; and under one, against the Python API."""
+
+import http.client
+import shlex
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from statistics import median
+from typing import Any
+
+import numpy as np
+from clients import complete, complete_all
+from conversions import gguf, openvino_ir, peers_python
+from peers import GGUF_FORMATS, OPENVINO_FORMATS
+from results import OWN, Results
+from rounds import SETTLING_SECONDS, WITH_HUGE_PAGES, random_ids, ratio_of
+from systems import HERE, SystemFailedError, artifact, weight_options
+
+import kvpass
+
+CLIENTS, REQUESTS, OWN_TOKENS, ANSWER_TOKENS, CONTEXT = 16, 32, 64, 128, 2048
+WORKLOADS = {"no shared prompt": 0, "a shared system prompt": 1000}  # each with the tokens that it shares
+_MOST_START_SECONDS = 600
+_seeds = count(1)  # no prompt comes twice, as every server remembers them
+
+
+@dataclass(frozen=True)
+class Server:
+    engine: str
+    setting: str
+    command: list[Any]  # but for its last word, the port
+
+    @property
+    def name(self) -> str:
+        return f"{self.engine} {self.setting}".strip()
+
+
+def _peers(arguments: Namespace) -> Iterator[Server]:
+    """Each with its prefix cache on."""
+    model, threads = arguments.model, arguments.threads
+    if arguments.llama_server:
+        program, *choices = arguments.llama_server
+        sizes = [
+            "-t",
+            threads,
+            "-tb",
+            threads,
+            "-np",
+            CLIENTS,
+            "-c",
+            CLIENTS * CONTEXT,
+            "--host",
+            "127.0.0.1",
+        ]
+        for kind in GGUF_FORMATS[arguments.weights]:
+            for flags in choices or ["-fa off", "-fa on", "-fa on --kv-unified"]:
+                command = [program, "-m", gguf(model, kind), *sizes, *shlex.split(flags), "--port"]
+                yield Server("llama.cpp", f"{kind}, {flags}", command)
+    for kind in OPENVINO_FORMATS[arguments.weights] if "openvino" in arguments.peers else []:
+        command = [peers_python(), HERE / "openvino_server.py", openvino_ir(model, kind), threads, CLIENTS]
+        yield Server("OpenVINO", kind, command)
+
+
+def _is_ready(port: int) -> bool:
+    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
+
+
+@contextmanager
+def running(server: Server) -> Iterator[int]:
+    """Gives its port."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = list(map(str, [*server.command, port]))
+    environment = WITH_HUGE_PAGES if server.engine == "llama.cpp" else None
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
+    ):
+        try:
+            deadline = time.monotonic() + _MOST_START_SECONDS
+            while not _is_ready(port):
+                if process.poll() is not None or time.monotonic() > deadline:
+                    log.seek(0)
+                    raise SystemFailedError(
+                        f"{server.name} did not start:\n{log.read().decode(errors='replace')[-2000:]}"
+                    )
+                time.sleep(0.2)
+            yield port
+        finally:
+            process.kill()
+
+
+def _prompts(shared: int, number: int) -> list[list[int]]:
+    return [random_ids(shared) + random_ids(OWN_TOKENS, next(_seeds)) for _ in range(number)]
+
+
+def _round(port: int, shared: int) -> Results:
+    """The shared prompt is in every slot's cache by then, as it would be after a while."""
+    complete(port, _prompts(shared, 1)[0], 2)
+    complete_all(port, _prompts(shared, CLIENTS), 2, CLIENTS)
+    time.sleep(SETTLING_SECONDS)
+    rate, timings = complete_all(port, _prompts(shared, REQUESTS), ANSWER_TOKENS, CLIENTS)
+    gaps = [gap for each in timings for gap in each.gaps]
+    return {"rate": rate, "first token": [each.first_token for each in timings], "gaps": gaps}
+
+
+def _best_settings(peers: list[Server]) -> dict[str, list[Server]]:
+    """For each workload, each engine's fastest in one round."""
+    rates: dict[str, dict[str, float]] = {work: {} for work in WORKLOADS}
+    for server in peers:
+        if sum(each.engine == server.engine for each in peers) > 1:
+            with running(server) as port:
+                for work, shared in WORKLOADS.items():
+                    rates[work][server.name] = _round(port, shared)["rate"]
+    return {
+        work: list(
+            {each.engine: each for each in sorted(peers, key=lambda each: found.get(each.name, 0))}.values()
+        )
+        for work, found in rates.items()
+    }
+
+
+def _many_clients(work: str, servers: list[Server], rounds: int) -> Results:
+    found: dict[str, list[Results]] = {each.name: [] for each in servers}
+    with ExitStack() as stack:
+        ports = {each.name: stack.enter_context(running(each)) for each in servers}
+        for _ in range(rounds):
+            for name, port in ports.items():
+                found[name].append(_round(port, WORKLOADS[work]))
+    results: Results = {}
+    print(f"{f'{CLIENTS} clients, {work}':40}{'tokens/s':>9}{'first token, ms':>18}{'gaps, ms':>18}")
+    print(" " * 49 + f"{'median':>9}{'p99':>9}" * 2)
+    for name, each in found.items():
+        row = results[name] = {"rates": [one["rate"] for one in each]}
+        for what in ("first token", "gaps"):
+            row[what] = np.percentile([value for one in each for value in one[what]], [50, 99]).tolist()
+        times = "".join(f"{1000 * seconds:9.0f}" for seconds in row["first token"] + row["gaps"])
+        print(f"  {name:38}{median(row['rates']):9.1f}{times}")
+    if peers := [row["rates"] for name, row in results.items() if name != OWN]:
+        print(f"  over the best peer; quartiles{ratio_of(results[OWN]['rates'], max(peers, key=median))}")
+    return results
+
+
+def _one_client(own: Server, folder: str, threads: int, rounds: int) -> Results:
+    rates: dict[str, list[float]] = {"server": [], "Python API": []}
+    with running(own) as port, kvpass.load(folder, threads=threads, context=CONTEXT) as model:
+        for _ in range(1 + rounds):  # the first pages the weights in
+            rates["server"].append(complete_all(port, _prompts(0, 1), ANSWER_TOKENS, 1)[0])
+            prompt, start = _prompts(0, 1)[0], time.perf_counter()
+            list(model.generate(prompt, max_tokens=ANSWER_TOKENS, ignore_eos=True, temperature=0))
+            rates["Python API"].append(ANSWER_TOKENS / (time.perf_counter() - start))
+    rates = {name: each[1:] for name, each in rates.items()}
+    print(f"one client, over the Python API; quartiles{ratio_of(*rates.values())}")
+    return rates
+
+
+def serving(arguments: Namespace) -> Results:
+    folder, threads = artifact(arguments.model, **weight_options(arguments.weights)), arguments.threads
+    flags = ["--threads", threads, "--context", CONTEXT, "--max-sequences", CLIENTS, "--no-api-key", "--port"]
+    own = Server(OWN, "", [sys.executable, "-m", "kvpass", "serve", folder, *flags])
+    peers = list(_peers(arguments))
+    if arguments.prepare:
+        return {}
+    if not arguments.llama_server:
+        print("llama.cpp is left out; give its program as --llama-server", file=sys.stderr)
+    best = _best_settings(peers)
+    results = {work: _many_clients(work, [own, *best[work]], arguments.rounds) for work in WORKLOADS}
+    return results | {"one client": _one_client(own, folder, threads, arguments.rounds)}
