@@ -59,6 +59,7 @@ def test_every_answer_meets_its_schema(speaking, make, settings):
     ("keywords", "pattern"),
     [
         ({"regex": r" (é|/\d){2,4}"}, r" (é|/[0-9]){2,4}"),
+        ({"regex": r"^[a-z]{3}$"}, "[a-z]{3}"),
         ({"grammar": 'root ::= "(" [a-c]{2} ")" | "no"'}, r"\([a-c]{2}\)|no"),
         ({"grammar": 'start: "[" DIGIT ("," DIGIT)? "]"\nDIGIT: /[0-9]/'}, r"\[\d(,\d)?\]"),
     ],
@@ -124,6 +125,17 @@ def test_a_template_without_tools_is_told_of_them(speaking, script):
         assert parts_of(answer)[1] == ("" if calls else text)
         assert [each.arguments for each in answer.tool_calls] == [ARGUMENTS] * calls
     assert "Looks outside." in tokenizer.decode(answer.prompt_ids)
+
+
+def test_a_number_beyond_floats_is_still_a_call(speaking, script):
+    model, arguments = speaking(tokenizer := plain()), '{"x": -1e999, "y": "\\"Infinity NaN"}'
+    script(tokenizer(f'{{"name": "f", "arguments": {arguments}}}')["input_ids"])
+    list(
+        answer := model.generate(
+            "a", tools=[{"name": "f", "parameters": {"type": "object"}}], tool_choice="f"
+        )
+    )
+    assert [each.arguments_json for each in answer.tool_calls] == [arguments]
 
 
 def test_a_format_that_is_not_known_takes_only_forced_calls(speaking):

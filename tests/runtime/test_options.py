@@ -83,6 +83,11 @@ def test_stop_strings_leave_reasoning_alone_and_may_be_special_tokens(speaking, 
     assert text_of(model.generate("Well?", stop="<|im_start|>")) == "c"
 
 
+def test_a_long_text_gets_the_same_ids(speaking):
+    text = "Hé <|im_end|> there. " * 1000
+    assert speaking(tokenizer := plain()).tokenizer.encode(text) == tokenizer(text)["input_ids"]
+
+
 def test_stop_ids_and_ignore_eos(tiny, talker, ending_at):
     expected = greedy(tiny(), [3, 4], 20)
     first, second = [at for at in range(2, 20) if expected[at] not in expected[:at]][:2]

@@ -108,5 +108,6 @@ def test_images_come_only_as_data_urls(server, tmp_path):
         image(data_url((4, 4), "BMP"))
     )
     assert "pixels" in refusal(image(data_url((6000, 6000))))
+    assert "long side" in refusal(image(data_url((1, 201))))
     assert "at most 8 images" in refusal(*[image(data_url((4, 4)))] * 9)
     assert "takes no image" in refusal(image(data_url((4, 4))))

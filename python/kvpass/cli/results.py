@@ -3,7 +3,6 @@
 import json
 import logging
 import time
-from dataclasses import asdict
 from typing import Any
 
 from kvpass.errors import KVPassError
@@ -33,7 +32,7 @@ def _result(answer: Generation) -> dict[str, Any]:
     result = {"text": text, "token_ids": [each.id for each in tokens], "finish": answer.finish_reason}
     others = {
         "reasoning": reasoning,
-        "tool_calls": list(map(asdict, answer.tool_calls)),
+        "tool_calls": [each._asdict() for each in answer.tool_calls],
         "logprobs": _logprobs([each for each in tokens if each.logprob is not None]),
         "prompt_logprobs": _logprobs(answer.prompt_logprobs),
         "error": error,

@@ -11,7 +11,6 @@ from kvpass.artifact.replacement import has_ready_files
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
 from kvpass.planning.placement import Placement
-from kvpass.planning.plan import DEFAULT_CONTEXT
 
 
 def needs_export(model: str | os.PathLike[str]) -> bool:
@@ -43,6 +42,8 @@ def find_artifact_for(model: str | os.PathLike[str], context: int | None, **keyw
     try:
         folder = find_artifact(model, **keywords)
     except KVPassError:
+        from kvpass.planning.plan import DEFAULT_CONTEXT  # here, as it would delay every first token
+
         if context >= DEFAULT_CONTEXT:  # a shorter one may be exported where the default is refused
             raise
     else:

@@ -58,14 +58,14 @@ def find_tool_format(tokenizer: Any, config: Any, chat_template: str, sample_pro
     """Empty if it is not known."""
     formats = _by_marks()
     known = [each for marks, each in formats.items() if all(mark in chat_template for mark in marks)]
-    if not known and "tools" in chat_template:  # a vocabulary may have marks that its model never learned
+    if not known:
         added = tokenizer.added_tokens_encoder
         known = [each for marks, each in formats.items() if all(mark in added for mark in marks)]
     found = known[0] if known else {}
     if "spelling" in found:
         found = {"spelled_field": found["field"]} | found
     field = _field_of(getattr(tokenizer, "response_template", None))
-    if not field and not known and "tools" in chat_template:
+    if not field and not known:
         field = _field_of(template_of_type(tokenizer, config, sample_prompt))
     if not field.keys() & {"open", "open_pattern"}:
         return found

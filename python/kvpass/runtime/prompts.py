@@ -1,7 +1,6 @@
 """Turns what a caller gives as a prompt into token ids."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -23,8 +22,7 @@ from kvpass.runtime.text.tools import Tools
 _MOST_CHARACTERS_PER_TOKEN = 256
 
 
-@dataclass(frozen=True)
-class Prompt:
+class Prompt(NamedTuple):
     given: Any  # text, token ids or messages
     raw: bool = False
     image: Any = None
@@ -44,14 +42,16 @@ class Encoded(NamedTuple):
     conversation: Conversation | None = None  # if it went through the chat template
 
 
-def _characters(given: Any) -> int:
-    """Of its texts. Each message or part counts as a token."""
-    if isinstance(given, str):
-        return len(given)
-    if isinstance(given, Mapping):
-        texts = [given.get(key) for key in ("content", "text")]
-        return _MOST_CHARACTERS_PER_TOKEN + sum(map(_characters, texts))
-    return sum(map(_characters, given)) if is_messages(given) else 0
+def _characters(given: Any, most: int) -> int:
+    """Of all its texts, until there are more than `most`. A message counts as a token more."""
+    if not is_messages(given):
+        return len(given) if isinstance(given, str) else 0
+    count, left = _MOST_CHARACTERS_PER_TOKEN * len(given), list(given)
+    while left and count <= most:
+        each = left.pop()
+        count += len(each) if isinstance(each, str) else 1
+        left += each.values() if isinstance(each, Mapping) else each if isinstance(each, list | tuple) else []
+    return count
 
 
 class PromptEncoder:
@@ -63,7 +63,8 @@ class PromptEncoder:
         return ImagePrompts(self._files, self._tokenizer, self._engine)
 
     def encode(self, prompt: Prompt, context: int) -> Encoded:
-        if (count := _characters(prompt.given)) > _MOST_CHARACTERS_PER_TOKEN * context:
+        most = _MOST_CHARACTERS_PER_TOKEN * context
+        if (count := _characters(prompt.given, most)) > most:
             raise ContextFullError(
                 f"the context of {context} tokens is full: the prompt has {count:,} characters; "
                 + way_to_more_context(self._manifest, context)

@@ -1,6 +1,5 @@
 """An answer as one of OpenAI's choices: whole, or as the pieces of a stream."""
 
-import json
 import secrets
 from abc import ABC, abstractmethod
 from itertools import accumulate
@@ -48,7 +47,7 @@ class ChatChoice(Choice):
         if reasoning := "".join(each.reasoning for each in tokens):
             message["reasoning_content"] = reasoning
         for call in (call for each in tokens for call in each.tool_calls):
-            function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+            function = {"name": call.name, "arguments": call.arguments_json}
             made = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
             message.setdefault("tool_calls", []).append(
                 made | {"index": self._calls} if is_streamed else made

@@ -3,12 +3,12 @@
 import base64
 import io
 import re
-import warnings
 from typing import Any
 
 from kvpass.server.errors import ApiError
 
 MOST_IMAGES, MOST_PIXELS = 8, 2**25  # in a request
+_MOST_ASPECT = 200  # a processor may scale the short side up, and the long one with it
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # some of Pillow's others run programs
 
 
@@ -34,8 +34,9 @@ class ImageDecoder:
 
         too_large = _refusal(f"the images of a request may have at most {MOST_PIXELS:,} pixels")
         try:
-            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-                image = Image.open(io.BytesIO(base64.b64decode(url[start.end() :])), formats=_FORMATS)
+            image = Image.open(io.BytesIO(base64.b64decode(url[start.end() :])), formats=_FORMATS)
+            if max(image.size) > _MOST_ASPECT * min(image.size):
+                raise _refusal(f"an image's long side may be at most {_MOST_ASPECT} times its short one")
             self._pixels += image.width * image.height
             if self._pixels > MOST_PIXELS:
                 raise too_large

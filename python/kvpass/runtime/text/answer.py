@@ -24,6 +24,7 @@ def _call_format(
     """How a grammar spells a call, and the response template's field that reads one, unless it is bare."""
     own = tokenizer.settings.tool_calls
     if is_constrained:
+        own = own if tokenizer.takes_tools else {}  # the model was told to write bare JSON
         return own.get("spelling", BARE_SPELLING), own.get("spelled_field", {})
     if not own and tokenizer.takes_tools:
         raise KVPassError(
@@ -86,7 +87,7 @@ class Answer:
         if field or (is_chat and settings.response_template):
             marked = MarkedCalls(field, tools) if tools and field else None
             reader = ResponseReader(tokenizer, prompt, marked, content is not None and not content.is_json)
-        bare = BareCalls(tools) if tools and not field else None
+        bare = BareCalls(tools) if tools and not (field and tokenizer.takes_tools) else None
         self._transcript = Transcript(reader or tokenizer.stream(prompt), bare, stops)
         self._constraint = None
         if is_constrained:

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 from kvpass.artifact.manifest import TOKENIZER_FILE, TextSettings
 from kvpass.artifact.small_files import SmallFiles
 
+_LONG_TEXT = 2**14  # characters, which take some 15 ms
+
 Stream = Callable[[int], str]  # from each next token to the text that it completes
 
 
@@ -50,6 +52,10 @@ class TokenizersBackend:
         return dict(self._tokenizer.get_vocab())
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        if len(text) > _LONG_TEXT:  # only a batch releases the GIL, so that other threads' answers go on
+            return list(
+                self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+            )
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def encode_plainly(self, text: str) -> list[int]:

@@ -3,9 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvpass.artifact.manifest import TextSettings
 from kvpass.errors import KVPassError
@@ -35,13 +34,12 @@ class Templated(Protocol):
     ) -> list[int]: ...
 
 
-@dataclass
-class Conversation:
+class Conversation(NamedTuple):
     """Its texts are marked, so that what a user typed stays text. A content with images is in parts."""
 
     messages: list[Message]
     keywords: dict[str, Any]  # of the template
-    images: list[Any] = field(default_factory=list)
+    images: list[Any]
 
     def encode(self, tokenizer: Templated) -> list[int]:
         return tokenizer.encode_chat(self.messages, self.keywords)

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvpass.errors import KVPassError, one_line
@@ -23,8 +22,7 @@ class Format(NamedTuple):
     is_json: bool
 
 
-@dataclass(frozen=True)
-class Frame:
+class Frame(NamedTuple):
     """What a model writes around its content, from where the prompt ends."""
 
     reasoning: tuple[str, str] | None = None  # the marks that open and close it, if it may come

@@ -16,7 +16,7 @@ from kvpass.runtime.text.stops import stop_strings
 from kvpass.runtime.text.tools import Tools, tools_of
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False, repr=False)
 class Decoding:
     """Checked as far as it can be without a model. None leaves a setting to the checkpoint, or off."""
 

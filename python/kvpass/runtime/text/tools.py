@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import json_text
@@ -13,17 +12,24 @@ MOST_TOOLS, MOST_TOOL_BYTES = 128, 2**18
 _NAME = r"[\w.-]{1,128}"
 # What comes before a call's name, before its arguments and after them, for a model with no marks for calls.
 BARE_SPELLING = ['{"name": "', '", "arguments": ', "}"]
+_STRING_OR_CONSTANT = r'"(?:[^"\\]|\\.)*"|Infinity|NaN'
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
 
 
-@dataclass(frozen=True)
-class ToolCall:
+class ToolCall(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
+    @property
+    def arguments_json(self) -> str:
+        """A number beyond a float's range is valid JSON, and Python's word for it is not."""
+        text = json.dumps(self.arguments, ensure_ascii=False)
+        return re.sub(
+            _STRING_OR_CONSTANT, lambda match: "1e999" if match[0] == "Infinity" else match[0], text
+        )
 
-@dataclass(frozen=True)
-class Tools:
+
+class Tools(NamedTuple):
     definitions: list[dict[str, Any]]  # as a chat template takes them
     callable: list[dict[str, Any]]  # the functions among them that the answer may call
     is_forced: bool
@@ -98,5 +104,6 @@ def call_from(value: Any) -> ToolCall:
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise ValueError
-    json.dumps(arguments, allow_nan=False)
+    if "NaN" in re.findall(_STRING_OR_CONSTANT, json.dumps(arguments)):
+        raise ValueError
     return ToolCall(name, arguments)
