@@ -10,6 +10,7 @@ import torch
 import kvpass
 from support.chat_formats import WEATHER, plain, qwen
 from support.commands import run_kvpass
+from support.families import FAMILIES
 from support.matching import TINY_BOUND
 from support.texts import greedy
 from support.tiny_models import load_reference, random_ids, reference_logits
@@ -222,3 +223,17 @@ def test_the_commands_take_the_options(model, capsys, monkeypatch, tmp_path):
             assert line["token_ids"] == ids_of(tokens)
             own = [each["logprob"] for each in line["logprobs"]]
             np.testing.assert_allclose(own, [each.logprob for each in tokens], atol=TINY_BOUND)
+
+
+@pytest.mark.full
+def test_answers_and_scores_of_a_model_with_recurrent_state(tiny, compiled):
+    model_type, config = FAMILIES["lfm2"]
+    checkpoint, prompt = tiny(model_type, **config), random_ids(70)
+    with kvpass.load(compiled(checkpoint), threads=1, max_sequences=3) as model:
+        answers = model.generate(prompt, n=4, max_tokens=6)
+        assert list(map(ids_of, answers)) == [greedy(checkpoint, prompt, 6)] * 4
+        assert [each.cached_tokens for each in answers] == [0, 69, 69, 69]
+        list(answer := model.generate(prompt, max_tokens=0, prompt_logprobs=3))
+    assert_scored(
+        answer.prompt_logprobs, prompt[1:], reference_logits(load_reference(checkpoint), prompt)[:-1]
+    )

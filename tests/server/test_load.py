@@ -114,3 +114,12 @@ def test_sigterm_lets_answers_finish_and_no_prompt_is_logged(chatting):
         out, err = process.communicate(timeout=60)
     assert process.returncode == 0 and "private" not in out + err
     assert found["cache_bytes"] == 16 * 2048 * 2 * 2 * 8 * 4  # 16 slots, though the export has one
+
+
+def test_a_second_ctrl_c_ends_the_answers_quietly(chatting):
+    with as_command(chatting) as (process, server), send(server, LONG | {"n": 128, "stream": True}):
+        server.wait_for(answers_running=16)
+        process.send_signal(signal.SIGINT)
+        assert process.stderr.readline().startswith("finishing 128 answers")
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=60)[1], process.returncode) == ("", 130)

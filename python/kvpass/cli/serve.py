@@ -140,7 +140,7 @@ def run(arguments: argparse.Namespace) -> int:
         served = Served(model, _names(arguments, model), arguments.chat_template_kwargs or {}, keywords)
         server = Server(served, access, max_queue)
         gc.freeze()  # what is loaded stays; the cycles that requests leave are collected as usual
-        gc.set_threshold(10_000)
+        gc.set_threshold(2000)
         # uvicorn raises the signal again when it has finished.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: server.stop()))
         listener.listen()

@@ -3,11 +3,11 @@
 import asyncio
 import secrets
 import time
+import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
@@ -93,7 +93,7 @@ class _Reply:
             choices = [self._choice(Update(number, each, True)) for number, each in enumerate(tokens)]
             return json_bytes(self._head | {"choices": choices, "usage": self._usage()})
 
-        return Response(await run_in_threadpool(render), media_type="application/json")
+        return Response(await asyncio.to_thread(render), media_type="application/json")
 
     async def events(self) -> AsyncIterator[bytes]:
         has_usage = self._body.stream_options.include_usage
@@ -105,7 +105,7 @@ class _Reply:
 
         try:
             async for updates in self._updates():
-                yield await run_in_threadpool(render, updates) if has_echo else render(updates)
+                yield await asyncio.to_thread(render, updates) if has_echo else render(updates)
             usage = self._usage()
             if has_usage:
                 yield _event(head | {"choices": [], "usage": usage})
@@ -172,6 +172,7 @@ class Completions:
                 error.args = (in_fields(str(error)),)
             failure = api_error(error)
             status = failure.status
+            traceback.clear_frames(error.__traceback__)  # they are in a cycle, and hold the prompt
             await failure.response()(scope, receive, send)
         self._metrics.requests.labels(status).inc()
 
@@ -199,12 +200,12 @@ class Completions:
         places = self._places
         places.take(held := 1)
         try:
-            order = await run_in_threadpool(self._read, data)
+            order = await asyncio.to_thread(self._read, data)
             if order.answers > places.most:
                 raise ApiError(400, f"this server's queue holds at most {places.most} answers", None, "n")
             places.take(order.answers - held)
             held = order.answers
-            run = self._batcher.call if order.needs_device else run_in_threadpool
+            run = self._batcher.call if order.needs_device else asyncio.to_thread
             return order, await run(order.prepare)
         except BaseException:
             places.free(held)

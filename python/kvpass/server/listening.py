@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import socket
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 
@@ -19,6 +20,7 @@ from kvpass.server.served import Served
 log = logging.getLogger(__name__)
 
 _MOST_STALLED_MILLISECONDS = 120_000  # then a client that reads nothing is dropped
+_THREADS = 4  # that encode prompts; malloc keeps each one's peak of memory
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep one, or a request could meet a connection that is closing
 _LAST_READ_SECONDS = 10  # for clients to take the answers that were made before a shutdown
 
@@ -70,15 +72,22 @@ class Server:
 
     def run(self, listener: socket.socket) -> None:
         """Until `stop`, SIGTERM or Ctrl-C. It then takes no more requests, and finishes those that it has."""
+
+        def is_news(record: logging.LogRecord) -> bool:
+            return not self._uvicorn.force_exit  # or each answer that is cut off gets a traceback
+
+        logging.getLogger("uvicorn.error").addFilter(is_news)
         try:
             asyncio.run(self._serve(listener))
         finally:
+            logging.getLogger("uvicorn.error").removeFilter(is_news)
             self._batcher.stop()
 
     def stop(self) -> None:
         self._uvicorn.should_exit = True
 
     async def _serve(self, listener: socket.socket) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         serving, busy_at, has_said = (
             asyncio.create_task(self._uvicorn.serve([listener])),
             time.monotonic(),
