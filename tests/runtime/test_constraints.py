@@ -73,6 +73,22 @@ def test_regexes_and_grammars(speaking, keywords, pattern):
     assert len(texts) > 2 and all(re.fullmatch(pattern, each) for each in texts)
 
 
+def test_the_longest_chains_of_rules_and_references(speaking):
+    rules = "".join(f"r{at}: r{at + 1}\n" for at in range(4500))
+    arrays = [{"items": {"$ref": f"#/a/{at + 1}"}, "type": "array"} for at in range(1200)]
+    model = speaking(plain())
+    assert parts_of(model.generate("a", grammar=f'start: r0\n{rules}r4500: "b"'))[1] == "b"
+    assert (
+        parts_of(model.generate("a", json_schema={"$ref": "#/a/0", "a": [*arrays, {}]}, max_tokens=1))[1]
+        == "["
+    )
+
+
+def test_text_that_the_tokenizer_would_change(speaking):
+    (tokenizer := plain()).backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    assert parts_of(speaking(tokenizer).generate("a", regex="cafe\u0301"))[1] == "cafe\u0301"
+
+
 def test_a_draft_model_changes_no_constrained_answer(speaking):
     model, draft = speaking(plain()), speaking(plain())
     keywords = {"json_schema": SCHEMA, "temperature": 1, "seed": 3}

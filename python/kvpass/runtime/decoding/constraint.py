@@ -7,13 +7,17 @@ import numpy as np
 
 from kvpass.errors import KVPassError
 
+_DEAD_END = "no token continues it"
+
 
 class ConstraintError(KVPassError):
     pass
 
 
 def refusal_of(matcher: Any) -> str:
-    return " ".join(matcher.get_error().split())[:300]
+    return " ".join(
+        matcher.get_error().replace("<non-verbose/>", "").replace("NoExtensionBias", _DEAD_END).split()
+    )[:300]
 
 
 class Constraint:
@@ -42,5 +46,5 @@ class Constraint:
     def advance(self, token: int) -> None:
         matcher = self._matcher
         if not (matcher.is_accepting() if token in self._ends else matcher.consume_token(token)):
-            reason = refusal_of(matcher) or "no token continues it"
+            reason = refusal_of(matcher) or _DEAD_END
             raise ConstraintError(f"the answer cannot be kept within its schema or grammar: {reason}")

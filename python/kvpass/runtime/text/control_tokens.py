@@ -66,10 +66,6 @@ class ControlTokens:
                 ids += self._encode_inside(text, plainly=False)
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
-    def encode_within(self, text: str) -> list[int]:
-        """As plain text in the middle of another."""
-        return self._encode_inside(text, plainly=True)
-
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
         """Between those that the tokenizer puts around any text."""
         bare, whole = self._backend.encode("a"), self._backend.encode("a", True)

@@ -62,7 +62,8 @@ def format_of(json_schema: Any, regex: Any, grammar: Any) -> Format | None:
 class _Rules:
     def __init__(self, marks: Mapping[str, int]) -> None:
         self._marks, self._any_mark = marks, re.compile(f"({any_of(marks).pattern})")
-        self.lines = ["TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
+        # The model spells forced text too, as a tokenizer may normalise it into something else.
+        self.lines = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
         self.inner: list[dict[str, Any]] = []
 
     def pieces(self, text: str) -> list[str]:

@@ -97,7 +97,7 @@ class Tokenizer:
     @cached_property
     def matchers(self) -> Matchers:
         tokens = list(map(self.token_bytes, range(self._logit_count)))
-        return Matchers(tokens, self.marks, self.control_tokens.encode_within)
+        return Matchers(tokens, self.marks)
 
     def for_transformers(self) -> Any:
         if not self.exists:
