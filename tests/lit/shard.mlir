@@ -34,6 +34,25 @@
 // TOKENS: torch.aten.maximum
 // TOKENS: torch.aten.exp
 
+// RUN: kvpass-opt %S/Inputs/layer.mlir --shard=shares=2,2,2 | diff - %t
+// RUN: kvpass-opt %S/Inputs/layer.mlir --shard=shares=1,3 | FileCheck %s --check-prefix=SHARES
+// SHARES: "kvpass.attention"{{.*}}head_map = [0], kvpass.device = 0
+// SHARES: "kvpass.attention"{{.*}}head_map = [0, 1, 1], kvpass.device = 1
+// SHARES: torch.aten.relu {{.*}}kvpass.device = 0{{.*}}[1,?,2]
+// SHARES: torch.aten.relu {{.*}}kvpass.device = 1{{.*}}[1,?,5]
+// SHARES: "kvpass.all_reduce"
+// SHARES: torch.aten.linear {{.*}}kvpass.device = 0{{.*}} -> !torch.vtensor<[1,?,2],f32>
+// SHARES: torch.aten.linear {{.*}}kvpass.device = 1{{.*}} -> !torch.vtensor<[1,?,7],f32>
+
+// RUN: kvpass-opt %S/Inputs/layer.mlir --shard="shares=1,2 split=tokens" --inject-kv-cache \
+// RUN:   | FileCheck %s --check-prefix=PARTS
+// The second device has two of the three parts, each in a cache of its own, and merges them before it sends.
+// PARTS: "kvpass.write_cache"{{.*}}name = "cache.0", token_parts = 3{{.*}}kvpass.device = 0
+// PARTS: "kvpass.write_cache"{{.*}}name = "cache.0", token_part = 1 : i64, token_parts = 3{{.*}}kvpass.device = 1
+// PARTS: "kvpass.write_cache"{{.*}}name = "cache.0.1", token_part = 2 : i64, token_parts = 3{{.*}}kvpass.device = 1
+// PARTS: torch.aten.log {{.*}}kvpass.device = 1
+// PARTS-NOT: torch.aten.log
+
 // RUN: not kvpass-opt %S/Inputs/layer.mlir --shard=devices=5 2>&1 | FileCheck %s --check-prefix=MANY
 // MANY: error: cannot place 4 query heads on 5 devices
 
@@ -49,3 +68,9 @@
 // STATE: "kvpass.delta_rule"{{.*}}group = 2 : i64, held = {{\[\[0, 2]]}}, kvpass.device = 0
 // STATE: "kvpass.delta_rule"{{.*}}group = 2 : i64, held = {{\[\[2, 3]]}}, kvpass.device = 1
 // STATE: "kvpass.delta_rule"{{.*}}group = 2 : i64, held = {{\[\[3, 4]]}}, kvpass.device = 2
+
+// RUN: kvpass-opt %S/Inputs/hybrid.mlir --shard=shares=3,1 | FileCheck %s --check-prefix=STATE-SHARES
+// STATE-SHARES: "kvpass.causal_conv"{{.*}}held = {{\[\[0, 10]]}}, kvpass.device = 0
+// STATE-SHARES: "kvpass.causal_conv"{{.*}}held = {{\[\[2, 4], \[10, 12]]}}, kvpass.device = 1
+// STATE-SHARES: "kvpass.delta_rule"{{.*}}held = {{\[\[0, 3]]}}, kvpass.device = 0
+// STATE-SHARES: "kvpass.delta_rule"{{.*}}held = {{\[\[3, 4]]}}, kvpass.device = 1

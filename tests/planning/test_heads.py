@@ -6,7 +6,8 @@ from math import ceil, gcd
 import pytest
 
 from kvpass import KVPassError
-from kvpass.planning.heads import place_heads, repeated_kv_heads, split_evenly
+from kvpass.planning.heads import place_heads, repeated_kv_heads
+from kvpass.planning.shares import split_evenly
 
 
 def head_counts(query_counts):
@@ -41,7 +42,7 @@ def least_stored(query_heads, kv_heads, most_kv_heads, longest):
 
 
 def check_split_by_heads(query_heads, kv_heads, devices):
-    shards = place_heads(query_heads, kv_heads, devices, "heads")
+    shards = place_heads(query_heads, kv_heads, (1,) * devices, "heads")
     group = query_heads // kv_heads
     assert len(shards) == devices
     assert [q for shard in shards for q in shard.query_heads] == list(range(query_heads))
@@ -55,7 +56,7 @@ def check_split_by_heads(query_heads, kv_heads, devices):
 
 
 def check_split_by_tokens(query_heads, kv_heads, devices):
-    shards = place_heads(query_heads, kv_heads, devices, "tokens")
+    shards = place_heads(query_heads, kv_heads, (1,) * devices, "tokens")
     group, parts = query_heads // kv_heads, devices // gcd(kv_heads, devices)
     assert len(shards) == devices
     owned = [(head, shard.token_part) for shard in shards for head in shard.kv_heads]
@@ -94,7 +95,7 @@ def test_every_shape_follows_the_rules(check, query_counts):
     ],
 )
 def test_shapes_of_public_models(shape, most_kv_heads, most_query_heads):
-    shards = place_heads(*shape, "heads")
+    shards = place_heads(*shape[:2], (1,) * shape[2], "heads")
     assert max(len(shard.kv_heads) for shard in shards) == most_kv_heads
     assert max(len(shard.query_heads) for shard in shards) == most_query_heads
 
@@ -102,7 +103,7 @@ def test_shapes_of_public_models(shape, most_kv_heads, most_query_heads):
 @pytest.mark.parametrize("split", ["heads", "tokens"])
 def test_more_devices_than_query_heads_are_refused(split):
     with pytest.raises(KVPassError, match="1 to 9"):
-        place_heads(9, 3, 10, split)
+        place_heads(9, 3, (1,) * 10, split)
 
 
 def test_even_split_puts_longer_runs_first():

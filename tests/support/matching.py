@@ -7,7 +7,7 @@ from support.tiny_models import load_reference, logits_in_phases, random_ids, re
 
 TINY_BOUND = 1e-4
 KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4, "int8": 2e-3}
-PLACEMENT_KEYS = ("devices", "split", "kv_repeat", "context", "max_sequences", "kv_dtype")
+PLACEMENT_KEYS = ("devices", "shares", "split", "kv_repeat", "context", "max_sequences", "kv_dtype")
 
 
 def mean_kl(logits, reference):

@@ -79,7 +79,7 @@ def _make_pass(flag: str) -> Pass:
     name, _, settings = flag.removeprefix("--").partition("=")
     known = _options_of(PASSES[name])
     values: dict[str, Any] = {}
-    for setting in filter(None, re.split(r"[ ,]", settings)):
+    for setting in filter(None, re.split(r" |,(?!\d)", settings)):  # shares=1,2,4 is one setting
         option, _, text = setting.partition("=")
         if option not in known:
             raise KVPassError(f"--{name} has no option {option!r}; it has {', '.join(known) or 'none'}")
@@ -88,7 +88,8 @@ def _make_pass(flag: str) -> Pass:
                 raise KVPassError(f"--{name}'s option {option} must be true or false, not {text!r}")
             values[known[option].name] = _TRUTHS[text]
         else:
-            values[known[option].name] = int(text) if re.fullmatch(r"-?\d{1,18}", text) else text
+            is_number = known[option].type is not str and re.fullmatch(r"-?\d{1,18}", text)
+            values[known[option].name] = int(text) if is_number else text
     return PASSES[name](**values)
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -59,7 +60,8 @@ def export_model(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
-    devices: int = 1,
+    devices: int | None = None,
+    shares: str | Sequence[int] | None = None,
     split: str = "heads",
     kv_repeat: int = 1,
     context: int | None = None,
@@ -82,7 +84,7 @@ def export_model(
     check_can_export()
     chosen = None if output is None else file_path(output, "the output")
     check_choice("--compile-to", compile_to, STAGES)
-    placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
+    placement = Placement(1, split, kv_repeat, context, max_sequences, kv_dtype).on_devices(devices, shares)
     compiled_for = find_target(target, arch)
     options = ExportOptions(
         placement, compiled_for, weights, compiled_for.uses_kernels(no_kernels), activations=activations

@@ -37,6 +37,7 @@ class ExportOptions:
         chosen = {"target": self.target.name, "arch": self.target.arch, "weights": self.weights}
         return {
             **asdict(self.placement),
+            "shares": self.placement.shares_flag,
             **chosen,
             "activations": self.activations,
             "no_kernels": not self.kernels,

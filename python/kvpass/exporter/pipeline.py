@@ -119,13 +119,14 @@ def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> int:
 
 def _add_caches(module: ir.Operation, plan: Plan) -> None:
     placement = plan.placement
+    layout = placement.devices, placement.split, placement.shares_flag or ""
     run_passes(
         module,
         [
             ReduceAngles(),
             InjectRows(),
-            ReplicateKVHeads(placement.kv_repeat, placement.devices, placement.split),
-            Shard(placement.devices, placement.split),
+            ReplicateKVHeads(placement.kv_repeat, *layout),
+            Shard(*layout),
             InjectKVCache(plan.usable_context, placement.max_sequences, placement.assumed_dtype, rings=True),
             InjectState(),
         ],

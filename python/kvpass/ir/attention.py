@@ -6,7 +6,7 @@ from typing import Any
 from iree.compiler import ir
 
 from kvpass.cache_types import STORAGE
-from kvpass.ir.builder import Builder, from_attribute
+from kvpass.ir.builder import Builder, from_attribute, to_attribute
 from kvpass.ir.cache import Cache
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, ops_in, replace_op
@@ -30,6 +30,7 @@ _ATTRIBUTES = (
     "token_parts",
     "cache_dtype",
     "reads_layer",
+    "layer",
 )
 
 
@@ -53,6 +54,7 @@ class Attention:
     token_parts: int = 1
     cache_dtype: str | None = None  # what this layer's cache needs, whatever the other layers get
     reads_layer: int | None = None  # its keys and values are those of this one of the layers with a cache
+    layer: int | None = None  # after `shard`: its own number among those layers
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
     sinks: ir.Value | None = None  # [query heads]: the score of one more key, whose value is zero
     indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
@@ -184,6 +186,12 @@ def attention_ops(module: ir.Operation) -> list[ir.Operation]:
 def cache_owners(module: ir.Operation) -> list[ir.Operation]:
     """The attention ops that keep keys and values of their own."""
     return [op for op in attention_ops(module) if "reads_layer" not in op.attributes]
+
+
+def number_caches(module: ir.Operation) -> None:
+    """Before the ops are divided, after which their order no longer tells."""
+    for number, op in enumerate(cache_owners(module)):
+        op.attributes["layer"] = to_attribute(number)
 
 
 def decoder_function(module: ir.Operation) -> ir.Operation:

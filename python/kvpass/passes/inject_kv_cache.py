@@ -86,22 +86,26 @@ class InjectKVCache:
         if any(Attention.read(op).cache for op in ops):
             return
         slots, placed = ensure_argument(function, "slots"), []
-        writes: defaultdict[int, list[tuple[Cache, ir.Value]]] = defaultdict(list)  # by device and layer
+        # By device and layer; then by part of the tokens, of which a device may hold several.
+        writes: defaultdict[tuple[int, int], dict[int, tuple[Cache, ir.Value]]] = defaultdict(dict)
         for op in ops:
             attention, device = Attention.read(op), device_of(op) or 0
-            if attention.reads_layer is None:
-                cache = Cache(f"cache.{len(writes[device])}", self._spec_of(attention))
+            if (layer := attention.reads_layer) is None:
+                layer = sum(on == device for on, _ in writes) if attention.layer is None else attention.layer
+                own = writes[device, layer]
+                cache = Cache(f"cache.{layer}" + f".{len(own)}" * bool(own), self._spec_of(attention))
                 value = None if attention.latent else attention.value
                 write = CacheWrite(cache, attention.indices, slots, attention.key, value)
-                writes[device].append((cache, write.build(Builder(op))))
+                own[attention.token_part] = cache, write.build(Builder(op))
                 placed.append((device, cache.spec))
-            if (layer := -1 if attention.reads_layer is None else attention.reads_layer) >= len(
-                writes[device]
-            ):
+            if attention.token_part not in (own := writes[device, layer]):
                 raise RefusalError(op, f"attention reads layer {layer}, which has no cache before it")
-            (cache, written), own_slots = writes[device][layer], _like(attention.indices, slots, Builder(op))
+            (cache, written), own_slots = (
+                own[attention.token_part],
+                _like(attention.indices, slots, Builder(op)),
+            )
             cached = replace(attention, key=None, value=None, cache=cache, slots=own_slots, written=written)
-            replace(cached, cache_dtype=None).replace(op)
+            replace(cached, cache_dtype=None, layer=None).replace(op)
         CacheSizes(self.context, self.max_sequences, tuple(pools_of(spec for _, spec in placed))).attach(
             module
         )

@@ -31,14 +31,22 @@ class ReplicateKVHeads:
     repeat: int = 1
     devices: int = 1
     split: str = "heads"
+    shares: str = ""
 
     def __post_init__(self) -> None:
-        Placement(kv_repeat=self.repeat, devices=self.devices, split=self.split)
+        self._placement()
+
+    def _placement(self) -> Placement:
+        devices = None if self.shares and self.devices == 1 else self.devices
+        return Placement(kv_repeat=self.repeat, split=self.split).on_devices(devices, self.shares or None)
 
     def run(self, module: ir.Operation) -> None:
         ops = ops_in(decoder_function(module), ATTENTION)
         if device_count(module) > 1:
-            if (self.repeat, self.devices) != (Attention.read(ops[0]).kv_repeat, device_count(module)):
+            if (self.repeat, self._placement().devices) != (
+                Attention.read(ops[0]).kv_repeat,
+                device_count(module),
+            ):
                 raise RefusalError(ops[0], "the module is already sharded; replicate KV heads before `shard`")
             return
         head_maps = [self._head_map(op) for op in ops]
@@ -67,7 +75,7 @@ class ReplicateKVHeads:
         queries, original = attention.query_heads, attention.original_kv_heads
         try:
             kv_heads = repeated_kv_heads(queries, original, self.repeat)
-            shards = place_heads(queries, kv_heads, self.devices, self.split)
+            shards = place_heads(queries, kv_heads, self._placement().device_shares, self.split)
         except KVPassError as error:
             raise RefusalError(op, str(error)) from error
         if attention.latent and kv_heads == attention.kv_heads == 1:

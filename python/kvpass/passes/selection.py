@@ -29,13 +29,13 @@ from kvpass.ir.layout import VIEWS, is_row_per_token, keeps_tokens_apart, move, 
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
-from kvpass.planning.heads import split_evenly
+from kvpass.planning.shares import split_among
 
 Indices = tuple[int, ...]
 
 
 class Selector:
-    """Builds selections before one op. With `devices`, their projections are divided among those.
+    """Builds selections before one op. With `devices`, their projections are divided by `split_among`.
 
     A selection of everything is no change, but it is still pushed through the values in `unshared`.
     """
@@ -89,25 +89,24 @@ class Selector:
         if name_of(op) not in PROJECTIONS or axis != type_of(op.result).rank - 1:
             return None
         source, weight, bias = op.operands[:3]
-        devices, plain, pieces = self._devices, self._builder(op), []
-        for device, run in zip(devices, split_evenly(len(indices), len(devices)), strict=True):
-            if rows := indices[run.start : run.stop]:
-                own_bias = plain.take(bias, -1, rows) if is_tensor(bias) else None
-                own_weight = plain.take(weight, -2, rows)
-                pieces.append(project_like(self._builder(op, device), op, source, own_weight, own_bias))
+        plain, pieces = self._builder(op), []
+        for device, run in split_among(len(indices), self._devices).items():
+            rows = indices[run.start : run.stop]
+            own_bias = plain.take(bias, -1, rows) if is_tensor(bias) else None
+            own_weight = plain.take(weight, -2, rows)
+            pieces.append(project_like(self._builder(op, device), op, source, own_weight, own_bias))
         return plain.cat(pieces, axis)
 
     def _of_head_projection(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
         if axis != 1 or not is_head_projection(op):
             return None
         pieces = []
-        for device, run in zip(self._devices, split_evenly(len(indices), len(self._devices)), strict=True):
-            if heads := indices[run.start : run.stop]:
-                own = Selector(self._before, [device])
-                operands = own.select(op.operands[0], 1, heads), own.select(op.operands[1], 0, heads)
-                result = type_of(op.result).with_size(1, len(heads))
-                pieces.append(self._builder(op, device).aten("matmul", result, *operands))
-                self.obstacles |= own.obstacles
+        for device, run in split_among(len(indices), self._devices).items():
+            heads, own = indices[run.start : run.stop], Selector(self._before, [device])
+            operands = own.select(op.operands[0], 1, heads), own.select(op.operands[1], 0, heads)
+            result = type_of(op.result).with_size(1, len(heads))
+            pieces.append(self._builder(op, device).aten("matmul", result, *operands))
+            self.obstacles |= own.obstacles
         return self._builder(op).cat(pieces, axis)
 
     def _of_whole_heads(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:

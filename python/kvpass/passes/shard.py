@@ -6,11 +6,11 @@
 
 Attention is split by heads or tokens, a scan by heads, a convolution by channels, an MLP or expert by its
 inner width, and the embedding and the output head by vocabulary. Everything else is computed on each device
-that needs it.
+that needs it. With `shares`, each device's part of all these is in proportion.
 """
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -20,7 +20,7 @@ from typing import ClassVar
 from iree.compiler import ir
 
 from kvpass.errors import KVPassError
-from kvpass.ir.attention import ATTENTION, Attention, decoder_function
+from kvpass.ir.attention import ATTENTION, Attention, decoder_function, number_caches
 from kvpass.ir.axes import POINTWISE
 from kvpass.ir.builder import Builder, device_of, to_attribute
 from kvpass.ir.devices import ALL_REDUCE, DEVICE_COUNT, build_all_reduce, build_lookup, device_count
@@ -46,25 +46,27 @@ from kvpass.passes.delay_reductions import delay_reductions
 from kvpass.passes.placing import place_ops
 from kvpass.passes.selection import Selector
 from kvpass.passes.shard_recurrent import split_convolutions, split_scan
-from kvpass.planning.heads import HeadShard, place_heads, split_evenly
+from kvpass.planning.heads import HeadShard, place_heads
 from kvpass.planning.placement import Placement
+from kvpass.planning.shares import Shares, listed_by_share, split_among
 
 log = logging.getLogger(__name__)
 
 _NARROWEST_MLP = 5
 
-# Some devices, and the indices that they have between them.
+# Some devices, each listed as often as its share is large, and the indices that they have between them.
 Share = tuple[Sequence[int], range]
 
 
-def _merge_by_lse(builder: Builder, parts: list[ir.Operation]) -> ir.Value:
-    """Weighs each device's output by its share of the softmax. An empty share has weight 0."""
-    peak = reduce(lambda a, b: builder.pointwise("maximum", a, b), (part.results[1] for part in parts))
-    weights = [
-        builder.pointwise("exp", builder.pointwise("sub.Tensor", p.results[1], peak, 1)) for p in parts
-    ]
-    outputs = [builder.pointwise("mul.Tensor", p.results[0], w) for p, w in zip(parts, weights, strict=True)]
-    return builder.pointwise("div.Tensor", reduce(builder.add, outputs), reduce(builder.add, weights))
+def _merge_by_lse(builder: Builder, parts: list[Sequence[ir.Value]]) -> Sequence[ir.Value]:
+    """Weighs each output by its share of the softmax, and gives their log-sum-exp. An empty one weighs 0."""
+    if len(parts) == 1:
+        return parts[0]
+    peak = reduce(lambda a, b: builder.pointwise("maximum", a, b), (lse for _, lse in parts))
+    weights = [builder.pointwise("exp", builder.pointwise("sub.Tensor", lse, peak, 1)) for _, lse in parts]
+    outputs = [builder.pointwise("mul.Tensor", p[0], w) for p, w in zip(parts, weights, strict=True)]
+    output, total = reduce(builder.add, outputs), reduce(builder.add, weights)
+    return builder.pointwise("div.Tensor", output, total), builder.add(peak, builder.pointwise("log", total))
 
 
 def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Operation]:
@@ -92,15 +94,23 @@ def _is_statistic(op: ir.Operation) -> bool:
     return source is not None and _is_whole_projection(source)
 
 
+def _check_shardable(op: ir.Operation) -> None:
+    attention = Attention.read(op)
+    if attention.cache is not None:
+        raise RefusalError(op, "attention already has a cache; run `shard` before inject-kv-cache")
+    if attention.indices is None:
+        raise RefusalError(op, "attention is not known to be causal; run inject-causal-mask first")
+
+
 class _Sharder:
-    def __init__(self, devices: int) -> None:
-        self.devices = devices
+    def __init__(self, shares: Shares) -> None:
+        self.shares, self.devices = shares, len(shares)
         self.head_shares: dict[ir.Operation, list[Share]] = {}  # by the op that joins a block's heads
         self.obstacles: set[str] = set()
         self.counts: Counter[str] = Counter()
 
-    def even_shares(self, count: int) -> list[Share]:
-        return [([device], run) for device, run in enumerate(split_evenly(count, self.devices)) if run]
+    def shares_of(self, count: int) -> list[Share]:
+        return [([device], run) for device, run in split_among(count, listed_by_share(self.shares)).items()]
 
     def select(self, before: ir.Operation, share: Share, value: ir.Value, axis: int) -> ir.Value:
         selector = Selector(before, share[0])
@@ -112,7 +122,7 @@ class _Sharder:
         attention, outputs = Attention.read(op), []
         shares: list[Share] = []
         for heads, group in groupby(range(self.devices), key=lambda device: shards[device].query_heads):
-            devices = list(group)
+            devices = [device for device in group for _ in shards[device].parts_held]
             needed = [attention.head_map[head] for head in heads]
             kv_heads = range(needed[0], needed[-1] + 1)
             # A latent is normalised as a whole, so there is no projection to divide among a group.
@@ -129,11 +139,13 @@ class _Sharder:
                 returns_lse=len(devices) > 1,
             )
             # A sink counts once, so the group's first device has it.
-            parts = [
-                replace(own, token_part=part, sinks=None if part else own.sinks).build(Builder(op, device))
-                for part, device in enumerate(devices)
-            ]
-            outputs.append(parts[0].result if len(parts) == 1 else _merge_by_lse(Builder(op), parts))
+            parts: defaultdict[int, list[Sequence[ir.Value]]] = defaultdict(list)
+            for part, device in enumerate(devices):
+                of_part = replace(own, token_part=part, sinks=None if part else own.sinks)
+                parts[device].append(list(of_part.build(Builder(op, device)).results))
+            # Each device merges its own parts first, and so sends one result.
+            merged = [_merge_by_lse(Builder(op, device), held) for device, held in parts.items()]
+            outputs.append(_merge_by_lse(Builder(op), merged)[0])
             shares.append((devices, heads))
         joined = Builder(op).cat(outputs, 1)
         self.head_shares[producer(joined)] = shares
@@ -141,7 +153,7 @@ class _Sharder:
         self.counts["attention blocks"] += 1
 
     def split_scan(self, op: ir.Operation) -> None:
-        joined, runs = split_scan(op, self.devices)
+        joined, runs = split_scan(op, self.shares)
         self.head_shares[joined] = [([device], run) for device, run in runs.items()]
         self.counts["scans"] += 1
 
@@ -157,14 +169,14 @@ class _Sharder:
                 shares = [
                     ([device], run[own.start : own.stop])
                     for on, run in shares
-                    for device, own in zip(on, split_evenly(len(run), len(on)), strict=True)
+                    for device, own in split_among(len(run), on).items()
                 ]
             return [(on, range(run.start * step, run.stop * step)) for on, run in shares]
         # A low-rank pair, or a few mixing coefficients, are not worth a reduction.
         is_small = width < _NARROWEST_MLP or producer(linear.operands[0]) in sources
         if sources and all(map(_is_whole_projection, sources)) and not is_small:
             self.counts["MLPs"] += 1
-            return self.even_shares(width)
+            return self.shares_of(width)
         return []
 
     def split_inputs(self, linear: ir.Operation, shares: list[Share]) -> None:
@@ -174,19 +186,18 @@ class _Sharder:
         for devices, columns in shares:
             # A group of several devices has joined its heads' outputs; there is no projection left to divide.
             held = self.select(linear, (devices[:1], columns), source, -1)
-            for device, run in zip(devices, split_evenly(len(columns), len(devices)), strict=True):
-                if run:
-                    own_weight = plain.take(weight, -1, columns[run.start : run.stop])
-                    own_bias = bias if is_tensor(bias) and not partials else None
-                    own_input = plain.take(held, -1, run)
-                    partials.append(
-                        project_like(Builder(linear, device), linear, own_input, own_weight, own_bias)
-                    )
+            for device, run in split_among(len(columns), devices).items():
+                own_weight = plain.take(weight, -1, columns[run.start : run.stop])
+                own_bias = bias if is_tensor(bias) and not partials else None
+                own_input = plain.take(held, -1, run)
+                partials.append(
+                    project_like(Builder(linear, device), linear, own_input, own_weight, own_bias)
+                )
         replace_op(linear, build_all_reduce(plain, partials, self.devices))
 
     def split_outputs(self, linear: ir.Operation) -> None:
         """Where every device needs the whole row."""
-        share = range(self.devices), range(shape_of(linear.result)[-1])
+        share = listed_by_share(self.shares), range(shape_of(linear.result)[-1])
         replace_op(linear, self.select(linear, share, linear.result, -1))
 
     def split_output_head(self, function: ir.Operation) -> None:
@@ -195,7 +206,7 @@ class _Sharder:
             sources = _feeding_ops(logits, set(self.head_shares)) if is_tensor(logits) else []
             if len(sources) == 1 and _is_whole_projection(sources[0]):
                 pieces = [
-                    self.select(end, share, logits, -1) for share in self.even_shares(shape_of(logits)[-1])
+                    self.select(end, share, logits, -1) for share in self.shares_of(shape_of(logits)[-1])
                 ]
                 end.operands[position] = Builder(end).cat(pieces, -1)
                 self.counts["output heads"] += 1
@@ -204,7 +215,7 @@ class _Sharder:
         table, ids = op.operands[:2]
         partials = [
             build_lookup(Builder(op, device), Builder(op).take(table, 0, rows), ids, rows.start)
-            for (device,), rows in self.even_shares(shape_of(table)[0])
+            for (device,), rows in self.shares_of(shape_of(table)[0])
         ]
         replace_op(op, build_all_reduce(Builder(op), partials, self.devices))
         self.counts["embeddings"] += 1
@@ -215,19 +226,33 @@ class Shard:
     name: ClassVar[str] = "shard"
     devices: int = 1
     split: str = "heads"
+    shares: str = ""
 
     def __post_init__(self) -> None:
-        Placement(devices=self.devices, split=self.split)
+        self._placement()
+
+    def _placement(self) -> Placement:
+        devices = None if self.shares and self.devices == 1 else self.devices
+        return Placement(split=self.split).on_devices(devices, self.shares or None)
 
     def run(self, module: ir.Operation) -> None:
-        decoder = decoder_function(module)
-        if device_count(module) == self.devices:
+        decoder, shares = decoder_function(module), self._placement().device_shares
+        if device_count(module) == len(shares):
             return
         if device_count(module) > 1:
             raise RefusalError(module, f"the module is already sharded for {device_count(module)} devices")
-        placements = [(op, self._place(op)) for op in ops_in(decoder, ATTENTION)]
-        sharder = _Sharder(self.devices)
-        for op, shards in placements:
+        for op in ops_in(decoder, ATTENTION):
+            _check_shardable(op)
+        self._divide_layers(module, shares)
+        for function in functions(module):
+            place_ops(function)
+        module.attributes[DEVICE_COUNT] = to_attribute(len(shares))
+
+    def _divide_layers(self, module: ir.Operation, shares: Shares) -> None:
+        decoder, sharder = decoder_function(module), _Sharder(shares)
+        placements = [self._place(op, shares) for op in ops_in(decoder, ATTENTION)]
+        number_caches(module)
+        for op, shards in zip(ops_in(decoder, ATTENTION), placements, strict=True):
             sharder.split_attention(op, shards)
         number_layers(module)
         for op in ops_in(decoder, *SCANS):
@@ -235,40 +260,33 @@ class Shard:
         sharder.split_output_head(decoder)
         erase_dead_ops(decoder)
         for op in filter(_is_whole_projection, ops_in(decoder, *PROJECTIONS)):
-            if shares := sharder.input_shares(op):
-                sharder.split_inputs(op, shares)
+            if inputs := sharder.input_shares(op):
+                sharder.split_inputs(op, inputs)
         erase_dead_ops(decoder)
-        split_convolutions(decoder, self.devices)
+        split_convolutions(decoder, shares)
         for op in filter(_is_whole_projection, ops_in(decoder, *PROJECTIONS)):
             if any(map(_is_statistic, users(op.result))):
                 sharder.split_outputs(op)
-        delay_reductions(decoder, self.devices)
+        delay_reductions(decoder, len(shares))
         for function in functions(module):
             for op in ops_in(function, "aten.embedding"):
                 if find_argument(function, "tokens") is not None and type_of(op.result).dtype == "f32":
                     sharder.split_embedding(op)
             erase_dead_ops(function)
         self._report(decoder, sharder)
-        for function in functions(module):
-            place_ops(function)
-        module.attributes[DEVICE_COUNT] = to_attribute(self.devices)
 
-    def _place(self, op: ir.Operation) -> Sequence[HeadShard]:
+    def _place(self, op: ir.Operation, shares: Shares) -> Sequence[HeadShard]:
         attention = Attention.read(op)
-        if attention.cache is not None:
-            raise RefusalError(op, "attention already has a cache; run `shard` before inject-kv-cache")
-        if attention.indices is None:
-            raise RefusalError(op, "attention is not known to be causal; run inject-causal-mask first")
         kv_heads = attention.original_kv_heads * attention.kv_repeat
         try:
-            return place_heads(attention.query_heads, kv_heads, self.devices, self.split)
+            return place_heads(attention.query_heads, kv_heads, shares, self.split)
         except KVPassError as error:
             raise RefusalError(op, str(error)) from error
 
     def _report(self, decoder: ir.Operation, sharder: _Sharder) -> None:
         done = ", ".join(f"{count} {what}" for what, count in sharder.counts.items())
         log.info(
-            "%s: %s divided among %d devices, attention by %s", self.name, done, self.devices, self.split
+            "%s: %s divided among %d devices, attention by %s", self.name, done, sharder.devices, self.split
         )
         for obstacle in sorted(sharder.obstacles):
             log.info("%s: %s needs its whole input, so it is split only afterwards", self.name, obstacle)

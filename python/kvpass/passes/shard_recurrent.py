@@ -14,7 +14,7 @@ from kvpass.ir.recurrent import CAUSAL_CONV, Convolution, Scan, read_recurrent
 from kvpass.ir.tensors import shape_of
 from kvpass.passes.placing import devices_wanting
 from kvpass.passes.selection import Selector
-from kvpass.planning.heads import split_evenly
+from kvpass.planning.shares import Shares, split_by_shares
 
 Runs = dict[int, range]  # by device
 
@@ -40,11 +40,11 @@ def _after_convolutions(values: list[ir.Value]) -> set[ir.Value]:
     return found
 
 
-def split_scan(op: ir.Operation, devices: int) -> tuple[ir.Operation, Runs]:
+def split_scan(op: ir.Operation, shares: Shares) -> tuple[ir.Operation, Runs]:
     """By heads. Gives the op that joins the devices' results, and what each has of it."""
     scan = read_recurrent(op)
     assert isinstance(scan, Scan)
-    runs = {device: run for device, run in enumerate(split_evenly(len(scan.numbers), devices)) if run}
+    runs = {device: run for device, run in enumerate(split_by_shares(len(scan.numbers), shares)) if run}
     pieces, convolved = [], _after_convolutions([scan.query, scan.key])
     for device, heads in runs.items():
         selector, key_heads = (
@@ -74,7 +74,7 @@ def _channels_taken(user: ir.Operation) -> list[int] | None:
     return None if taken is None else taken.ravel().tolist()
 
 
-def _split_convolution(op: ir.Operation, device_of_take: dict[ir.Value, int], devices: int) -> None:
+def _split_convolution(op: ir.Operation, device_of_take: dict[ir.Value, int], shares: Shares) -> None:
     conv, plain = read_recurrent(op), Builder(op)
     assert isinstance(conv, Convolution)
     takes = [
@@ -83,11 +83,12 @@ def _split_convolution(op: ir.Operation, device_of_take: dict[ir.Value, int], de
         if user.results and user.results[0] in device_of_take and (taken := _channels_taken(user))
     ]
     held = [
-        {channel for _, on, taken in takes if on == device for channel in taken} for device in range(devices)
+        {channel for _, on, taken in takes if on == device for channel in taken}
+        for device in range(len(shares))
     ]
     rest = sorted(set(conv.numbers).difference(*held))
     results, places = {}, {}
-    for device, run in enumerate(split_evenly(len(rest), devices)):
+    for device, run in enumerate(split_by_shares(len(rest), shares)):
         if channels := tuple(sorted(held[device].union(rest[run.start : run.stop]))):
             rows = Selector(op, [device]).select(conv.input, -1, channels)
             bias = None if conv.bias is None else plain.take(conv.bias, 0, channels)
@@ -106,10 +107,10 @@ def _split_convolution(op: ir.Operation, device_of_take: dict[ir.Value, int], de
     replace_op(op, plain.cat([taken_on(device, list(run)) for device, run in by_holder], 2))
 
 
-def split_convolutions(function: ir.Operation, devices: int) -> None:
+def split_convolutions(function: ir.Operation, shares: Shares) -> None:
     """Selections stop at a convolution, so that each device runs it once: for the channels that they ask for.
 
-    The other channels are divided evenly, and sent where they are wanted.
+    The other channels are divided by the shares, and sent where they are wanted.
     """
     if not (ops := ops_in(function, CAUSAL_CONV)):
         return
@@ -121,5 +122,5 @@ def split_convolutions(function: ir.Operation, devices: int) -> None:
         if len(wanted[user]) == 1
     }
     for op in reversed(ops):
-        _split_convolution(op, device_of_take, devices)
+        _split_convolution(op, device_of_take, shares)
     erase_dead_ops(function)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from math import ceil
 from operator import le
@@ -34,15 +34,15 @@ def check_fit(topology: Topology, weights: Weights, placement: Placement, contex
     layers, state = topology.cached_layers, partial(state_bytes, topology.state_layers)
 
     def fullest(candidate: Placement, tokens: int) -> int:
-        caches = cache_per_device(layers, state(candidate.devices), candidate, tokens)
+        caches = cache_per_device(layers, state(candidate.device_shares), candidate, tokens)
         return max(map(sum, zip(caches, weights_per_device(weights, layers, candidate), strict=True)))
 
     # More devices can mean a fuller one (under --split tokens, by rounding), so each count is tried in turn.
     counts = range(1, min(layer.query_heads for layer in layers) + 1)
-    candidates = (replace(placement, devices=devices) for devices in counts)
+    candidates = (placement.on_devices(devices) for devices in counts)
     shapes = Counter(layers)
     hopeful = (c for c in candidates if _least_possible(shapes, weights, c, context) <= memory + 1)
-    needed, sizes = fullest(placement, context), page_bytes(layers, state(placement.devices), placement)
+    needed, sizes = fullest(placement, context), page_bytes(layers, state(placement.device_shares), placement)
     spare = [memory - each for each in weights_per_device(weights, layers, placement)]
 
     def fit(pages: list[int]) -> bool:

@@ -4,19 +4,21 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from kvpass.cache_spec import STATE_POOL, CacheSpec, Pool, bytes_per_device
-from kvpass.planning.heads import HeadShard, place_heads, repeated_kv_heads, split_evenly
+from kvpass.planning.heads import HeadShard, place_heads, repeated_kv_heads
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement
+from kvpass.planning.shares import split_by_shares
 from kvpass.planning.state_layers import StateLayer
 from kvpass.planning.weights import Weights
 
 
 def place_layer(layer: CachedLayer, placement: Placement) -> tuple[HeadShard, ...]:
     kv_heads = repeated_kv_heads(layer.query_heads, layer.kv_heads, placement.kv_repeat)
-    return place_heads(layer.query_heads, kv_heads, placement.devices, placement.split)
+    return place_heads(layer.query_heads, kv_heads, placement.device_shares, placement.split)
 
 
 def cache_spec(layer: CachedLayer, shard: HeadShard, dtype: str) -> CacheSpec:
+    """Of the first part of the tokens that the shard holds. Each further one has a cache like it."""
     widths = (layer.head_elements, 0) if layer.latent else (layer.key_width, layer.value_width)
     return CacheSpec(
         len(shard.kv_heads),
@@ -38,7 +40,7 @@ def page_bytes(
     for (layer, dtype), copies in Counter(typed).items():
         for device, shard in enumerate(place_layer(layer, placement)):
             spec = cache_spec(layer, shard, dtype)
-            sizes[spec.pool][device] += copies * spec.page_bytes
+            sizes[spec.pool][device] += copies * shard.part_count * spec.page_bytes
     return dict(sorted(sizes.items())) | ({STATE_POOL: list(state)} if state else {})
 
 
@@ -65,10 +67,10 @@ def weights_per_device(
 ) -> tuple[int, ...]:
     totals = [weights.whole] * placement.devices
     for rows, size in weights.by_rows.items():
-        for device, run in enumerate(split_evenly(rows, placement.devices)):
+        for device, run in enumerate(split_by_shares(rows, placement.device_shares)):
             totals[device] += size * len(run) / max(rows, 1)
     for mixer, size in weights.by_mixer.items():
-        for device, share in enumerate(mixer.shares(placement.devices)):
+        for device, share in enumerate(mixer.heads_held(placement.device_shares)):
             totals[device] += (
                 size * _mixer_rows(mixer, *share) / _mixer_rows(mixer, mixer.heads, mixer.key_heads)
             )
@@ -77,7 +79,7 @@ def weights_per_device(
     for layer, copies in Counter(layers).items():
         for device, shard in enumerate(place_layer(layer, placement)):
             # Devices that share heads and split the tokens also divide those heads' projections.
-            columns = copies * layer.head_elements / shard.token_parts
+            columns = copies * layer.head_elements * shard.part_count / shard.token_parts
             totals[device] += weights.by_query_heads * len(shard.query_heads) * columns / query_columns
             totals[device] += weights.by_kv_heads * len(shard.kv_heads) * columns / kv_columns
     return tuple(map(round, totals))

@@ -1,33 +1,36 @@
 """Which heads of one attention layer go to which device."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import lru_cache
-from itertools import pairwise
-from math import gcd
+from itertools import accumulate, pairwise
+from math import lcm
 
 from kvpass.errors import KVPassError
+from kvpass.planning.shares import Shares, rounded_shares, runs_of_lengths, split_evenly
 
 SPLITS = ("heads", "tokens")
+# Each part costs an attention op and 32 tokens of a page, so shares are rounded to this many.
+MOST_TOKEN_PARTS = 16
 
 
 @dataclass(frozen=True)
 class HeadShard:
     """The heads that one device attends with and caches.
 
-    The device owns the tokens whose index % token_parts == token_part.
+    The device owns the tokens whose index % token_parts is one of `parts_held`.
     """
 
     query_heads: range
     kv_heads: range
     token_part: int = 0
     token_parts: int = 1
+    part_count: int = 1
 
-
-def split_evenly(count: int, parts: int) -> tuple[range, ...]:
-    """Cuts range(count) into consecutive runs, longer ones first. Some are empty if count < parts."""
-    size, longer = divmod(count, parts)
-    cuts = [part * size + min(part, longer) for part in range(parts + 1)]
-    return tuple(range(start, stop) for start, stop in pairwise(cuts))
+    @property
+    def parts_held(self) -> range:
+        return range(self.token_part, self.token_part + self.part_count)
 
 
 def repeated_kv_heads(query_heads: int, kv_heads: int, repeat: int) -> int:
@@ -43,40 +46,44 @@ def repeated_kv_heads(query_heads: int, kv_heads: int, repeat: int) -> int:
 
 
 @lru_cache(maxsize=256)  # most models repeat one shape in every layer
-def place_heads(query_heads: int, kv_heads: int, devices: int, split: str) -> tuple[HeadShard, ...]:
+def place_heads(query_heads: int, kv_heads: int, shares: Shares, split: str) -> tuple[HeadShard, ...]:
     """One shard per device. Query head q attends with KV head q // (query_heads / kv_heads)."""
     if not 1 <= kv_heads <= query_heads or query_heads % kv_heads:
         raise KVPassError(f"{kv_heads} KV heads do not divide {query_heads} query heads")
-    if not 1 <= devices <= query_heads:
+    if not 1 <= (devices := len(shares)) <= query_heads:
         raise KVPassError(
             f"cannot place {query_heads} query heads on {devices} devices: each device needs at least one, "
             f"so --devices may be 1 to {query_heads}"
         )
     if split == "heads":
-        return _place_by_heads(query_heads, kv_heads, devices)
+        return _place_by_heads(query_heads, kv_heads, shares)
     if split == "tokens":
-        return _place_by_tokens(query_heads, kv_heads, devices)
+        return _place_by_tokens(query_heads, kv_heads, shares)
     raise KVPassError(f"--split must be one of {', '.join(SPLITS)}, not {split!r}")
 
 
-def _place_by_tokens(query_heads: int, kv_heads: int, devices: int) -> tuple[HeadShard, ...]:
-    groups = gcd(kv_heads, devices)
-    parts = devices // groups
-    return tuple(
-        HeadShard(queries, kvs, part, parts)
-        for queries, kvs in zip(
-            split_evenly(query_heads, groups), split_evenly(kv_heads, groups), strict=True
-        )
-        for part in range(parts)
-    )
+def _place_by_tokens(query_heads: int, kv_heads: int, shares: Shares) -> tuple[HeadShard, ...]:
+    """A group of devices ends wherever the shares so far come to a whole number of KV heads."""
+    group, total = query_heads // kv_heads, sum(shares)
+    ends = [
+        (device, kv_heads * before // total)
+        for device, before in enumerate(accumulate(shares, initial=0))
+        if kv_heads * before % total == 0
+    ]
+    shards = []
+    for (first, start), (last, stop) in pairwise(ends):
+        parts = runs_of_lengths(rounded_shares(shares[first:last], MOST_TOKEN_PARTS))
+        heads = range(start * group, stop * group), range(start, stop)
+        shards += [HeadShard(*heads, run.start, parts[-1].stop, len(run)) for run in parts]
+    return tuple(shards)
 
 
-def _place_by_heads(query_heads: int, kv_heads: int, devices: int) -> tuple[HeadShard, ...]:
+def _place_by_heads(query_heads: int, kv_heads: int, shares: Shares) -> tuple[HeadShard, ...]:
     group = query_heads // kv_heads
-    if devices >= kv_heads:
-        runs = _runs_within_groups(group, kv_heads, devices)
+    if len(shares) >= kv_heads and len(set(shares)) == 1:
+        runs = _runs_within_groups(group, kv_heads, len(shares))
     else:
-        runs = _runs_across_groups(group, kv_heads, devices)
+        runs = _runs_across_groups(group, kv_heads, shares)
     return tuple(HeadShard(run, range(run[0] // group, run[-1] // group + 1)) for run in runs)
 
 
@@ -89,33 +96,45 @@ def _runs_within_groups(group: int, kv_heads: int, devices: int) -> list[range]:
     ]
 
 
-def _runs_across_groups(group: int, kv_heads: int, devices: int) -> list[range]:
+def _least_limits(load: Fraction, shares: Shares, suffice: Callable[[list[int]], bool]) -> list[int]:
+    """Each device's share times the least load, from `load` on, that suffices. No limit is below 1."""
+    while not suffice(limits := [max(load.numerator * each // load.denominator, 1) for each in shares]):
+        load = min(Fraction(limit + 1, share) for share, limit in set(zip(shares, limits, strict=True)))
+    return limits
+
+
+def _runs_across_groups(group: int, kv_heads: int, shares: Shares) -> list[range]:
     """Several KV heads per device. A cut inside a group evens the queries out, and costs one copy."""
-    query_heads = group * kv_heads
-    most_kv_heads = -(-kv_heads // devices)
+    query_heads, devices = group * kv_heads, len(shares)
 
-    def furthest_stop(start: int, longest: int) -> int:
-        return min(start + longest, (start // group + most_kv_heads) * group, query_heads)
+    def furthest_stop(start: int, most_queries: int, most_kvs: int) -> int:
+        return min(start + most_queries, (start // group + most_kvs) * group, query_heads)
 
-    def furthest_cuts(longest: int) -> list[int]:
+    def furthest_cuts(most_queries: Sequence[int], most_kvs: Sequence[int]) -> list[int]:
         cuts = [0]
-        for _ in range(devices):
-            cuts.append(furthest_stop(cuts[-1], longest))
+        for limits in zip(most_queries, most_kvs, strict=True):
+            cuts.append(furthest_stop(cuts[-1], *limits))
         return cuts
 
-    longest = -(-query_heads // devices)
-    while (reach := furthest_cuts(longest))[-1] < query_heads:
-        longest += 1
+    most_kv_heads = _least_limits(Fraction(1, min(shares)), shares, lambda limits: sum(limits) >= kv_heads)
+    longest = _least_limits(
+        Fraction(0), shares, lambda limits: furthest_cuts(limits, most_kv_heads)[-1] == query_heads
+    )
+    reach = furthest_cuts(longest[::-1], most_kv_heads[::-1])  # what the last devices can cover
+    scale = lcm(*shares)
 
     # For each place where the devices so far can end: (copies, unevenness, their cuts).
     best: dict[int, tuple[int, int, tuple[int, ...]]] = {0: (0, 0, (0,))}
-    for remaining in reversed(range(devices)):
-        # The problem reads the same from either end, so `reach` also bounds what the rest can cover.
+    for device, share in enumerate(shares):
+        remaining = devices - 1 - device
         earliest = query_heads - reach[remaining]
         following: dict[int, tuple[int, int, tuple[int, ...]]] = {}
         for start, (copies, unevenness, cuts) in sorted(best.items()):
-            for stop in range(max(start + 1, earliest), furthest_stop(start, longest) + 1):
-                cost = (copies + (stop % group != 0), unevenness + (stop - start) ** 2)
+            latest = min(
+                furthest_stop(start, longest[device], most_kv_heads[device]), query_heads - remaining
+            )
+            for stop in range(max(start + 1, earliest), latest + 1):
+                cost = (copies + (stop % group != 0), unevenness + (stop - start) ** 2 * scale // share)
                 if stop not in following or cost <= following[stop][:2]:  # on a tie, longer runs first
                     following[stop] = (*cost, (*cuts, stop))
         best = following

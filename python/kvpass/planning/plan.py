@@ -99,8 +99,8 @@ class Plan:
         topology, placement, first = self._topology, self.placement, self.cached_layers[0]
         (one_copy,) = cache_per_device(
             self.cached_layers,
-            state_bytes(topology.state_layers, 1) or [sum(self.state_bytes)],
-            replace(placement, devices=1, kv_repeat=1),
+            state_bytes(topology.state_layers, (1,)) or [sum(self.state_bytes)],
+            replace(placement.on_devices(1), kv_repeat=1),
             self.usable_context,
             self.layer_dtypes,
         )
@@ -123,6 +123,7 @@ class Plan:
             "kv_dtype": placement.assumed_dtype,
             "kv_dtype_is_assumed": placement.kv_dtype in WIDER_TYPES,
             "split": placement.split,
+            "shares": list(placement.device_shares),
             "kv_repeat": placement.kv_repeat,
             "replication": round(sum(self.cache_bytes) / one_copy, 4),
             "devices": self._devices(),
@@ -154,11 +155,11 @@ class Plan:
             for shard in place_layer(layer, self.placement)
         ]
 
-    def _rows_held(self, layer: CachedLayer, *, whole: bool) -> int:
-        """Room for this many tokens of a full sequence, on all the devices that share them or on one."""
-        spec = self.specs_of(self.cached_layers.index(layer))[0]
+    def _rows_held(self, layer: CachedLayer, device: int | None = None) -> int:
+        """Room for this many tokens of a full sequence: on all devices together, or in one part's cache."""
+        spec = self.specs_of(self.cached_layers.index(layer))[device or 0]
         return spec.pool.pages_held(self.usable_context) * (
-            spec.pool.page_tokens if whole else spec.page_rows
+            spec.pool.page_tokens if device is None else spec.page_rows
         )
 
     def _layer_shapes(self) -> list[dict[str, Any]]:
@@ -166,7 +167,7 @@ class Plan:
         for layer in self.cached_layers:
             indices.setdefault(layer, []).append(layer.index)
         return [
-            {"layers": layers, "tokens_kept": self._rows_held(shape, whole=True)}
+            {"layers": layers, "tokens_kept": self._rows_held(shape)}
             | {name: value for name, value in asdict(shape).items() if name != "index"}
             for shape, layers in indices.items()
         ]
@@ -178,7 +179,8 @@ class Plan:
                 "kv_heads": list(shard.kv_heads),
                 "token_part": shard.token_part,
                 "token_parts": shard.token_parts,
-                "capacity": self._rows_held(self.cached_layers[0], whole=False),
+                "token_parts_held": shard.part_count,
+                "capacity": self._rows_held(self.cached_layers[0], device) * shard.part_count,
                 "state_bytes": self.state_bytes[device] if self.state_bytes else 0,
                 "cache_bytes": self.cache_bytes[device],
             }
@@ -216,14 +218,20 @@ def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
         place_layer(layer, placement)  # refuses one that is impossible
     dtypes = (placement.assumed_dtype,) * len(topology.cached_layers)
     return Plan(
-        placement, context, dtypes, state_bytes(topology.state_layers, placement.devices), topology, config
+        placement,
+        context,
+        dtypes,
+        state_bytes(topology.state_layers, placement.device_shares),
+        topology,
+        config,
     )
 
 
 def plan(
     model: str | os.PathLike[str],
     *,
-    devices: int = 1,
+    devices: int | None = None,
+    shares: str | Sequence[int] | None = None,
     split: str = "heads",
     kv_repeat: int = 1,
     context: int | None = None,
@@ -239,7 +247,7 @@ def plan(
     `memory` is what each device has, as bytes or as text such as "24GiB". `weights` and `adapter` are as for
     an export.
     """
-    placement = Placement(devices, split, kv_repeat, context, max_sequences, kv_dtype)
+    placement = Placement(1, split, kv_repeat, context, max_sequences, kv_dtype).on_devices(devices, shares)
     check_choice("--weights", weights, WEIGHT_TYPES)
     memory_bytes = None if memory is None else parse_size(memory)
     base = model, revision

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvpass.planning.shares import format_shares
 from kvpass.sizes import format_size
 
 
@@ -42,24 +43,26 @@ def _model(plan: Mapping[str, Any]) -> list[str]:
 def _devices(plan: Mapping[str, Any]) -> list[str]:
     rows = [["device", "query heads", "KV heads", "tokens", "cache", "weights", "total"]]
     for number, device in enumerate(plan["devices"]):
-        part, parts = device["token_part"], device["token_parts"]
+        part, parts, held = device["token_part"], device["token_parts"], device["token_parts_held"]
+        own = part if held == 1 else f"{part}-{part + held - 1}"
         estimates = (device["weight_bytes"], device["total_bytes"])
         rows.append(
             [
                 str(number),
                 _run(device["query_heads"]),
                 _run(device["kv_heads"]),
-                "all" if parts == 1 else f"{part} mod {parts}",
+                "all" if parts == 1 else f"{own} mod {parts}",
                 format_size(device["cache_bytes"]),
                 *("unknown" if size is None else f"~{format_size(size)}" for size in estimates),
             ]
         )
     repeat = f", each KV head repeated {plan['kv_repeat']} times" if plan["kv_repeat"] > 1 else ""
+    shares = f" in shares of {format_shares(plan['shares'])}" if max(plan["shares"]) > 1 else ""
     head_counts = {(shape["query_heads"], shape["kv_heads"]) for shape in plan["layer_shapes"]}
     state = format_size(sum(device["state_bytes"] for device in plan["devices"]))
     total = sum(device["cache_bytes"] for device in plan["devices"])
     return [
-        f"{_counted(len(plan['devices']), 'device')}, split by {plan['split']}{repeat}; "
+        f"{_counted(len(plan['devices']), 'device')}, split by {plan['split']}{shares}{repeat}; "
         f"{plan['kv_dtype']} cache for {_counted(plan['max_sequences'], 'sequence')} "
         f"of {_counted(plan['context'], 'token')}",
         *_table(rows, text_columns=4),

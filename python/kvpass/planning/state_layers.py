@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvpass.planning import spellings
-from kvpass.planning.heads import split_evenly
 from kvpass.planning.limits import MAX_WIDTH
 from kvpass.planning.settings import Settings
+from kvpass.planning.shares import Shares, split_by_shares
 
 _TAPS = "linear_conv_kernel_dim short_conv_kernel_size mamba_d_conv conv_kernel conv_L_cache"
 
@@ -23,12 +23,12 @@ class StateLayer:
     value_width: int = 1
     convolves_keys: bool = False  # and queries; the values always pass the convolution
 
-    def shares(self, devices: int) -> list[tuple[int, int]]:
+    def heads_held(self, shares: Shares) -> list[tuple[int, int]]:
         """The heads, and the key heads, that each device has."""
         group = self.heads // self.key_heads
         return [
             (len(run), run[-1] // group - run[0] // group + 1) if run else (0, 0)
-            for run in split_evenly(self.heads, devices)
+            for run in split_by_shares(self.heads, shares)
         ]
 
     def channels(self, heads: int, key_heads: int) -> int:
@@ -38,11 +38,11 @@ class StateLayer:
         return heads * self.key_width * self.value_width + (self.taps - 1) * self.channels(heads, key_heads)
 
 
-def state_bytes(layers: Sequence[StateLayer], devices: int) -> tuple[int, ...]:
+def state_bytes(layers: Sequence[StateLayer], shares: Shares) -> tuple[int, ...]:
     """Of one sequence, on each device."""
     counted = Counter(layers).items()
     by_layer = (
-        [4 * copies * layer.elements(*each) for each in layer.shares(devices)] for layer, copies in counted
+        [4 * copies * layer.elements(*each) for each in layer.heads_held(shares)] for layer, copies in counted
     )
     return tuple(map(sum, zip(*by_layer, strict=True)))
 

@@ -16,12 +16,14 @@ from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.planning.footprint import place_layer
 from kvpass.planning.plan import Plan
 
-# The kernels keep keys and values in one tensor, and generated code keeps them apart.
-_NAME = re.compile(r"(?P<kind>cache|state)\.(?P<layer>\d+)(?:\.(?P<part>keys|values))?(?:\.d\d+)?")
+# A device's further parts of the tokens are numbered from 1. Generated code keeps keys and values apart.
+_NAME = re.compile(
+    r"(?P<kind>cache|state)\.(?P<layer>\d+)(?:\.(?P<further>\d+))?(?:\.(?P<part>keys|values))?(?:\.d\d+)?"
+)
 
 
-def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, str, ir.Operation]]:
-    """Each with its layer, device and part, in the order in which the entry points number them."""
+def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, int, str, ir.Operation]]:
+    """Each with its layer, device, part of the tokens there, and part, as the entry points number them."""
     found = []
     for op in ops_in(module):
         if (
@@ -29,14 +31,15 @@ def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, str, 
             and (name := _NAME.fullmatch(symbol_name(op) or ""))
             and name["kind"] == kind
         ):
-            found.append((int(name["layer"]), op.attributes[CACHE_DEVICE].value, name["part"] or "", op))
-    return sorted(found, key=lambda each: each[:3])
+            place = int(name["layer"]), op.attributes[CACHE_DEVICE].value, int(name["further"] or 0)
+            found.append((*place, name["part"] or "", op))
+    return sorted(found, key=lambda each: each[:4])
 
 
 def describe_caches(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
     """The specs of a plan that follows the trace, with the model's own head numbers."""
     tensors = []
-    for layer, device, part, op in _pool_tensors(module, "cache"):
+    for layer, device, further, part, op in _pool_tensors(module, "cache"):
         spec, shard = (
             plan.specs_of(layer)[device],
             place_layer(plan.cached_layers[layer], plan.placement)[device],
@@ -49,7 +52,7 @@ def describe_caches(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
                 widths={part: spec.widths[part]} if part else spec.widths,
                 kv_heads=[head // plan.placement.kv_repeat for head in shard.kv_heads],
                 capacity=spec.page_rows,
-                token_part=spec.token_part,
+                token_part=shard.parts_held[further],
                 token_parts=spec.token_parts,
                 window=spec.window,
                 dtype=spec.dtype,
@@ -82,7 +85,7 @@ def add_cache_access(module: ir.Operation, sizes: CacheSizes, devices: list[int 
             "device": device,
             "affinity": affinity(devices[device]),
         }
-        for _, device, _, op in [*_pool_tensors(module, "cache"), *_pool_tensors(module, "state")]
+        for _, device, *_, op in [*_pool_tensors(module, "cache"), *_pool_tensors(module, "state")]
     ]
     values = {
         "caches": caches,
