@@ -121,6 +121,8 @@ def split_convolutions(function: ir.Operation, shares: Shares) -> None:
         for user in users(op.result)
         if len(wanted[user]) == 1
     }
-    for op in reversed(ops):
-        _split_convolution(op, device_of_take, shares)
+    # Nothing is selected for a device that has all of a scan's heads, but it should have their channels too.
+    own_shares = [tuple(share * (device in wanted[op]) for device, share in enumerate(shares)) for op in ops]
+    for op, among in zip(reversed(ops), reversed(own_shares), strict=True):
+        _split_convolution(op, device_of_take, among)
     erase_dead_ops(function)
