@@ -154,7 +154,6 @@ def test_offline_a_cache_may_lack_only_what_no_model_reads(hub, monkeypatch, nam
     ("config", "message"),
     [
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes quantisation"),
-        ({"model_type": "deepseek_v32", "num_hidden_layers": 2}, "sparse-index layers"),
         ({"model_type": "homemade"}, "no model of type 'homemade'"),
         ({"model_type": "falcon", "alibi": True}, "not in proportion to the distance"),
     ],

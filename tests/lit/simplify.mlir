@@ -280,3 +280,27 @@ func.func @residual_streams(%a: !row, %b: !row, %small: !small, %large: !large) 
   %other = torch.aten.matmul %large, %streams : !large, !streams -> !streams
   return %mixed, %other : !streams, !streams
 }
+
+// -----
+
+// CHECK-LABEL: @angles_in_f64
+// The weights' own expression keeps its precision.
+// CHECK: torch.aten.exp {{.*}} -> !torch.vtensor<[4],f64>
+// CHECK-NOT: <[?,4],f64>
+// CHECK: torch.aten.cos {{.*}} -> !torch.vtensor<[?,4],f32>
+!wide = !torch.vtensor<[?,4],f64>
+!narrow = !torch.vtensor<[?,4],f32>
+!table = !torch.vtensor<[4],f64>
+func.func @angles_in_f64(%positions: !narrow) -> !narrow {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %f32 = torch.constant.int 6
+  %f64 = torch.constant.int 7
+  %logarithms = torch.vtensor.literal(dense<[0.0, -1.0, -2.0, -3.0]> : tensor<4xf64>) : !table
+  %frequencies = torch.aten.exp %logarithms : !table -> !table
+  %0 = torch.aten.to.dtype %positions, %f64, %false, %false, %none : !narrow, !torch.int, !torch.bool, !torch.bool, !torch.none -> !wide
+  %1 = torch.aten.mul.Tensor %0, %frequencies : !wide, !table -> !wide
+  %2 = torch.aten.cos %1 : !wide -> !wide
+  %3 = torch.aten.to.dtype %2, %f32, %false, %false, %none : !wide, !torch.int, !torch.bool, !torch.bool, !torch.none -> !narrow
+  return %3 : !narrow
+}

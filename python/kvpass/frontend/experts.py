@@ -31,7 +31,11 @@ def _run_experts(module: Any, hidden_states: Any, top_k_index: Any, top_k_weight
         inner = module._apply_gate(_project(module, "gate_up_proj", rows, top_k_index))
     else:
         inner = module.act_fn(_project(module, "up_proj", rows, top_k_index))
-    return (_project(module, "down_proj", inner, top_k_index) * top_k_weights[..., None]).sum(1)
+    outer = _project(module, "down_proj", inner, top_k_index)
+    if module.has_post_expert_norm:  # a choice at a time, as it takes plain rows
+        choices = zip(outer.unbind(1), top_k_index.unbind(1), strict=True)
+        outer = torch.stack([module._apply_post_expert_norm(*each) for each in choices], 1)
+    return (outer * top_k_weights[..., None]).sum(1)
 
 
 ALL_EXPERTS_FUNCTIONS.register(IMPLEMENTATION, _run_experts)
@@ -42,8 +46,6 @@ def use_traceable_experts(model: Any) -> None:
     for module in model.modules():
         if not hasattr(module, "has_post_expert_norm"):
             continue
-        if module.has_post_expert_norm:
-            raise KVPassError(f"{type(module).__name__} has a norm for each expert, which is not supported")
         if (
             module.has_gate
         ):  # transformers gives the gate one row for each choice, and we keep the tokens apart

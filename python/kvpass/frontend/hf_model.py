@@ -10,6 +10,7 @@ import torch
 import transformers
 from safetensors import safe_open
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from kvpass.errors import KVPassError, one_line
 from kvpass.frontend.checkpoint import Checkpoint
@@ -61,7 +62,10 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
-    if checkpoint.runs_own_code or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    """A checkpoint with towers is loaded as it was saved: a class for its text alone may not know its keys."""
+    whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
+    is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if checkpoint.runs_own_code or (is_causal and whole not in (config.architectures or ())):
         return transformers.AutoModelForCausalLM
     return transformers.AutoModelForImageTextToText
 

@@ -31,15 +31,9 @@ def text_part(model: Any) -> Any:
     """Most take text alone. One that wraps a whole language model may insist on an image, as BLIP-2 does."""
     if model.config.get_text_config(decoder=True) is model.config or hasattr(model, "lm_head"):
         return model
-    for name, child in model.named_children():
+    for child in model.children():
         if isinstance(child, transformers.GenerationMixin) and type(child.config) is not type(model.config):
             if model.can_generate():
                 child.generation_config = model.generation_config
-            scales = getattr(model, "kvpass_activation_scales", {})
-            child.kvpass_activation_scales = {
-                key.removeprefix(f"{name}."): each
-                for key, each in scales.items()
-                if key.startswith(f"{name}.")
-            }
             return child
     return model

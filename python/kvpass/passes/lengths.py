@@ -7,7 +7,9 @@ from iree.compiler import ir
 
 from kvpass.ir.graph import ancestors, literal, name_of, ops_in, producer
 from kvpass.ir.signature import find_argument
-from kvpass.ir.tensors import DYNAMIC, shape_of
+from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
+
+_FILLED_ALIKE = {"aten.zeros_like": 0, "aten.ones_like": 1}
 
 
 def is_size(op: ir.Operation) -> bool:
@@ -22,7 +24,7 @@ def _needs_inputs(value: ir.Value) -> bool:
 
 
 def known_at(function: ir.Operation, length: int) -> dict[ir.Value, Any]:
-    """The positions, and the sizes of tensors that only a real call could compute."""
+    """The positions, and the sizes of tensors that only a real call could compute, and zeros of those sizes."""
     known: dict[ir.Value, Any] = {}
     if (positions := find_argument(function, "positions")) is not None:
         known[positions] = torch.arange(length).reshape(shape_of(positions))
@@ -30,4 +32,9 @@ def known_at(function: ir.Operation, length: int) -> dict[ir.Value, Any]:
         if _needs_inputs(op.operands[0]):
             size = shape_of(op.operands[0])[literal(op.operands[1])]
             known[op.result] = length if size == DYNAMIC else size
+    for op in ops_in(function, *_FILLED_ALIKE):
+        fill = _FILLED_ALIKE[name_of(op)]
+        if type_of(op.result).dynamic_axes and _needs_inputs(op.operands[0]):
+            shape = [length if size == DYNAMIC else size for size in shape_of(op.result)]
+            known[op.result] = torch.tensor(fill).expand(shape)
     return known

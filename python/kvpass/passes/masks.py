@@ -11,6 +11,7 @@ from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import ancestors, literal, produced_by
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
+from kvpass.passes.chosen_keys import with_every_key_chosen
 from kvpass.passes.lengths import is_size, known_at
 from kvpass.passes.scores import HIDDEN
 
@@ -69,7 +70,10 @@ class _Reader:
     def evaluated(self, term: ir.Value, length: int) -> torch.Tensor:
         """[heads or 1, queries or 1, keys]"""
         try:
-            values = torch.atleast_2d(evaluate(term, known_at(self.op.parent.operation, length)))
+            known = with_every_key_chosen(term, length, known_at(self.op.parent.operation, length))
+            values = torch.atleast_2d(evaluate(term, known))
+        except TooLongError:
+            raise
         except RefusalError as error:
             raise RefusalError(self.op, f"cannot show that the attention mask is causal: {error}") from error
         return values.expand(*values.shape[:-1], length).reshape(-1, values.shape[-2], length)

@@ -21,7 +21,7 @@ from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.graph import UNKNOWN, erase_dead_ops, functions, literal, name_of, ops_in, replace_op
 from kvpass.ir.layout import numbered, origins
 from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
-from kvpass.passes.scores import NoMatchError, match_softmax_attention
+from kvpass.passes.scores import NoMatchError, match_sink_gate, match_softmax_attention
 from kvpass.passes.simplify import SIMPLIFIED_OPS, Simplify
 from kvpass.passes.spellings.moves import SPLITS
 from kvpass.passes.token_locality import FILLS
@@ -104,11 +104,13 @@ class RaiseAttention:
                     continue
                 if found is None:
                     continue
-                attention = _with_head_map(op, found)
+                attention, last = _with_head_map(op, found), op
+                if name_of(op) != _SDPA and (gate := match_sink_gate(op)):
+                    last, attention = gate[0], replace(attention, sinks=gate[1])
                 if fault := attention.fault():
                     raise RefusalError(op, fault)
-                builder = Builder(op)
-                replace_op(op, builder.view(attention.build(builder).result, shape_of(op.result)))
+                builder = Builder(last)
+                replace_op(last, builder.view(attention.build(builder).result, shape_of(op.result)))
             erase_dead_ops(function)
         blocks = [Attention.read(op) for op in attention_ops(module)]
         if not blocks:

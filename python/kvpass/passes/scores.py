@@ -10,7 +10,7 @@ from kvpass.ir.attention import Attention
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
-from kvpass.ir.graph import UNKNOWN, ancestors, items_of, literal, name_of, produced_by, producer
+from kvpass.ir.graph import UNKNOWN, ancestors, items_of, literal, name_of, produced_by, producer, users
 from kvpass.ir.layout import numbered, per_token
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
@@ -172,6 +172,34 @@ def _transposed(builder: Builder, value: ir.Value) -> ir.Value:
     value = _skip_batch_reshapes(value)
     rank = type_of(value).rank
     return builder.permute(value, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def match_sink_gate(matmul: ir.Operation) -> tuple[ir.Operation, ir.Value] | None:
+    """attention * sigmoid(logsumexp(scores) - sinks) is attention with sinks. Gives that product, and them."""
+    softmax, (product, *others) = produced_by(matmul.operands[0], *_SOFTMAXES), users(matmul.result)
+    if softmax is None or others or name_of(product) != "aten.mul.Tensor" or type_of(matmul.result).rank != 4:
+        return None
+    column = product.operands[product.operands[0] == matmul.result]
+    unsqueezed = produced_by(column, *_RESHAPES)
+    gate = unsqueezed and produced_by(unsqueezed.operands[0], "aten.sigmoid")
+    margin = gate and produced_by(gate.operands[0], "aten.sub.Tensor")
+    total = margin and produced_by(margin.operands[0], "aten.logsumexp")
+    if (
+        not margin
+        or not total
+        or total.operands[0] != softmax.operands[0]
+        or literal(margin.operands[2]) != 1
+    ):
+        return None
+    sinks, heads = margin.operands[1], shape_of(matmul.result)[1]
+    is_by_head = shape_of(column) == (1, heads, DYNAMIC, 1) and shape_of(sinks)[-2:] == (heads, 1)
+    if (
+        not is_by_head
+        or not is_constant(sinks)
+        or [*map(literal, total.operands[1:])] not in ([[-1], False], [[3], False])
+    ):
+        return None
+    return product, Builder(product).view(sinks, (heads,))
 
 
 def match_softmax_attention(matmul: ir.Operation) -> Attention | None:

@@ -23,6 +23,7 @@ from kvpass.passes.spellings import (
     routing,
     token_axis,
 )
+from kvpass.passes.spellings.doubles import narrow_doubles
 
 _ANNOTATIONS = (
     "aten._assert_tensor_metadata",
@@ -66,6 +67,7 @@ class Simplify:
         for function in functions(module):
             for op in ops_in(function, *_ANNOTATIONS):
                 op.erase()
+            narrow_doubles(function)
             for phase in _PHASES:
                 for op in ops_in(function):
                     _rewrite(op, phase)

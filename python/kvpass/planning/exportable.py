@@ -33,10 +33,6 @@ def check_exportable(
     config: Mapping[str, Any], topology: Topology, context: int, *, is_trusted: bool, has_adapter: bool
 ) -> None:
     name = topology.model_type or "the model"
-    if "sparse-index" in topology.uncached:
-        raise KVPassError(
-            f"{name} has sparse-index layers, which choose the keys that they read; kvpass lacks those"
-        )
     if _has_rounded_alibi(topology.config, context) and not (is_trusted and has_own_code(config)):
         raise KVPassError(f"{name} rounds its ALiBi bias to bf16, so it is not in proportion to the distance")
     if read_quantisation(config) and has_adapter:

@@ -6,10 +6,11 @@ import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
+from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import UNKNOWN, items_of, literal, name_of, produced_by, producer
 from kvpass.ir.layout import origin
 from kvpass.ir.parameters import is_constant
-from kvpass.ir.tensors import DTYPE_CODES, DYNAMIC, is_tensor, shape_of, type_of
+from kvpass.ir.tensors import DTYPE_CODES, DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.passes.spellings import Pattern, Replacement, for_each
 
 SPLITS = (
@@ -32,6 +33,38 @@ def _dropout(op: ir.Operation) -> Replacement:
 
 def _overwrite(op: ir.Operation) -> Replacement:
     return [op.operands[1]] if op.operands[1].type == op.result.type else None
+
+
+def _expand_as(op: ir.Operation) -> Replacement:
+    builder, (source, other), result = Builder(op), op.operands, type_of(op.result)
+    if source.type == op.result.type:
+        return [source]
+    sizes = [
+        builder.create(
+            "torch.aten.size.int", [ir.Type.parse("!torch.int")], [other, builder.value(axis)]
+        ).result
+        if size == DYNAMIC
+        else size
+        for axis, size in enumerate(result.shape)
+    ]
+    return [builder.aten("expand", result, source, sizes, False)]
+
+
+def _filled(op: ir.Operation) -> Replacement:
+    """`x[..., columns] = number`, or `x[mask] = number`."""
+    (*others, columns), (target, _, fill, adds) = items_of(op.operands[1]), op.operands
+    is_mask = not others and is_tensor(columns) and type_of(columns) == TensorType(shape_of(target), "i1")
+    if is_mask and literal(adds) is False and not shape_of(fill):
+        return [Builder(op).aten("where.self", type_of(target), columns, fill, target)]
+    is_last = len(others) == type_of(target).rank - 1 and all(literal(each) is None for each in others)
+    if not is_last or literal(adds) is not False or shape_of(target)[-1] == DYNAMIC:
+        return None
+    if not is_constant(columns) or shape_of(fill) or type_of(columns).dtype != "si64":
+        return None
+    builder, marks = Builder(op), np.zeros(shape_of(target)[-1])
+    marks[evaluate(columns).numpy()] = 1
+    is_marked = builder.pointwise("gt.Scalar", builder.floats(marks.tolist()), 0, dtype="i1")
+    return [builder.aten("where.self", type_of(target), is_marked, fill, target)]
 
 
 def _conversion(op: ir.Operation) -> Replacement:
@@ -82,6 +115,8 @@ def _slice_scatter(op: ir.Operation) -> Replacement:
     if UNKNOWN in (axis, start, end, step) or type_of(source).dtype != type_of(target).dtype:
         return None
     size = shape_of(target)[axis]
+    if size == DYNAMIC and not start and step == 1 and (end is None or end >= _END_OF_ANY_AXIS):
+        return [source]
     written = range(max(size, 0))[start:end:step]
     return [_written(Builder(op), target, source, axis, written)] if written else None
 
@@ -237,7 +272,7 @@ def _unpacked(op: ir.Operation) -> Replacement:
 
 
 PATTERNS: dict[str, Pattern] = {
-    **for_each("alias clone contiguous detach expand expand_as lift_fresh_copy", _copy),
+    **for_each("alias clone contiguous detach expand lift_fresh_copy", _copy),
     **for_each("to.device to.dtype to.dtype_layout to.other _to_copy type_as", _conversion),
     **for_each(
         "view reshape _unsafe_view view_as reshape_as flatten.using_ints unflatten.int squeeze.dims", _view
@@ -246,6 +281,8 @@ PATTERNS: dict[str, Pattern] = {
     "aten.cat": _cat,
     "aten.copy": _overwrite,
     "aten.dropout": _dropout,
+    "aten.expand_as": _expand_as,
+    "aten.index_put": _filled,
     "aten.gather": _table_columns,
     "aten.index.Tensor": _table_rows,
     "aten.numpy_T": _reversed_axes,

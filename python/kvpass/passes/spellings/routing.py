@@ -139,16 +139,18 @@ def _extreme(op: ir.Operation) -> Replacement:
 
 
 def _table_entries(op: ir.Operation) -> Replacement:
-    """`table[chosen]`, with a number for each expert."""
+    """`table[chosen]`, with a number or a row for each expert."""
     table, (indices, *others) = op.operands[0], items_of(op.operands[1])
     if others or not carries_tokens(indices) or type_of(indices).dtype != "si64" or not is_constant(table):
         return None
     # Not positions: nothing here would notice that they have left the table.
     choice = produced_by(origin(indices)[0], "aten.to.dtype")
     is_chosen = choice is not None and produced_by(choice.operands[0], "aten.amax", "aten.amin")
-    if not is_chosen or type_of(table).rank != 1 or type_of(table).dtype != "f32":
+    if not is_chosen or type_of(table).rank > 2 or type_of(table).dtype != "f32":
         return None
     builder, count = Builder(op), shape_of(table)[0]
+    if type_of(table).rank == 2:
+        return [builder.aten("embedding", type_of(op.result), table, indices, -1, False, False)]
     picked = builder.pointwise("where.ScalarOther", _one_hot(builder, indices, count), table, 0)
     return [_sum(builder, picked, -1, "f32")]
 
