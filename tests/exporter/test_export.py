@@ -272,7 +272,7 @@ def test_weights_that_f16_cannot_hold(own_checkpoint):
             {"context": 400},
             "ALiBi bias to bf16, so it is not in proportion to the distance",
         ),
-        ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "does not count its positions from 0"),
+        ("roberta", {"is_decoder": True, "pad_token_id": 1}, {}, "no support for aten.cumsum across tokens"),
         ("mistral", {"sliding_window": 32768}, {"context": 131072}, "too long to check"),
     ],
 )

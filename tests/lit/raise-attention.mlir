@@ -295,3 +295,42 @@ func.func @the_first_key_is_dropped_and_not_the_sink(%q: !q, %k: !k, %v: !q) -> 
   return %out : !q
 }
 }
+
+// -----
+
+// A gate of sigmoid(logsumexp(scores) - sinks) is a sink. One of other scores is not.
+// CHECK-LABEL: @gated_by_sinks
+// CHECK: "kvpass.attention"{{.*}}optional_operands = ["sinks"]
+// CHECK: torch.aten.logsumexp
+// CHECK: "kvpass.attention"
+// CHECK-NOT: optional_operands
+// CHECK: torch.aten.mul.Tensor
+!q = !torch.vtensor<[1,2,?,8],f32>
+!turned = !torch.vtensor<[1,2,8,?],f32>
+!scores = !torch.vtensor<[1,2,?,?],f32>
+!totals = !torch.vtensor<[1,2,?],f32>
+!column = !torch.vtensor<[1,2,?,1],f32>
+!sinks = !torch.vtensor<[1,2,1],f32>
+func.func @gated_by_sinks(%q: !q, %k: !turned, %v: !q, %other: !scores) -> (!q, !q) {
+  %none = torch.constant.none
+  %false = torch.constant.bool false
+  %int1 = torch.constant.int 1
+  %int3 = torch.constant.int 3
+  %keys = torch.prim.ListConstruct %int3 : (!torch.int) -> !torch.list<int>
+  %sinks = torch.operator "kvpass.parameter"() {key = "sinks"} : () -> !sinks
+  %scores = torch.aten.matmul %q, %k : !q, !turned -> !scores
+  %weights = torch.aten.softmax.int %scores, %int3, %none : !scores, !torch.int, !torch.none -> !scores
+  %0 = torch.aten.logsumexp %scores, %keys, %false : !scores, !torch.list<int>, !torch.bool -> !totals
+  %1 = torch.aten.sub.Tensor %0, %sinks, %int1 : !totals, !sinks, !torch.int -> !totals
+  %2 = torch.aten.sigmoid %1 : !totals -> !totals
+  %3 = torch.aten.matmul %weights, %v : !scores, !q -> !q
+  %4 = torch.aten.unsqueeze %2, %int3 : !totals, !torch.int -> !column
+  %gated = torch.aten.mul.Tensor %3, %4 : !q, !column -> !q
+  %5 = torch.aten.logsumexp %other, %keys, %false : !scores, !torch.list<int>, !torch.bool -> !totals
+  %6 = torch.aten.sub.Tensor %5, %sinks, %int1 : !totals, !sinks, !torch.int -> !totals
+  %7 = torch.aten.sigmoid %6 : !totals -> !totals
+  %8 = torch.aten.matmul %weights, %v : !scores, !q -> !q
+  %9 = torch.aten.unsqueeze %7, %int3 : !totals, !torch.int -> !column
+  %near_miss = torch.aten.mul.Tensor %8, %9 : !q, !column -> !q
+  return %gated, %near_miss : !q, !q
+}

@@ -185,7 +185,7 @@ def test_a_prompt_cache_runs_only_what_is_new(tiny, talker, tmp_path, capsys, ca
 @pytest.mark.full
 def test_interleaved_keys_are_saved_in_the_models_own_order(tiny, compiled, tmp_path):
     folder = tiny("cohere")
-    saved = safetensors.numpy.load_file(save(compiled(folder), tmp_path / "cache", IDS))
+    saved = safetensors.numpy.load_file(save(compiled(folder, **ONE), tmp_path / "cache", IDS))
     with torch.no_grad():
         own = load_reference(folder)(torch.tensor([IDS]), use_cache=True).cache.layers[0].keys[0]
     np.testing.assert_allclose(saved["layers.0.keys"], own, rtol=0, atol=TINY_BOUND)

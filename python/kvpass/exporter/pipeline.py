@@ -47,7 +47,7 @@ from kvpass.frontend.importer import import_text_model
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import TextFormat, load_text_format
 from kvpass.frontend.text_files import save_text_files
-from kvpass.frontend.trace import check_default_positions, trace
+from kvpass.frontend.trace import takes_plain_positions, trace
 from kvpass.ir.attention import decoder_function
 from kvpass.ir.cache import CacheSizes
 from kvpass.ir.diagnostics import RefusalError, TooLongError
@@ -86,10 +86,14 @@ def _make_plan(checkpoint: Checkpoint, placement: Placement) -> Plan:
     return plan
 
 
-def _import(hollow: Any, weights: StoredWeights, plan: Plan) -> tuple[ir.Module, int]:
+def _import(
+    hollow: Any, weights: StoredWeights, plan: Plan, gives_positions: bool = True
+) -> tuple[ir.Module, int]:
     """The module, and the longest context that its trace allows."""
     own = min(plan.model_context or _LONGEST_UNSTATED, plan.rope_switch or MAX_CONTEXT, _LONGEST_CONTEXT)
-    program, longest = trace(hollow, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS)
+    program, longest = trace(
+        hollow, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS, gives_positions
+    )
     return import_text_model(program, weights), longest
 
 
@@ -172,10 +176,9 @@ def run_pipeline(
     weights = StoredWeights(model, options.weights, file_dtypes(checkpoint))
     with mlir_context():
         with stage("tracing"):
-            check_default_positions(model)
             hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model)
             scale_activations_like(hollow, model)
-            owner, longest = _import(hollow, weights, plan)
+            owner, longest = _import(hollow, weights, plan, takes_plain_positions(model))
             module = owner.operation
         if last_stage != "torch":
             with stage("rewriting"):

@@ -62,7 +62,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
-    """A checkpoint with towers is loaded as it was saved: a class for its text alone may not know its keys."""
+    """One with towers is loaded as it was saved: a class for its text alone may not know its keys."""
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if checkpoint.runs_own_code or (is_causal and whole not in (config.architectures or ())):

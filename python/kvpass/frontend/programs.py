@@ -15,6 +15,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from kvpass.errors import KVPassError
 from kvpass.frontend.hf_model import refusing
+from kvpass.ir.diagnostics import WAY_OUT
 
 KEY_PREFIX = "model."  # what is traced holds the model as its attribute `model`
 
@@ -61,7 +62,9 @@ def _failure(error: Exception) -> KVPassError:
     ]
     where = f" (at {PurePath(frames[-1].filename).name}:{frames[-1].lineno})" if frames else ""
     reason = re.split(r"\n|\. ", str(error).strip())[0][:200]
-    return KVPassError(f"cannot trace the model: {reason}{where}")
+    if "data-dependent" in reason:
+        reason = "kvpass has no support for a branch or a size that depends on values"
+    return KVPassError(f"cannot trace the model: {reason}{where}; {WAY_OUT}")
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from kvpass.frontend.hf_model import refusing
 from kvpass.frontend.programs import export_program
 from kvpass.frontend.recurrence import traceable_recurrence
 from kvpass.frontend.repeated_calls import RepeatedCalls
+from kvpass.ir.diagnostics import WAY_OUT
 from kvpass.quantisation.tensor import QuantisedTensor
 
 # The traced function's arguments. It returns the logits and the looked-up embeddings.
@@ -30,10 +31,10 @@ def _noise_like(weight: Any) -> Any:
     return noise.to(weight.dtype).as_strided(weight.shape, [1] * weight.dim())
 
 
-def check_default_positions(model: Any) -> None:
-    """The runtime counts positions from 0, and some models start elsewhere when they are given none."""
+def takes_plain_positions(model: Any) -> bool:
+    """Whether positions from 0 are what it makes itself. If not, its own way of counting must be traced."""
     if not _takes(model, "position_ids"):
-        return
+        return False
     ids = torch.full((1, 2), model.get_input_embeddings().weight.shape[0] // 2)
     noise = {
         key: _noise_like(each) for key, each in model.named_parameters() if isinstance(each, QuantisedTensor)
@@ -43,8 +44,7 @@ def check_default_positions(model: Any) -> None:
             torch.func.functional_call(model, noise, ids, {"position_ids": each, "use_cache": False}).logits
             for each in (None, torch.arange(2)[None])
         )
-    if not torch.allclose(own, counted, rtol=0, atol=0, equal_nan=True):
-        raise KVPassError("the model does not count its positions from 0, which is not supported")
+    return torch.allclose(own, counted, rtol=0, atol=0, equal_nan=True)
 
 
 class _CacheLessCall(torch.nn.Module):
@@ -53,9 +53,9 @@ class _CacheLessCall(torch.nn.Module):
     Passing `inputs_embeds` would not do: some models scale what they look up, but not what they are given.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, gives_positions: bool = True) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.gives_positions = model, gives_positions
 
     def forward(self, embeddings: Any, positions: Any, tokens: Any) -> tuple[Any, Any]:
         looked_up = []
@@ -66,7 +66,7 @@ class _CacheLessCall(torch.nn.Module):
 
         # Without a padding mask, transformers would read the positions as packed sequences.
         padding = torch.ones(embeddings.shape[:2], dtype=torch.int64)
-        offered = {"attention_mask": padding, "position_ids": positions}
+        offered = {"attention_mask": padding} | ({"position_ids": positions} if self.gives_positions else {})
         keywords = {name: value for name, value in offered.items() if _takes(self.model, name)}
         with self.model.get_input_embeddings().register_forward_hook(swap), RepeatedCalls():
             logits = self.model(input_ids=tokens, use_cache=False, **keywords).logits
@@ -119,13 +119,21 @@ def _longest_traced(program: Any, context: int, longest: int) -> int:
                 raise KVPassError(
                     f"the model's code takes another path for {length} tokens than for {_EXAMPLE_LENGTH}"
                     + _asked_at(guard)
-                    + (f"; use --context {length - 1} or less" if length > _EXAMPLE_LENGTH else "")
+                    + (
+                        f"; use --context {length - 1} or less"
+                        if length > _EXAMPLE_LENGTH
+                        else f"; {WAY_OUT}"
+                    )
                 )
     return longest
 
 
 def trace(
-    model: Any, context: int, longest: int, understood: Container[str] | None = None
+    model: Any,
+    context: int,
+    longest: int,
+    understood: Container[str] | None = None,
+    gives_positions: bool = True,
 ) -> tuple[Any, int]:
     """An ExportedProgram for one sequence, and the most tokens that it holds for: `context` to `longest`."""
     width = model.get_input_embeddings().weight.shape[1]
@@ -138,7 +146,7 @@ def trace(
     limits: list[int] = []
     with traceable_recurrence(model):
         program = export_program(
-            _CacheLessCall(model),
+            _CacheLessCall(model, gives_positions),
             example,
             shapes,
             lambda found: limits.append(_longest_traced(found, context, longest)),

@@ -122,7 +122,7 @@ def _recurrent(op: ir.Operation, axis: int) -> Axes | None:
 _ALONG_AXES = """
     all.dim amax amin any.dim mean.dim prod.dim_int std.correction std.dim sum.dim_IntList var.correction
     var.dim var_mean.correction cat cumsum flip select.int slice.Tensor softmax.int _softmax _safe_softmax
-    _log_softmax logsumexp
+    _log_softmax
     """.split()  # noqa: SIM905
 _RULES: dict[str, Callable[[ir.Operation, int], Axes | None]] = {
     **dict.fromkeys(POINTWISE, _broadcast),

@@ -24,7 +24,7 @@ def _needs_inputs(value: ir.Value) -> bool:
 
 
 def known_at(function: ir.Operation, length: int) -> dict[ir.Value, Any]:
-    """The positions, and the sizes of tensors that only a real call could compute, and zeros of those sizes."""
+    """The positions, and what takes only its size from tensors that only a real call could compute."""
     known: dict[ir.Value, Any] = {}
     if (positions := find_argument(function, "positions")) is not None:
         known[positions] = torch.arange(length).reshape(shape_of(positions))

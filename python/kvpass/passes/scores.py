@@ -175,7 +175,7 @@ def _transposed(builder: Builder, value: ir.Value) -> ir.Value:
 
 
 def match_sink_gate(matmul: ir.Operation) -> tuple[ir.Operation, ir.Value] | None:
-    """attention * sigmoid(logsumexp(scores) - sinks) is attention with sinks. Gives that product, and them."""
+    """attention * sigmoid(logsumexp(scores) - sinks) is attention with sinks: the product, and those."""
     softmax, (product, *others) = produced_by(matmul.operands[0], *_SOFTMAXES), users(matmul.result)
     if softmax is None or others or name_of(product) != "aten.mul.Tensor" or type_of(matmul.result).rank != 4:
         return None

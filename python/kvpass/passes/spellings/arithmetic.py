@@ -17,6 +17,7 @@ from kvpass.passes.spellings import Pattern, Replacement, for_each
 _SMOOTH = {f"aten.{name}" for name in ("add.Scalar", "add.Tensor", "mul.Scalar", "mul.Tensor", "div.Scalar")}
 _SMOOTH |= {"aten.pow.Tensor_Scalar", "aten.tanh", "aten.erf"}
 _MOST_STREAMS = 8
+_LARGEST = torch.finfo(torch.float32).max
 
 
 def _times_one(op: ir.Operation) -> Replacement:
@@ -114,6 +115,19 @@ def _written_out_gelu(op: ir.Operation) -> Replacement:
     return None
 
 
+def _logsumexp(op: ir.Operation) -> Replacement:
+    """IREE has none. One along the tokens is left for `raise-attention`."""
+    builder, source, last = Builder(op), op.operands[0], type_of(op.operands[0]).rank - 1
+    if literal(op.operands[1]) not in ([-1], [last]) or shape_of(source)[-1] == DYNAMIC:
+        return None
+    column = type_of(source).with_size(-1, 1)
+    # Finite, so that a row of -inf gives -inf and no NaN.
+    peak = builder.pointwise("clamp", builder.aten("amax", column, source, [-1], True), -_LARGEST, _LARGEST)
+    powers = builder.pointwise("exp", builder.pointwise("sub.Tensor", source, peak, 1))
+    total = builder.aten("sum.dim_IntList", column, powers, [-1], True, None)
+    return [builder.view(builder.add(builder.pointwise("log", total), peak), shape_of(op.result))]
+
+
 def _guarded_softmax(op: ir.Operation) -> Replacement:
     """What SDPA decomposes into: a softmax, but zeros in a row that is all hidden."""
     softmax = produced_by(op.operands[2], "aten._softmax", "aten.softmax.int")
@@ -134,6 +148,7 @@ def _guarded_softmax(op: ir.Operation) -> Replacement:
 PATTERNS: dict[str, Pattern] = {
     **for_each("mul.Scalar div.Scalar", _times_one),
     **for_each("matmul mm", _matmul),
+    "aten.logsumexp": _logsumexp,
     "aten.bmm": _mixing,
     **for_each("__and__.Tensor __or__.Tensor", _bitwise),
     "aten.add.Tensor": _added_bias,
