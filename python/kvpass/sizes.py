@@ -1,6 +1,7 @@
 """Byte counts as people write and read them."""
 
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
 from kvpass.errors import KVPassError
@@ -19,6 +20,15 @@ def parse_size(size: str | int, flag: str = "--memory") -> int:
     if not 1 <= count < 2**63:
         raise KVPassError(f"{flag} must be a size such as 24GiB, 80GB or 512MiB, not {size!r:.40}")
     return count
+
+
+def parse_sizes(sizes: str | int | Sequence[str | int]) -> list[int]:
+    """One size, a list of them, or text with commas between them."""
+    if isinstance(sizes, list | tuple) and sizes:
+        return [parse_size(each) for each in sizes]
+    if isinstance(sizes, str) and re.search(r"(^|,)\s*\d+,\d{1,3}\s*[A-Za-z]", sizes):
+        raise KVPassError(f"--memory takes a comma only between sizes with their units, not {sizes!r:.40}")
+    return [parse_size(each) for each in (sizes.split(",") if isinstance(sizes, str) else [sizes])]  # type: ignore[arg-type]
 
 
 def format_size(count: int) -> str:

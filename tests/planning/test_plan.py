@@ -94,6 +94,11 @@ def test_context_defaults_to_the_models_up_to_4096(tmp_path):
         {"memory": "lots"},
         {"memory": "0GiB"},
         {"memory": True},
+        {"memory": []},
+        {"memory": "1GiB,"},
+        {"memory": "1,5GiB"},
+        {"memory": "1GiB,1GiB", "devices": 3},
+        {"memory": "1GiB,1GiB", "shares": "1,1,2"},
     ],
     ids=str,
 )
@@ -146,10 +151,11 @@ def test_unknown_weights_never_give_a_yes(tmp_path, values):
 
 
 @pytest.mark.parametrize("split", ["heads", "tokens"])
-@pytest.mark.parametrize("memory", [1000, 110_000, 150_000, 300_000, 600_000])
+@pytest.mark.parametrize("memory", [1000, 300_000, 2_900_000, 3_300_000, 3_600_000])
 def test_the_memory_answers_are_exact(tmp_path, split, memory):
     def fits(**keywords):
-        return max(column(plan_of(tmp_path, LLAMA, split=split, **keywords), "total_bytes")) <= memory
+        devices = plan_of(tmp_path, LLAMA, split=split, **keywords).as_dict()["devices"]
+        return max(each["total_bytes"] + each["working_bytes"] for each in devices) <= memory
 
     fit = plan_of(tmp_path, LLAMA, devices=2, split=split, memory=memory).fit
     assert fit.fits == fits(devices=2)

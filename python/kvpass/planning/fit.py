@@ -1,15 +1,16 @@
-"""Holds a plan against the memory of one device."""
+"""Holds a plan against the memory of its devices."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from math import ceil
-from operator import le
+from operator import le, sub, truediv
 
 from kvpass.cache_spec import bytes_per_device, pages_within
 from kvpass.cache_types import STORAGE
-from kvpass.planning.footprint import cache_per_device, page_bytes, weights_per_device
+from kvpass.planning.footprint import cache_per_device, page_bytes, weights_per_device, working_per_device
+from kvpass.planning.heads import SPLITS
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
@@ -20,41 +21,84 @@ from kvpass.planning.weights import Weights
 
 @dataclass(frozen=True)
 class Fit:
-    """Where the weights are unknown, everything here counts the cache alone."""
+    """Where the weights are unknown, they and most of the working memory are left out."""
 
-    memory_bytes: int
-    needed_bytes: int  # on the fullest device
+    memory_bytes: int  # of the fullest device, which is the one with the smallest part of its memory left
+    needed_bytes: int  # on that device
     fits: bool | None  # None: the cache does, and the weights are unknown
     longest_context: int  # on the plan's devices; 0 if not even one token fits
-    fewest_devices: int | None  # at the plan's context; None if no number would do
-    tokens_in_all: int  # of all sequences together, if the cache takes the memory that the weights leave
+    fewest_devices: int | None  # equal ones, at the plan's context; None if none would do, or sizes differ
+    tokens_in_all: int  # of all sequences together, if the cache takes the memory that is left
+    memory_per_device: list[int]
+    better_splits: dict[str, int]  # those that need fewer equal devices, and how many
 
 
-def check_fit(topology: Topology, weights: Weights, placement: Placement, context: int, memory: int) -> Fit:
-    layers, state = topology.cached_layers, partial(state_bytes, topology.state_layers)
+@dataclass(frozen=True)
+class Demand:
+    """The memory that a model needs, under any placement."""
 
-    def fullest(candidate: Placement, tokens: int) -> int:
-        caches = cache_per_device(layers, state(candidate.device_shares), candidate, tokens)
-        return max(map(sum, zip(caches, weights_per_device(weights, layers, candidate), strict=True)))
+    topology: Topology
+    weights: Weights
 
-    # More devices can mean a fuller one (under --split tokens, by rounding), so each count is tried in turn.
-    counts = range(1, min(layer.query_heads for layer in layers) + 1)
-    candidates = (placement.on_devices(devices) for devices in counts)
-    shapes = Counter(layers)
-    hopeful = (c for c in candidates if _least_possible(shapes, weights, c, context) <= memory + 1)
-    needed, sizes = fullest(placement, context), page_bytes(layers, state(placement.device_shares), placement)
-    spare = [memory - each for each in weights_per_device(weights, layers, placement)]
+    def beside_cache(self, placement: Placement, context: int) -> list[int]:
+        layers = self.topology.cached_layers
+        held = weights_per_device(self.weights, layers, placement)
+        return list(
+            map(sum, zip(held, working_per_device(self.weights, layers, placement, context), strict=True))
+        )
+
+    def per_device(self, placement: Placement, context: int) -> list[int]:
+        state = state_bytes(self.topology.state_layers, placement.device_shares)
+        caches = cache_per_device(self.topology.cached_layers, state, placement, context)
+        return list(map(sum, zip(caches, self.beside_cache(placement, context), strict=True)))
+
+    def fullness(self, placement: Placement, context: int, memory: Sequence[int]) -> list[float]:
+        return list(map(truediv, self.per_device(placement, context), memory))
+
+    def most_devices(self, split: str) -> int:
+        return min(layer.query_heads for layer in self.topology.cached_layers)
+
+    def fewest_devices(self, placement: Placement, context: int, memory: int) -> int | None:
+        # More devices can mean a fuller one (under --split tokens, by rounding), so each count is tried.
+        shapes = Counter(self.topology.cached_layers)
+        for devices in range(1, self.most_devices(placement.split) + 1):
+            candidate = placement.on_devices(devices)
+            is_hopeful = _least_possible(shapes, self.weights, candidate, context) <= memory + 1
+            if is_hopeful and max(self.per_device(candidate, context)) <= memory:
+                return devices
+        return None
+
+
+def check_fit(demand: Demand, placement: Placement, context: int, memory: Sequence[int]) -> Fit:
+    """`memory` is each device's."""
+    topology, needed = demand.topology, demand.per_device(placement, context)
+    fullest = max(range(placement.devices), key=lambda device: needed[device] / memory[device])
+    state = state_bytes(topology.state_layers, placement.device_shares)
+    sizes = page_bytes(topology.cached_layers, state, placement)
+    spare = list(map(sub, memory, demand.beside_cache(placement, context)))
+
+    def is_too_long(tokens: int) -> bool:
+        return not all(map(le, demand.per_device(placement, tokens), memory))
 
     def fit(pages: list[int]) -> bool:
         return all(map(le, bytes_per_device(pages, sizes.values()), spare))
 
+    counts = {
+        split: count
+        for split in SPLITS
+        if len(set(memory)) == 1
+        and (count := demand.fewest_devices(replace(placement, split=split), context, memory[0]))
+    }
+    fewest = counts.get(placement.split)
     return Fit(
-        memory_bytes=memory,
-        needed_bytes=needed,
-        fits=False if needed > memory else (weights.known or None),
-        longest_context=bisect_right(range(1, MAX_CONTEXT + 1), memory, key=lambda n: fullest(placement, n)),
-        fewest_devices=next((c.devices for c in hopeful if fullest(c, context) <= memory), None),
+        memory_bytes=memory[fullest],
+        needed_bytes=needed[fullest],
+        fits=False if is_too_long(context) else (demand.weights.known or None),
+        longest_context=bisect_left(range(1, MAX_CONTEXT + 1), True, key=is_too_long),
+        fewest_devices=fewest,
         tokens_in_all=pages_within(list(sizes), context, placement.max_sequences, fit)[0],
+        memory_per_device=list(memory),
+        better_splits={split: count for split, count in counts.items() if fewest is None or count < fewest},
     )
 
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from kvpass.cache_spec import STATE_POOL, CacheSpec, Pool, bytes_per_device
+from kvpass.cache_spec import CHUNK_TOKENS, STATE_POOL, CacheSpec, Pool, bytes_per_device
 from kvpass.planning.heads import HeadShard, place_heads, repeated_kv_heads
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement
@@ -83,3 +83,22 @@ def weights_per_device(
             totals[device] += weights.by_query_heads * len(shard.query_heads) * columns / query_columns
             totals[device] += weights.by_kv_heads * len(shard.kv_heads) * columns / kv_columns
     return tuple(map(round, totals))
+
+
+def working_per_device(
+    weights: Weights, layers: Sequence[CachedLayer], placement: Placement, context: int
+) -> tuple[int, ...]:
+    """An estimate of the f32 activations of the largest call, and of a row of logits for each sequence."""
+    tokens, devices = min(context * placement.max_sequences, CHUNK_TOKENS), placement.devices
+    rows = min(placement.max_sequences, tokens)
+    # The residual, its norm and staged copies; every device's partial sums; each expert's input and output.
+    common = weights.hidden * (8 + 2 * devices + 2 * weights.choices)
+    placed = [(layer, place_layer(layer, placement)) for layer in set(layers)]
+    sizes = []
+    for device, inner in enumerate(split_by_shares(weights.inner, placement.device_shares)):
+        heads = max(
+            len(shards[device].query_heads) * layer.head_elements * (1 + shards[device].token_parts)
+            for layer, shards in placed
+        )
+        sizes.append(4 * (tokens * (common + heads + 3 * len(inner)) + 2 * rows * weights.logits))
+    return tuple(sizes)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
@@ -53,6 +53,14 @@ class Placement:
     @property
     def shares_flag(self) -> str | None:
         return format_shares(self.shares) if self.shares else None
+
+    def as_flags(self) -> list[str]:
+        """Those that differ from the defaults."""
+        values = asdict(self) | {"shares": self.shares_flag} | ({"devices": 1} if self.shares else {})
+        changed = {name: value for name, value in values.items() if value != getattr(Placement, name)}
+        return [
+            word for name, value in changed.items() for word in (f"--{name.replace('_', '-')}", str(value))
+        ]
 
     @property
     def assumed_dtype(self) -> str:

@@ -24,15 +24,23 @@ from kvpass.planning.config_file import (
     refuse_gguf_weights,
 )
 from kvpass.planning.exportable import check_exportable
-from kvpass.planning.fit import Fit, check_fit
-from kvpass.planning.footprint import cache_per_device, cache_spec, place_layer, weights_per_device
+from kvpass.planning.fit import Demand, Fit, check_fit
+from kvpass.planning.footprint import (
+    cache_per_device,
+    cache_spec,
+    place_layer,
+    weights_per_device,
+    working_per_device,
+)
+from kvpass.planning.heads import SPLITS
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.placement import Placement, check_choice
+from kvpass.planning.search import best_placement
 from kvpass.planning.state_layers import state_bytes
 from kvpass.planning.topology import Topology, read_topology
 from kvpass.planning.weights import Weights, estimate_weights
 from kvpass.quantisation.config import WEIGHT_TYPES
-from kvpass.sizes import parse_size
+from kvpass.sizes import parse_sizes
 
 DEFAULT_CONTEXT = 4096
 
@@ -45,7 +53,7 @@ class Plan:
     state_bytes: tuple[int, ...]  # of one sequence's recurrent layers, per device; empty if there are none
     _topology: Topology = field(repr=False)
     _config: Mapping[str, Any] = field(repr=False, compare=False)
-    _memory: int | None = field(default=None, repr=False)
+    _memory: tuple[int, ...] = field(default=(), repr=False)  # of each device
     _weight_type: str = field(default="checkpoint", repr=False)
     _export_refusal: str | None = field(default=None, repr=False)
 
@@ -86,9 +94,19 @@ class Plan:
     @cached_property
     def fit(self) -> Fit | None:
         """The verdict on `memory`, if one was given."""
-        if self._memory is None:
+        if not self._memory:
             return None
-        return check_fit(self._topology, self._weights, self.placement, self.context, self._memory)
+        return check_fit(Demand(self._topology, self._weights), self.placement, self.context, self._memory)
+
+    def searched(self, splits: Sequence[str], *, keeps_shares: bool) -> "Plan":
+        """With the placement that suits its memory best."""
+        demand = Demand(self._topology, self._weights)
+        best = best_placement(
+            demand, self.placement, self.context, self._memory, splits, keeps_shares=keeps_shares
+        )
+        return replace(
+            self, placement=best, state_bytes=state_bytes(self._topology.state_layers, best.device_shares)
+        )
 
     @cached_property
     def _weights(self) -> Weights:
@@ -135,7 +153,9 @@ class Plan:
         if weights:
             result["weights"] = self._weights.basis
             sizes = weights_per_device(self._weights, self.cached_layers, placement)
-            for device, size in zip(result["devices"], sizes, strict=True):
+            working = working_per_device(self._weights, self.cached_layers, placement, self.context)
+            for device, size, beside in zip(result["devices"], sizes, working, strict=True):
+                device["working_bytes"] = beside if self._weights.known else None
                 device["weight_bytes"] = size if self._weights.known else None
                 device["total_bytes"] = size + device["cache_bytes"] if self._weights.known else None
             if self.fit is not None:
@@ -232,24 +252,33 @@ def plan(
     *,
     devices: int | None = None,
     shares: str | Sequence[int] | None = None,
-    split: str = "heads",
+    split: str | None = None,
     kv_repeat: int = 1,
     context: int | None = None,
     max_sequences: int = 1,
     kv_dtype: str = "auto",
     weights: str = "checkpoint",
-    memory: str | int | None = None,
+    memory: str | int | Sequence[str | int] | None = None,
     revision: str | None = None,
     adapter: str | os.PathLike[str] | None = None,
 ) -> Plan:
     """Plans `model` (a hub id, a folder or a config file) from its config alone.
 
-    `memory` is what each device has, as bytes or as text such as "24GiB". `weights` and `adapter` are as for
-    an export.
+    `memory` is what each device has, as bytes or as text such as "24GiB". With a size for each of several
+    devices, `split` and `shares` are chosen unless given. `weights` and `adapter` are as for an export.
     """
-    placement = Placement(1, split, kv_repeat, context, max_sequences, kv_dtype).on_devices(devices, shares)
+    sizes = [] if memory is None else parse_sizes(memory)
+    placement = Placement(
+        1, SPLITS[0] if split is None else split, kv_repeat, context, max_sequences, kv_dtype
+    )
+    if len(sizes) > 1 and devices is None and shares is None:
+        devices = len(sizes)
+    placement = placement.on_devices(devices, shares)
+    if len(sizes) not in (0, 1, placement.devices):
+        raise KVPassError(
+            f"--memory has {len(sizes)} sizes, but the plan's devices number {placement.devices}"
+        )
     check_choice("--weights", weights, WEIGHT_TYPES)
-    memory_bytes = None if memory is None else parse_size(memory)
     base = model, revision
     config, adapter_config = locate_config(*base), None
     if config.name == ADAPTER_CONFIG:
@@ -257,9 +286,12 @@ def plan(
         config, adapter_config = locate_config(*base), config
     if adapter is not None:
         adapter_config = None if adapter == NO_ADAPTER else locate_adapter_config(adapter)
-    made = replace(make_plan(config, placement), _memory=memory_bytes, _weight_type=weights)
+    each_size = tuple(sizes * placement.devices if len(sizes) == 1 else sizes)
+    made = replace(make_plan(config, placement), _memory=each_size, _weight_type=weights)
     if adapter_config and weights == "checkpoint":  # a merged matrix is stored in f32, and any may be one
         made = replace(made, _weight_type="f32")
+    if len(sizes) > 1:
+        made = made.searched(SPLITS if split is None else [split], keeps_shares=shares is not None)
     try:
         if adapter_config:
             check_mergeable(read_json_object(adapter_config), adapter or model)

@@ -11,6 +11,8 @@ def format_report(plan: Mapping[str, Any]) -> str:
     sections = [_model(plan), _devices(plan), _sources(plan)]
     if "memory" in plan:
         sections.append(_memory(plan))
+    if "export_command" in plan:
+        sections.append(["Export it with:", f"  {plan['export_command']}"])
     assumed = f"this assumes {plan['kv_dtype']}; an export widens the cache of a layer that does not bear it"
     sections.append(
         [f"Note: {text}." for text in plan["assumptions"] + [assumed] * plan["kv_dtype_is_assumed"]]
@@ -53,9 +55,15 @@ def _devices(plan: Mapping[str, Any]) -> list[str]:
                 _run(device["kv_heads"]),
                 "all" if parts == 1 else f"{own} mod {parts}",
                 format_size(device["cache_bytes"]),
-                *("unknown" if size is None else f"~{format_size(size)}" for size in estimates),
+                *map(_estimate, estimates),
             ]
         )
+    if "memory" in plan:
+        rows[0] += ["working", "memory"]
+        for row, device, size in zip(
+            rows[1:], plan["devices"], plan["memory"]["memory_per_device"], strict=True
+        ):
+            row += [_estimate(device["working_bytes"]), format_size(size)]
     repeat = f", each KV head repeated {plan['kv_repeat']} times" if plan["kv_repeat"] > 1 else ""
     shares = f" in shares of {format_shares(plan['shares'])}" if max(plan["shares"]) > 1 else ""
     head_counts = {(shape["query_heads"], shape["kv_heads"]) for shape in plan["layer_shapes"]}
@@ -95,18 +103,21 @@ def _memory(plan: Mapping[str, Any]) -> list[str]:
     if plan["model_context"] is not None and fit["longest_context"] > plan["model_context"]:
         longest += f" (the model's own limit is {plan['model_context']})"
     fewest = fit["fewest_devices"] or "no number would do"
-    if fit["fewest_devices"] is None and fit["longest_context"]:
-        fewest += "; try a shorter --context" + (" or --split tokens" if plan["split"] == "heads" else "")
-    cache_only = plan["devices"][0]["weight_bytes"] is None
+    if fit["fewest_devices"] is None and fit["longest_context"] and not fit["better_splits"]:
+        fewest += "; try a shorter --context"
+    sizes, context = fit["memory_per_device"], _counted(plan["context"], "token")
+    are_equal, cache_only = len(set(sizes)) == 1, plan["devices"][0]["weight_bytes"] is None
     return [
-        f"{verdict} in {format_size(fit['memory_bytes'])}: "
-        f"the fullest device holds {format_size(fit['needed_bytes'])}",
+        f"{verdict} in {' + '.join(map(format_size, sizes[:1] if are_equal else sizes))}: "
+        f"the fullest device needs {format_size(fit['needed_bytes'])}"
+        + ("" if are_equal else f" of its {format_size(fit['memory_bytes'])}"),
         f"  longest context that fits: {longest}",
         f"  tokens that fit in all, over any sequences: {fit['tokens_in_all']:,}",
-        f"  fewest devices for {_counted(plan['context'], 'token')}: {fewest}",
+        *[f"  fewest devices for {context}: {fewest}"] * are_equal,
+        *(f"  with --split {split}, it fits on {count}" for split, count in fit["better_splits"].items()),
         "  Not counted: "
-        + ("the weights, which are unknown, and " if cache_only else "")
-        + "working memory.",
+        + ("the weights, which are unknown, most working memory, and " if cache_only else "")
+        + "what the driver and the process take for themselves.",
     ]
 
 
@@ -116,6 +127,10 @@ def _table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
     aligns = ["<" if column < text_columns else ">" for column in range(len(widths))]
     lines = (zip(row, aligns, widths, strict=True) for row in rows)
     return ["".join(f"  {cell:{align}{width}}" for cell, align, width in line).rstrip() for line in lines]
+
+
+def _estimate(size: int | None) -> str:
+    return "unknown" if size is None else f"~{format_size(size)}"
 
 
 def _run(heads: Sequence[int]) -> str:

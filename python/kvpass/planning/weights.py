@@ -22,6 +22,7 @@ _ROUTER = re.compile(r"router|\.gate\.")
 _KV_PROJECTION = re.compile(r"\.(k_proj|v_proj|kv_proj|key|value)\.")
 _QKV_PROJECTION = re.compile(r"qkv|query_key_value|c_attn", re.IGNORECASE)
 _QUERY_PROJECTION = re.compile(r"\.(q_proj|query)\.")
+_CHOSEN_EXPERTS = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 _SHARED_BY_HEADS = re.compile(r"_a_proj|norm|index")  # MLA's down-projections serve every head
 
 
@@ -36,6 +37,12 @@ class Weights:
     by_kv_heads: float = 0
     by_rows: dict[int, float] = field(default_factory=Counter)  # type: ignore[arg-type]  # MLPs, vocabulary
     by_mixer: dict[StateLayer, float] = field(default_factory=Counter)  # type: ignore[arg-type]
+
+    # The widths of a token's activations.
+    hidden: int = 0
+    logits: int = 0
+    inner: int = 0  # of the widest MLP, or of the experts that a token takes
+    choices: int = 0  # of experts
 
     @property
     def total(self) -> float:
@@ -83,27 +90,36 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
     )
     by_token = {id(each) for name, each in parameters.items() if "embed_tokens" in name}  # for each layer
     hidden = getattr(text, "hidden_size", None)
+    weights.hidden = hidden or model.get_input_embeddings().weight.shape[-1]
+    chosen = next((n for key in _CHOSEN_EXPERTS if isinstance(n := getattr(text, key, None), int)), 1)
+    unsplit = _normed_across_heads(model)
     for name, parameter in parameters.items():
         shape = tuple(parameter.shape)
         float_bits = matrix_bits if len(shape) > 1 else 8 * element_bytes
         size = parameter.numel() * packed.get(id(parameter), float_bits) / 8
         if id(parameter) in vocabulary:
+            weights.logits = shape[0]
             weights.by_rows[shape[0]] += size
             continue
         if id(parameter) in by_token:
             weights.by_rows[shape[0]] += size
             continue
-        in_attention = name.startswith(attention) and not _SHARED_BY_HEADS.search(name)
+        # DBRX's attention is inside a module called norm_attn_norm.
+        within = next((name.removeprefix(each) for each in attention if name.startswith(each)), None)
+        in_attention = within is not None and not _SHARED_BY_HEADS.search(within)
         in_mlp = _MLP.search(name) and not _ROUTER.search(name) and "norm" not in name
-        if (
-            name.startswith(mixers) and "_a_proj" not in name
-        ):  # the first half of a low-rank product stays whole
+        if id(parameter) in unsplit:
+            weights.whole += size
+        elif name.startswith(mixers) and "_a_proj" not in name:  # a low-rank product's first half stays whole
             weights.by_mixer[topology.state_layers[0]] += size
         elif in_attention:
             _add_attention(weights, name, size, len(shape), topology.cached_layers[0])
         elif in_mlp and shape and shape != (hidden,):
             inner = next((n for n in reversed(shape) if n != hidden), shape[-1])
-            weights.by_rows[inner // 2 if "gate_up" in name else inner] += size
+            inner //= 2 if "gate_up" in name else 1
+            weights.by_rows[inner] += size
+            weights.inner = max(weights.inner, inner * (chosen if len(shape) == 3 else 1))
+            weights.choices = max(weights.choices, chosen if len(shape) == 3 else 0)
         else:
             weights.whole += size
     return weights
@@ -132,6 +148,18 @@ def _add_attention(weights: Weights, name: str, size: float, rank: int, layer: C
         weights.by_query_heads += size
     else:
         weights.whole += size  # the output projection's bias
+
+
+def _normed_across_heads(model: Any) -> set[int]:
+    """The ids of projections whose whole row is normalised, as in OLMo 2. Every device computes those."""
+    found = set()
+    for module in filter(_is_attention, model.modules()):
+        for part in "qk":
+            projection, norm = (getattr(module, f"{part}_{kind}", None) for kind in ("proj", "norm"))
+            width, scale = getattr(projection, "out_features", None), getattr(norm, "weight", None)
+            if projection is not None and scale is not None and scale.shape == (width,):
+                found |= {id(each) for each in projection.parameters()}
+    return found
 
 
 def _is_mixer(module: Any) -> bool:
