@@ -27,7 +27,7 @@ import kvpass
 
 CLIENTS, REQUESTS, OWN_TOKENS, ANSWER_TOKENS, CONTEXT = 16, 32, 64, 128, 2048
 WORKLOADS = {"no shared prompt": 0, "a shared system prompt": 1000}  # each with the tokens that it shares
-_MOST_START_SECONDS = 600
+_MOST_START_SECONDS, _TRIAL_SHARE = 600, 8
 _seeds = count(1)  # no prompt comes twice, as every server remembers them
 
 
@@ -100,28 +100,35 @@ def running(server: Server) -> Iterator[int]:
             process.kill()
 
 
-def _prompts(shared: int, number: int) -> list[list[int]]:
-    return [random_ids(shared) + random_ids(OWN_TOKENS, next(_seeds)) for _ in range(number)]
+def _prompts(shared: int, number: int, own: int = OWN_TOKENS) -> list[list[int]]:
+    return [random_ids(shared) + random_ids(own, next(_seeds)) for _ in range(number)]
 
 
-def _round(port: int, shared: int) -> Results:
-    """The shared prompt is in every slot's cache by then, as it would be after a while."""
-    complete(port, _prompts(shared, 1)[0], 2)
-    complete_all(port, _prompts(shared, CLIENTS), 2, CLIENTS)
+def _warm_up(port: int, shared: int) -> None:
+    """Puts the shared prompt in every slot's cache, as it would be after a while."""
+    complete(port, _prompts(shared, 1, 4)[0], 2)
+    complete_all(port, _prompts(shared, CLIENTS, 4), 2, CLIENTS)
+
+
+def _round(port: int, shared: int, requests: int, share: int = 1) -> Results:
+    """A trial has only a `share` of each prompt's own tokens, and of each answer."""
     time.sleep(SETTLING_SECONDS)
-    rate, timings = complete_all(port, _prompts(shared, REQUESTS), ANSWER_TOKENS, CLIENTS)
+    prompts = _prompts(shared, requests, OWN_TOKENS // share)
+    rate, timings = complete_all(port, prompts, ANSWER_TOKENS // share, CLIENTS)
     gaps = [gap for each in timings for gap in each.gaps]
     return {"rate": rate, "first token": [each.first_token for each in timings], "gaps": gaps}
 
 
 def _best_settings(peers: list[Server]) -> dict[str, list[Server]]:
-    """For each workload, each engine's fastest in one round."""
+    """For each workload, each engine's fastest in one short round."""
     rates: dict[str, dict[str, float]] = {work: {} for work in WORKLOADS}
     for server in peers:
         if sum(each.engine == server.engine for each in peers) > 1:
             with running(server) as port:
                 for work, shared in WORKLOADS.items():
-                    rates[work][server.name] = _round(port, shared)["rate"]
+                    _warm_up(port, shared)
+                    rates[work][server.name] = rate = _round(port, shared, CLIENTS, _TRIAL_SHARE)["rate"]
+                    print(f"trial of {server.name}, {work}: {rate:.1f} tokens/s", flush=True)
     return {
         work: list(
             {each.engine: each for each in sorted(peers, key=lambda each: found.get(each.name, 0))}.values()
@@ -134,9 +141,11 @@ def _many_clients(work: str, servers: list[Server], rounds: int) -> Results:
     found: dict[str, list[Results]] = {each.name: [] for each in servers}
     with ExitStack() as stack:
         ports = {each.name: stack.enter_context(running(each)) for each in servers}
+        for port in ports.values():
+            _warm_up(port, WORKLOADS[work])
         for _ in range(rounds):
             for name, port in ports.items():
-                found[name].append(_round(port, WORKLOADS[work]))
+                found[name].append(_round(port, WORKLOADS[work], REQUESTS))
     results: Results = {}
     print(f"{f'{CLIENTS} clients, {work}':40}{'tokens/s':>9}{'first token, ms':>18}{'gaps, ms':>18}")
     print(" " * 49 + f"{'median':>9}{'p99':>9}" * 2)
