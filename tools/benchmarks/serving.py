@@ -11,7 +11,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, groupby
 from statistics import median
 from typing import Any
 
@@ -31,7 +31,7 @@ _MOST_START_SECONDS, _TRIAL_SHARE = 600, 8
 _seeds = count(1)  # no prompt comes twice, as every server remembers them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Server:
     engine: str
     setting: str
@@ -40,6 +40,11 @@ class Server:
     @property
     def name(self) -> str:
         return f"{self.engine} {self.setting}".strip()
+
+    @property
+    def kind(self) -> str:
+        """Of its weights."""
+        return self.setting.partition(",")[0]
 
 
 def _peers(arguments: Namespace) -> Iterator[Server]:
@@ -119,33 +124,34 @@ def _round(port: int, shared: int, requests: int, share: int = 1) -> Results:
     return {"rate": rate, "first token": [each.first_token for each in timings], "gaps": gaps}
 
 
-def _best_settings(peers: list[Server]) -> dict[str, list[Server]]:
-    """For each workload, each engine's fastest in one short round."""
-    rates: dict[str, dict[str, float]] = {work: {} for work in WORKLOADS}
-    for server in peers:
-        if sum(each.engine == server.engine for each in peers) > 1:
-            with running(server) as port:
-                for work, shared in WORKLOADS.items():
-                    _warm_up(port, shared)
-                    rates[work][server.name] = rate = _round(port, shared, CLIENTS, _TRIAL_SHARE)["rate"]
-                    print(f"trial of {server.name}, {work}: {rate:.1f} tokens/s", flush=True)
-    return {
-        work: list(
-            {each.engine: each for each in sorted(peers, key=lambda each: found.get(each.name, 0))}.values()
-        )
-        for work, found in rates.items()
-    }
+def _fastest(stack: ExitStack, settings: list[Server], shared: int) -> tuple[Server, int]:
+    """Of one engine's settings, in a short round. It is left running and warm, at the port that is given."""
+    best: tuple[float, Server, int] | None = None
+    winner = stack.enter_context(ExitStack())
+    for server in settings:
+        with ExitStack() as own:
+            _warm_up(port := own.enter_context(running(server)), shared)
+            rate = _round(port, shared, CLIENTS, _TRIAL_SHARE)["rate"]
+            print(f"trial of {server.name}: {rate:.1f} tokens/s", flush=True)
+            if best is None or rate > best[0]:
+                best = (rate, server, port)
+                winner.close()
+                winner.push(own.pop_all())
+    assert best is not None
+    return best[1:]
 
 
-def _many_clients(work: str, servers: list[Server], rounds: int) -> Results:
-    found: dict[str, list[Results]] = {each.name: [] for each in servers}
+def _many_clients(work: str, servers: list[Server], rounds: int) -> tuple[Results, list[Server]]:
+    """And each engine's setting that was timed."""
     with ExitStack() as stack:
-        ports = {each.name: stack.enter_context(running(each)) for each in servers}
-        for port in ports.values():
-            _warm_up(port, WORKLOADS[work])
+        ports = dict(
+            _fastest(stack, list(settings), WORKLOADS[work])
+            for _, settings in groupby(servers, lambda each: each.engine)
+        )
+        found: dict[str, list[Results]] = {each.name: [] for each in ports}
         for _ in range(rounds):
-            for name, port in ports.items():
-                found[name].append(_round(port, WORKLOADS[work], REQUESTS))
+            for server, port in ports.items():
+                found[server.name].append(_round(port, WORKLOADS[work], REQUESTS))
     results: Results = {}
     print(f"{f'{CLIENTS} clients, {work}':40}{'tokens/s':>9}{'first token, ms':>18}{'gaps, ms':>18}")
     print(" " * 49 + f"{'median':>9}{'p99':>9}" * 2)
@@ -157,7 +163,7 @@ def _many_clients(work: str, servers: list[Server], rounds: int) -> Results:
         print(f"  {name:38}{median(row['rates']):9.1f}{times}")
     if peers := [row["rates"] for name, row in results.items() if name != OWN]:
         print(f"  over the best peer; quartiles{ratio_of(results[OWN]['rates'], max(peers, key=median))}")
-    return results
+    return results, list(ports)
 
 
 def _one_client(own: Server, folder: str, threads: int, rounds: int) -> Results:
@@ -182,6 +188,10 @@ def serving(arguments: Namespace) -> Results:
         return {}
     if not arguments.llama_server:
         print("llama.cpp is left out; give its program as --llama-server", file=sys.stderr)
-    best = _best_settings(peers)
-    results = {work: _many_clients(work, [own, *best[work]], arguments.rounds) for work in WORKLOADS}
+    results, servers = {}, [own, *peers]
+    for work in WORKLOADS:
+        results[work], timed = _many_clients(work, servers, arguments.rounds)
+        # A shared prompt changes only attention, and takes minutes to warm up, so the weights' format stays.
+        formats = {(each.engine, each.kind) for each in timed}
+        servers = [each for each in servers if (each.engine, each.kind) in formats]
     return results | {"one client": _one_client(own, folder, threads, arguments.rounds)}
