@@ -9,18 +9,17 @@ from support.sharded_weights import weight_bytes_by_device
 MODELS = FAMILIES | {"olmo2": ("olmo2", {})}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "placement"),
     [
         ("olmo2", {"shares": "1,2"}),
-        *(
-            pytest.param(name, placement, marks=pytest.mark.full)
-            for name, placement in [
-                ("llama", {"shares": "1,2", "split": "tokens"}),
-                ("deepseek_v3", {"shares": "1,2"}),
-                ("qwen3_next", {"shares": "1,2"}),
-            ]
-        ),
+        ("llama", {"shares": "1,2", "split": "tokens"}),
+        ("deepseek_v3", {"shares": "1,2"}),
+        ("qwen3_next", {"shares": "1,2"}),
+        ("deepseek_v3", {"devices": 2, "split": "layers"}),
+        ("nemotron_h", {"devices": 2, "split": "layers"}),
+        ("gpt2", {"devices": 2, "split": "layers"}),
     ],
     ids=str,
 )

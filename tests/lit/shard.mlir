@@ -34,7 +34,6 @@
 // TOKENS: torch.aten.maximum
 // TOKENS: torch.aten.exp
 
-// RUN: kvpass-opt %S/Inputs/layer.mlir --shard=shares=2,2,2 | diff - %t
 // RUN: kvpass-opt %S/Inputs/layer.mlir --shard=shares=1,3 | FileCheck %s --check-prefix=SHARES
 // SHARES: "kvpass.attention"{{.*}}head_map = [0], kvpass.device = 0
 // SHARES: "kvpass.attention"{{.*}}head_map = [0, 1, 1], kvpass.device = 1

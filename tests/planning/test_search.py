@@ -54,6 +54,17 @@ def test_another_split_is_taken_only_if_heads_cannot_fit(tmp_path):
         assert (plan.placement.split, plan.fit.fits) == (split, True)
 
 
+def test_layers_are_the_last_resort_and_allow_for_the_vocabulary(tmp_path):
+    few_heads = LLAMA_70B | {"num_attention_heads": 2, "num_key_value_heads": 2, "num_hidden_layers": 12}
+    plan = plan_of(tmp_path, few_heads, memory="10GiB,10GiB,10GiB", context=100)
+    assert (plan.placement.split, plan.fit.fits) == ("layers", True)
+    assert [len(each["layers"]) for each in plan.as_dict()["devices"]] == [
+        2,
+        5,
+        5,
+    ]  # the vocabulary weighs two
+
+
 def test_what_is_given_is_kept(tmp_path):
     assert plan_of(tmp_path, SMALL, memory="9GiB,9GiB", split="tokens").placement.split == "tokens"
     assert plan_of(tmp_path, SMALL, memory="20GiB,9GiB", shares="1,2").placement.shares == (1, 2)

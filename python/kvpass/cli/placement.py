@@ -18,7 +18,7 @@ def add_placement_arguments(parser: argparse.ArgumentParser) -> None:
         "--shares", metavar="A,B,...", help="each device's part of the model, such as 1,2,4 (default: equal)"
     )
     group.add_argument(
-        "--split", metavar="|".join(SPLITS), help="how devices share the cache (default: heads)"
+        "--split", metavar="|".join(SPLITS), help="how devices share the model (default: heads)"
     )
     group.add_argument("--kv-repeat", type=int, metavar="R", help="store each KV head R times (default: 1)")
     group.add_argument(

@@ -36,7 +36,7 @@ from kvpass.exporter.precision import choose_precision
 from kvpass.exporter.probe import probe_length
 from kvpass.exporter.progress import stage, warn
 from kvpass.exporter.sample_texts import PROBE, sample_ids
-from kvpass.exporter.traced_plan import with_traced_layers, with_traced_state
+from kvpass.exporter.traced_plan import with_traced_layers, with_traced_stages, with_traced_state
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.exporter.work import count_work
 from kvpass.frontend.adapter import merge_adapter
@@ -194,7 +194,8 @@ def run_pipeline(
                 shift = largest_shift(module, weights.read)
                 _add_caches(module, plan)
                 plan, of_state = with_traced_state(module, plan)
-                warn(differences := differences + of_state)
+                plan, of_stages = with_traced_stages(module, plan)
+                warn(differences := differences + of_state + of_stages)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
             return

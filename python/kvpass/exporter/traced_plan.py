@@ -7,6 +7,7 @@ from iree.compiler import ir
 
 from kvpass.ir.attention import Attention, cache_owners
 from kvpass.ir.builder import device_of
+from kvpass.ir.cache import write_ops
 from kvpass.ir.recurrent import read_recurrent, recurrent_ops
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.plan import Plan
@@ -70,3 +71,15 @@ def with_traced_state(module: ir.Operation, plan: Plan) -> tuple[Plan, list[str]
     said, seen = (" + ".join(f"{size:,}" for size in each) or 0 for each in (plan.state_bytes, traced))
     warning = _warning(f"a sequence's recurrent state takes {said} bytes", seen)
     return replace(plan, state_bytes=traced), [warning]
+
+
+def with_traced_stages(module: ir.Operation, plan: Plan) -> tuple[Plan, list[str]]:
+    """Once there are caches. Split by layers, each layer has one."""
+    traced = tuple(device_of(op) or 0 for op in write_ops(module))
+    if not plan.cache_devices or traced == plan.cache_devices:
+        return plan, []
+    said, seen = (
+        " + ".join(str(each.count(device)) for device in range(plan.placement.devices))
+        for each in (plan.cache_devices, traced)
+    )
+    return replace(plan, cache_devices=traced), [_warning(f"the devices have {said} caches", seen)]

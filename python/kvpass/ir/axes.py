@@ -8,7 +8,7 @@ from collections.abc import Callable
 from iree.compiler import ir
 
 from kvpass.ir.attention import ATTENTION
-from kvpass.ir.devices import ALL_REDUCE, LOOKUP
+from kvpass.ir.devices import ALL_REDUCE, LOOKUP, SEND
 from kvpass.ir.experts import EXPERT_LINEAR
 from kvpass.ir.graph import UNKNOWN, literal, name_of, tensor_operands
 from kvpass.ir.layout import VIEWS, keeps_tokens_apart
@@ -140,6 +140,7 @@ _RULES: dict[str, Callable[[ir.Operation, int], Axes | None]] = {
     "aten.bmm": _matmul,
     "aten.embedding": _lookup,
     LOOKUP: _lookup,
+    SEND: _broadcast,
     EXPERT_LINEAR: lambda op, axis: [0, *[None] * (len(tensor_operands(op)) - 2), 0] if axis == 0 else None,
     ATTENTION: _attention,
     **dict.fromkeys(RECURRENT, _recurrent),

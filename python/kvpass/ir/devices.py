@@ -9,6 +9,8 @@ from kvpass.ir.tensors import shape_of, type_of
 
 # One partial sum from each device that has one; one result for each device, all the same total.
 ALL_REDUCE = "kvpass.all_reduce"
+# Its operand, which another device has, on the op's own device.
+SEND = "kvpass.send"
 # An embedding in the rows of a table from `first_id` on: zeros for the ids that it lacks.
 LOOKUP = "kvpass.lookup"
 DEVICE_COUNT = "kvpass.devices"
@@ -28,6 +30,10 @@ def affinity(device: int | None) -> ir.Attribute | None:
 
 def build_all_reduce(builder: Builder, partials: Sequence[ir.Value], devices: int) -> ir.Value:
     return builder.custom(ALL_REDUCE, [type_of(partials[0])] * devices, partials).results[0]
+
+
+def build_send(builder: Builder, value: ir.Value) -> ir.Value:
+    return builder.custom(SEND, [type_of(value)], [value]).result
 
 
 def build_lookup(builder: Builder, table: ir.Value, ids: ir.Value, first_id: int) -> ir.Value:

@@ -1,4 +1,4 @@
-"""Turns a sharded function's reductions, lookups and device marks into IREE's transfers."""
+"""Turns a sharded function's reductions, sends, lookups and device marks into IREE's transfers."""
 
 from functools import reduce
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 from iree.compiler import ir
 
 from kvpass.ir.builder import DEVICE, Builder, device_of
-from kvpass.ir.devices import ALL_REDUCE, LOOKUP, affinity
+from kvpass.ir.devices import ALL_REDUCE, LOOKUP, SEND, affinity
 from kvpass.ir.graph import block_of, erase_dead_ops, ops_in, producer, replace_op, terminator, users
 from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of, type_of
 
@@ -85,6 +85,8 @@ def lower_devices(function: ir.Operation) -> None:
         _lower_all_reduce(op)
     for op in ops_in(function, LOOKUP):
         _lower_lookup(op)
+    for op in ops_in(function, SEND):
+        replace_op(op, op.operands[0])  # like any use on another device, it gets a transfer below
     erase_dead_ops(function)
     _insert_transfers(function, _group_by_round(function))
     for op in ops_in(function):

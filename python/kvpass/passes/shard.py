@@ -7,6 +7,8 @@
 Attention is split by heads or tokens, a scan by heads, a convolution by channels, an MLP or expert by its
 inner width, and the embedding and the output head by vocabulary. Everything else is computed on each device
 that needs it. With `shares`, each device's part of all these is in proportion.
+
+With `split=layers`, `shard_layers` gives each device whole layers instead.
 """
 
 import logging
@@ -45,6 +47,7 @@ from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of, type_of
 from kvpass.passes.delay_reductions import delay_reductions
 from kvpass.passes.placing import place_ops
 from kvpass.passes.selection import Selector
+from kvpass.passes.shard_layers import split_layers
 from kvpass.passes.shard_recurrent import split_convolutions, split_scan
 from kvpass.planning.heads import HeadShard, place_heads
 from kvpass.planning.placement import Placement
@@ -243,10 +246,19 @@ class Shard:
             raise RefusalError(module, f"the module is already sharded for {device_count(module)} devices")
         for op in ops_in(decoder, ATTENTION):
             _check_shardable(op)
-        self._divide_layers(module, shares)
+        if self.split == "layers":
+            self._deal_layers(module, shares)
+        else:
+            self._divide_layers(module, shares)
         for function in functions(module):
             place_ops(function)
         module.attributes[DEVICE_COUNT] = to_attribute(len(shares))
+
+    def _deal_layers(self, module: ir.Operation, shares: Shares) -> None:
+        counts = Counter(split_layers(decoder_function(module), shares))
+        number_caches(module)
+        number_layers(module)
+        log.info("%s: %s layers on %d devices", self.name, " + ".join(map(str, counts.values())), len(shares))
 
     def _divide_layers(self, module: ir.Operation, shares: Shares) -> None:
         decoder, sharder = decoder_function(module), _Sharder(shares)

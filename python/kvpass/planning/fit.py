@@ -9,12 +9,20 @@ from operator import le, sub, truediv
 
 from kvpass.cache_spec import bytes_per_device, pages_within
 from kvpass.cache_types import STORAGE
-from kvpass.planning.footprint import cache_per_device, page_bytes, weights_per_device, working_per_device
+from kvpass.planning.footprint import (
+    cache_devices,
+    cache_per_device,
+    on_devices,
+    page_bytes,
+    state_per_device,
+    weights_per_device,
+    working_per_device,
+)
 from kvpass.planning.heads import SPLITS
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
-from kvpass.planning.state_layers import state_bytes
+from kvpass.planning.stages import possible_starts
 from kvpass.planning.topology import Topology
 from kvpass.planning.weights import Weights
 
@@ -40,22 +48,27 @@ class Demand:
     topology: Topology
     weights: Weights
 
+    def layers(self, placement: Placement) -> Sequence[CachedLayer]:
+        return on_devices(self.topology.cached_layers, cache_devices(self.topology, placement))
+
     def beside_cache(self, placement: Placement, context: int) -> list[int]:
         layers = self.topology.cached_layers
-        held = weights_per_device(self.weights, layers, placement)
+        held = weights_per_device(self.weights, self.topology, placement)
         return list(
             map(sum, zip(held, working_per_device(self.weights, layers, placement, context), strict=True))
         )
 
     def per_device(self, placement: Placement, context: int) -> list[int]:
-        state = state_bytes(self.topology.state_layers, placement.device_shares)
-        caches = cache_per_device(self.topology.cached_layers, state, placement, context)
+        state = state_per_device(self.topology, placement)
+        caches = cache_per_device(self.layers(placement), state, placement, context)
         return list(map(sum, zip(caches, self.beside_cache(placement, context), strict=True)))
 
     def fullness(self, placement: Placement, context: int, memory: Sequence[int]) -> list[float]:
         return list(map(truediv, self.per_device(placement, context), memory))
 
     def most_devices(self, split: str) -> int:
+        if split == "layers":
+            return len(possible_starts([block.first_read for block in self.topology.blocks]))
         return min(layer.query_heads for layer in self.topology.cached_layers)
 
     def fewest_devices(self, placement: Placement, context: int, memory: int) -> int | None:
@@ -73,8 +86,8 @@ def check_fit(demand: Demand, placement: Placement, context: int, memory: Sequen
     """`memory` is each device's."""
     topology, needed = demand.topology, demand.per_device(placement, context)
     fullest = max(range(placement.devices), key=lambda device: needed[device] / memory[device])
-    state = state_bytes(topology.state_layers, placement.device_shares)
-    sizes = page_bytes(topology.cached_layers, state, placement)
+    state = state_per_device(topology, placement)
+    sizes = page_bytes(demand.layers(placement), state, placement)
     spare = list(map(sub, memory, demand.beside_cache(placement, context)))
 
     def is_too_long(tokens: int) -> bool:
@@ -114,4 +127,5 @@ def _least_possible(
         one_head = tokens * layer.head_elements * STORAGE[placement.assumed_dtype].itemsize
         average += one_head * max(kv_heads / devices, 1 if by_heads else 0)
         peak = max(peak, one_head * ceil(kv_heads / devices) if by_heads else 0)
-    return weights.whole + max(average + (weights.total - weights.whole) / devices, peak)
+    whole = 0 if placement.split == "layers" else weights.whole
+    return whole + max(average + (weights.total - whole) / devices, peak)

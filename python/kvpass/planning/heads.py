@@ -10,7 +10,7 @@ from math import lcm
 from kvpass.errors import KVPassError
 from kvpass.planning.shares import Shares, rounded_shares, runs_of_lengths, split_evenly
 
-SPLITS = ("heads", "tokens")
+SPLITS = ("heads", "tokens", "layers")
 # Each part costs an attention op and 32 tokens of a page, so shares are rounded to this many.
 MOST_TOKEN_PARTS = 16
 
@@ -47,9 +47,14 @@ def repeated_kv_heads(query_heads: int, kv_heads: int, repeat: int) -> int:
 
 @lru_cache(maxsize=256)  # most models repeat one shape in every layer
 def place_heads(query_heads: int, kv_heads: int, shares: Shares, split: str) -> tuple[HeadShard, ...]:
-    """One shard per device. Query head q attends with KV head q // (query_heads / kv_heads)."""
+    """One shard per device; or, split by layers, the one of whichever device has the layer.
+
+    Query head q attends with KV head q // (query_heads / kv_heads).
+    """
     if not 1 <= kv_heads <= query_heads or query_heads % kv_heads:
         raise KVPassError(f"{kv_heads} KV heads do not divide {query_heads} query heads")
+    if split == "layers":
+        return (HeadShard(range(query_heads), range(kv_heads)),)
     if not 1 <= (devices := len(shares)) <= query_heads:
         raise KVPassError(
             f"cannot place {query_heads} query heads on {devices} devices: each device needs at least one, "

@@ -1,7 +1,7 @@
 """What each layer is: which attend, over what span, and which own no cache."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from kvpass.errors import KVPassError
 from kvpass.planning import spellings
@@ -14,6 +14,7 @@ from kvpass.planning.settings import Setting, Settings
 class LayerKind:
     span: str | None  # "full", "sliding" or "chunked"; None for a layer that owns no KV cache
     uncached: str | None = None  # what the layer does that a KV cache does not cover
+    reads: str | None = field(default=None, compare=False)  # the span of an earlier cache that it shares
 
 
 FULL, SLIDING, CHUNKED = LayerKind("full"), LayerKind("sliding"), LayerKind("chunked")
@@ -46,7 +47,9 @@ def read_layer_kinds(settings: Settings, layers: int) -> tuple[list[LayerKind], 
         pattern, kinds = _windowed_kinds(settings, layers)
     sources = [pattern.source] if pattern else []
     for found, indices, kind in _exceptions(settings, layers):
-        kinds = [kind if index in indices else old for index, old in enumerate(kinds)]
+        kinds = [
+            replace(kind, reads=old.span) if index in indices else old for index, old in enumerate(kinds)
+        ]
         sources += [found.source] if indices else []
     if settings.value("add_cross_attention", "cross_layer_interval"):
         kinds = [replace(kind, uncached=CROSS_ATTENTION.uncached) for kind in kinds]

@@ -1,6 +1,7 @@
 """Reads one attention layer's heads, widths and window."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.planning import spellings
@@ -27,6 +28,11 @@ class CachedLayer:
     latent: bool = False
     chunked: bool = False
     index: int = field(default=0, compare=False)  # among all the model's layers
+    device: int | None = None  # once it is placed by layers
+
+    @property
+    def shape(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if name not in ("index", "device")}
 
     @property
     def head_elements(self) -> int:

@@ -26,9 +26,13 @@ from kvpass.planning.config_file import (
 from kvpass.planning.exportable import check_exportable
 from kvpass.planning.fit import Demand, Fit, check_fit
 from kvpass.planning.footprint import (
+    cache_devices,
     cache_per_device,
     cache_spec,
+    layers_per_device,
+    on_devices,
     place_layer,
+    state_per_device,
     weights_per_device,
     working_per_device,
 )
@@ -51,6 +55,7 @@ class Plan:
     context: int
     layer_dtypes: tuple[str, ...]  # of each cached layer
     state_bytes: tuple[int, ...]  # of one sequence's recurrent layers, per device; empty if there are none
+    cache_devices: tuple[int, ...]  # of each cached layer; empty unless the split is by layers
     _topology: Topology = field(repr=False)
     _config: Mapping[str, Any] = field(repr=False, compare=False)
     _memory: tuple[int, ...] = field(default=(), repr=False)  # of each device
@@ -60,8 +65,9 @@ class Plan:
     @cached_property
     def cache_bytes(self) -> tuple[int, ...]:
         """Per device."""
+        layers = on_devices(self.cached_layers, self.cache_devices)
         return cache_per_device(
-            self.cached_layers, self.state_bytes, self.placement, self.usable_context, self.layer_dtypes
+            layers, self.state_bytes, self.placement, self.usable_context, self.layer_dtypes
         )
 
     @property
@@ -98,14 +104,21 @@ class Plan:
             return None
         return check_fit(Demand(self._topology, self._weights), self.placement, self.context, self._memory)
 
-    def searched(self, splits: Sequence[str], *, keeps_shares: bool) -> "Plan":
+    def searched(self, asked: Placement, splits: Sequence[str], *, keeps_shares: bool) -> "Plan":
         """With the placement that suits its memory best."""
         demand = Demand(self._topology, self._weights)
-        best = best_placement(
-            demand, self.placement, self.context, self._memory, splits, keeps_shares=keeps_shares
-        )
+        best = best_placement(demand, asked, self.context, self._memory, splits, keeps_shares=keeps_shares)
+        return self.placed(best)
+
+    def placed(self, placement: Placement) -> "Plan":
+        """Refuses a placement that is impossible."""
+        for layer in set(self.cached_layers):
+            place_layer(layer, placement)
         return replace(
-            self, placement=best, state_bytes=state_bytes(self._topology.state_layers, best.device_shares)
+            self,
+            placement=placement,
+            state_bytes=state_per_device(self._topology, placement),
+            cache_devices=cache_devices(self._topology, placement),
         )
 
     @cached_property
@@ -152,7 +165,7 @@ class Plan:
         }
         if weights:
             result["weights"] = self._weights.basis
-            sizes = weights_per_device(self._weights, self.cached_layers, placement)
+            sizes = weights_per_device(self._weights, topology, placement)
             working = working_per_device(self._weights, self.cached_layers, placement, self.context)
             for device, size, beside in zip(result["devices"], sizes, working, strict=True):
                 device["working_bytes"] = beside if self._weights.known else None
@@ -187,14 +200,15 @@ class Plan:
         for layer in self.cached_layers:
             indices.setdefault(layer, []).append(layer.index)
         return [
-            {"layers": layers, "tokens_kept": self._rows_held(shape)}
-            | {name: value for name, value in asdict(shape).items() if name != "index"}
+            {"layers": layers, "tokens_kept": self._rows_held(shape)} | shape.shape
             for shape, layers in indices.items()
         ]
 
     def _devices(self) -> list[dict[str, Any]]:
+        layers = layers_per_device(self._topology, self.placement)
         return [
             {
+                **({"layers": layers[device]} if self.placement.split == "layers" else {}),
                 "query_heads": list(shard.query_heads),
                 "kv_heads": list(shard.kv_heads),
                 "token_part": shard.token_part,
@@ -234,17 +248,8 @@ def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
     context = placement.context or min(
         filter(None, [topology.context, topology.rope_switch, DEFAULT_CONTEXT])
     )
-    for layer in set(topology.cached_layers):
-        place_layer(layer, placement)  # refuses one that is impossible
     dtypes = (placement.assumed_dtype,) * len(topology.cached_layers)
-    return Plan(
-        placement,
-        context,
-        dtypes,
-        state_bytes(topology.state_layers, placement.device_shares),
-        topology,
-        config,
-    )
+    return Plan(placement, context, dtypes, (), (), topology, config).placed(placement)
 
 
 def plan(
@@ -287,11 +292,13 @@ def plan(
     if adapter is not None:
         adapter_config = None if adapter == NO_ADAPTER else locate_adapter_config(adapter)
     each_size = tuple(sizes * placement.devices if len(sizes) == 1 else sizes)
-    made = replace(make_plan(config, placement), _memory=each_size, _weight_type=weights)
+    made = replace(make_plan(config, placement.on_devices(1)), _memory=each_size, _weight_type=weights)
     if adapter_config and weights == "checkpoint":  # a merged matrix is stored in f32, and any may be one
         made = replace(made, _weight_type="f32")
     if len(sizes) > 1:
-        made = made.searched(SPLITS if split is None else [split], keeps_shares=shares is not None)
+        made = made.searched(placement, SPLITS if split is None else [split], keeps_shares=shares is not None)
+    else:
+        made = made.placed(placement)
     try:
         if adapter_config:
             check_mergeable(read_json_object(adapter_config), adapter or model)

@@ -58,6 +58,11 @@ def _devices(plan: Mapping[str, Any]) -> list[str]:
                 *map(_estimate, estimates),
             ]
         )
+    if by_layers := plan["split"] == "layers":
+        for row, cell in zip(
+            rows, ["layers", *(_run(each["layers"]) for each in plan["devices"])], strict=True
+        ):
+            row.insert(1, cell)
     if "memory" in plan:
         rows[0] += ["working", "memory"]
         for row, device, size in zip(
@@ -73,7 +78,7 @@ def _devices(plan: Mapping[str, Any]) -> list[str]:
         f"{_counted(len(plan['devices']), 'device')}, split by {plan['split']}{shares}{repeat}; "
         f"{plan['kv_dtype']} cache for {_counted(plan['max_sequences'], 'sequence')} "
         f"of {_counted(plan['context'], 'token')}",
-        *_table(rows, text_columns=4),
+        *_table(rows, text_columns=4 + by_layers),
         *(["Heads are the first cached layer's; bytes cover all layers."] if len(head_counts) > 1 else []),
         *(
             [f"The cache includes {plan['state_pages']} pages of recurrent state, of {state} each."]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from kvpass.planning.fit import Demand
+from kvpass.planning.limits import MAX_SHARE
 from kvpass.planning.placement import Placement
 from kvpass.planning.shares import rounded_shares, split_by_shares
 
@@ -27,7 +28,8 @@ def _fullness_by_shares(
     for total in range(1, _SMALL_TOTAL + 1):
         fullness(rounded_shares(memory, total))
     # What every device holds whole weighs most on the smallest, so proportion is only a start.
-    shares = [max(len(run), 1) for run in split_by_shares(_FINE_TOTAL, memory)]
+    total = min(len(demand.topology.blocks), MAX_SHARE) if placement.split == "layers" else _FINE_TOTAL
+    shares = [max(len(run), 1) for run in split_by_shares(total, memory)]
     for _ in range(_MOST_MOVES):
         loads = fullness(shares)
         fullest, emptiest = loads.index(max(loads)), loads.index(min(loads))

@@ -13,6 +13,7 @@ from kvpass.planning.layer_shape import CachedLayer, LayerReader
 from kvpass.planning.limits import MAX_CONTEXT, MAX_LAYERS
 from kvpass.planning.rope import read_rope_switch
 from kvpass.planning.settings import Settings
+from kvpass.planning.stages import Block, read_blocks
 from kvpass.planning.state_layers import StateLayer, read_state_layer
 from kvpass.planning.text_model import find_text_model
 
@@ -29,6 +30,7 @@ class Topology:
     layers: int
     cached_layers: tuple[CachedLayer, ...]
     state_layers: tuple[StateLayer, ...]  # the recurrent ones, if the config gives their sizes
+    blocks: tuple[Block, ...]
     uncached: Mapping[str, int]  # how many layers do each thing that a KV cache does not cover
     context: int | None
     rope_switch: int | None
@@ -64,8 +66,8 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
 
     kinds, kind_sources = read_layer_kinds(settings, layers)
     sources = {"layers": [layer_count.source], "layer_kinds": kind_sources}
-    cached = []
-    for index in cache_order(settings, layers):
+    cached, order = [], cache_order(settings, layers)
+    for index in order:
         if kinds[index].span is not None:
             reader = LayerReader(settings, index, layers, kinds[index])
             cached.append(reader.read())
@@ -97,6 +99,7 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
         layers=layers,
         cached_layers=tuple(cached),
         state_layers=(state,) * recurrent if state else (),
+        blocks=read_blocks(kinds, order),
         uncached=dict(Counter(kind.uncached for kind in kinds if kind.uncached)),
         context=context,
         rope_switch=read_rope_switch(settings),

@@ -38,6 +38,7 @@ class Weights:
     by_rows: dict[int, float] = field(default_factory=Counter)  # type: ignore[arg-type]  # MLPs, vocabulary
     by_mixer: dict[StateLayer, float] = field(default_factory=Counter)  # type: ignore[arg-type]
 
+    by_layer: dict[int, float] = field(default_factory=Counter)  # type: ignore[arg-type]  # of all the above
     # The widths of a token's activations.
     hidden: int = 0
     logits: int = 0
@@ -92,11 +93,14 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
     hidden = getattr(text, "hidden_size", None)
     weights.hidden = hidden or model.get_input_embeddings().weight.shape[-1]
     chosen = next((n for key in _CHOSEN_EXPERTS if isinstance(n := getattr(text, key, None), int)), 1)
+    layer_of = _layer_numbers(model, parameters, topology.layers)
     unsplit = _normed_across_heads(model)
     for name, parameter in parameters.items():
         shape = tuple(parameter.shape)
         float_bits = matrix_bits if len(shape) > 1 else 8 * element_bytes
         size = parameter.numel() * packed.get(id(parameter), float_bits) / 8
+        if id(parameter) in layer_of:
+            weights.by_layer[layer_of[id(parameter)]] += size
         if id(parameter) in vocabulary:
             weights.logits = shape[0]
             weights.by_rows[shape[0]] += size
@@ -148,6 +152,14 @@ def _add_attention(weights: Weights, name: str, size: float, rank: int, layer: C
         weights.by_query_heads += size
     else:
         weights.whole += size  # the output projection's bias
+
+
+def _layer_numbers(model: Any, parameters: Mapping[str, Any], layers: int) -> dict[int, int]:
+    """By the ids of parameters. The layers are the list of modules that has most of the text model's."""
+    of_text = set(map(id, parameters.values()))
+    stacks = (each for each in model.modules() if type(each).__name__ == "ModuleList")
+    stack: Any = max(stacks, key=lambda each: sum(id(p) in of_text for p in each.parameters()), default=[])
+    return {id(p): at * layers // len(stack) for at, layer in enumerate(stack) for p in layer.parameters()}
 
 
 def _normed_across_heads(model: Any) -> set[int]:
