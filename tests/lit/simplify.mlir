@@ -304,3 +304,53 @@ func.func @angles_in_f64(%positions: !narrow) -> !narrow {
   %3 = torch.aten.to.dtype %2, %f32, %false, %false, %none : !wide, !torch.int, !torch.bool, !torch.bool, !torch.none -> !narrow
   return %3 : !narrow
 }
+
+// -----
+
+// CHECK-LABEL: @padded_before_the_tokens
+// CHECK: "kvpass.causal_conv"
+// Padding after them lets a token see the next.
+// CHECK: torch.aten.conv1d
+// CHECK-NOT: "kvpass.causal_conv"
+!x = !torch.vtensor<[1,4,?],f32>
+!weight = !torch.vtensor<[4,1,2],f32>
+!ints = !torch.list<int>
+func.func @padded_before_the_tokens(%x: !x) -> (!x, !x) {
+  %none = torch.constant.none
+  %int0 = torch.constant.int 0
+  %int1 = torch.constant.int 1
+  %int4 = torch.constant.int 4
+  %zero = torch.prim.ListConstruct %int0 : (!torch.int) -> !ints
+  %one = torch.prim.ListConstruct %int1 : (!torch.int) -> !ints
+  %before = torch.prim.ListConstruct %int1, %int0 : (!torch.int, !torch.int) -> !ints
+  %after = torch.prim.ListConstruct %int0, %int1 : (!torch.int, !torch.int) -> !ints
+  %weight = torch.operator "kvpass.parameter"() {key = "weight"} : () -> !weight
+  %0 = torch.aten.constant_pad_nd %x, %before, %int0 : !x, !ints, !torch.int -> !x
+  %causal = torch.aten.conv1d %0, %weight, %none, %one, %zero, %one, %int4 : !x, !weight, !torch.none, !ints, !ints, !ints, !torch.int -> !x
+  %1 = torch.aten.constant_pad_nd %x, %after, %int0 : !x, !ints, !torch.int -> !x
+  %ahead = torch.aten.conv1d %1, %weight, %none, %one, %zero, %one, %int4 : !x, !weight, !torch.none, !ints, !ints, !ints, !torch.int -> !x
+  return %causal, %ahead : !x, !x
+}
+
+// -----
+
+// CHECK-LABEL: @shifted_by_a_token
+// CHECK: "kvpass.causal_conv"
+// This one drops the first token, and not the last.
+// CHECK: torch.aten.cat
+// CHECK-NOT: "kvpass.causal_conv"
+!x = !torch.vtensor<[1,?,4],f32>
+!first = !torch.vtensor<[1,1,4],f32>
+func.func @shifted_by_a_token(%x: !x) -> (!x, !x) {
+  %none = torch.constant.none
+  %int-1 = torch.constant.int -1
+  %int1 = torch.constant.int 1
+  %first = torch.operator "kvpass.parameter"() {key = "first"} : () -> !first
+  %0 = torch.aten.slice.Tensor %x, %int1, %none, %int-1, %int1 : !x, !torch.int, !torch.none, !torch.int, !torch.int -> !x
+  %1 = torch.prim.ListConstruct %first, %0 : (!first, !x) -> !torch.list<vtensor>
+  %shifted = torch.aten.cat %1, %int1 : !torch.list<vtensor>, !torch.int -> !x
+  %2 = torch.aten.slice.Tensor %x, %int1, %int1, %none, %int1 : !x, !torch.int, !torch.int, !torch.none, !torch.int -> !x
+  %3 = torch.prim.ListConstruct %first, %2 : (!first, !x) -> !torch.list<vtensor>
+  %replaced = torch.aten.cat %3, %int1 : !torch.list<vtensor>, !torch.int -> !x
+  return %shifted, %replaced : !x, !x
+}

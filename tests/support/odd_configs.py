@@ -18,6 +18,7 @@ _LOOP = {
     "loop_layer_index_end": 4,
 }
 _RANKS = {"q_lora_rank": 256, "kv_lora_rank": 256}
+_EVEN_PATCHES = {"vision_config": {"image_size": 128}}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [0, 0]}}
 _GEMMA4_EXPERTS = {
     "enable_moe_block": True,
@@ -31,14 +32,14 @@ CHANGES = {
     "apertus1p5": {"image_token_offset": 256, "audio_token_offset": 288}
     | {"vision_config": {"codebook_size": 32, "base_channels": 32}, "audio_config": {"codebook_size": 32}},
     "blt": {
-        "encoder_config": {"hidden_size": 256, "hidden_size_global": 512},
+        "decoder_config": {"hidden_size_global": 512},
         "global_config": {"encoder_cross_output_size": 512},
     },
     "diffusion_gemma": {"text_config": {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 48}},
     "hunyuan_vl": {"text_config": {"rope_parameters": {"mrope_section": [16] * 4}}},
     "inkling2_loop": {"text_config": _LOOP},
     "inkling2_loop_text": _LOOP,
-    "idefics3": {"vision_config": {"image_size": 128}},
+    **dict.fromkeys(("idefics3", "smolvlm"), _EVEN_PATCHES),
     "janus": {"vq_config": {"base_channels": 32}},
     "mamba2": {"num_heads": 8},
     "recurrent_gemma": {"num_hidden_layers": 3},
@@ -48,6 +49,7 @@ CHANGES = {
     # Their scores are not scaled, so heads of 256 would make attention all but one-hot.
     "gemma3n": {"text_config": {"head_dim": 32}},
     "gemma3n_text": {"head_dim": 32},
+    "gemma4_text": {"head_dim": 32},
     "emu3": {"vocabulary_map": {"<image>": 319}, "vq_config": {"base_channels": 32}},
     # These scale a latent by the root of the hidden size over its rank.
     **dict.fromkeys(("longcat_flash", "dots3_note_text"), _RANKS),

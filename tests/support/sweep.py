@@ -80,6 +80,10 @@ def _randomise(model, model_type):
             model.get_output_embeddings().weight *= _LARGEST_LOGIT / largest
 
 
+def _is_reloaded(model, folder):
+    return not type(model).from_pretrained(folder / "model", output_loading_info=True)[1]["missing_keys"]
+
+
 def _export(folder):
     """The artifact, and whether it took the shorter context that a refusal asked for."""
     export = partial(kvpass.export_model, folder / "model", folder / "artifact", kv_dtype="f32")
@@ -113,6 +117,8 @@ def outcome_of(model_type, folder):
         print(error)
         if model.config.is_encoder_decoder:
             return ENCODER_DECODER
+        if "lacks lm_head" in str(error) and not _is_reloaded(model, folder):
+            return f"{NOT_BUILT}: transformers cannot load what it saves"
         if expected is None:
             return f"{NOT_BUILT}: it takes no text alone"
         return f"{prefix}{REFUSED}: {_reason(error, model_type)}"

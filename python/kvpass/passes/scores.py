@@ -11,7 +11,7 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import UNKNOWN, ancestors, items_of, literal, name_of, produced_by, producer, users
-from kvpass.ir.layout import numbered, per_token
+from kvpass.ir.layout import dense_array, numbered, per_token
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 
@@ -21,6 +21,7 @@ _RESHAPES = ("aten.view", "aten.reshape", "aten._unsafe_view", "aten.unsqueeze",
 
 # A score this low leaves a weight that f32 cannot tell from 0.
 HIDDEN = -1e4
+_LOWEST = -1e38
 
 
 class NoMatchError(Exception):
@@ -85,6 +86,24 @@ def _holds_scores(value: ir.Value) -> bool:
     return any(name_of(op) in _MATMULS and not is_not_square(op) for op in ops)
 
 
+def _hides_zeros_of(mask: _Mask, kept: ir.Value) -> bool:
+    """In scores * kept - 1e4 * (1 - kept), with a table of 0 and 1, the first product changes nothing."""
+    scaled = produced_by(mask.value, "aten.mul.Scalar") if mask.visible_if is None else None
+    others = scaled and produced_by(scaled.operands[0], "aten.rsub.Scalar")
+    if (
+        not scaled
+        or not others
+        or others.operands[0] != kept
+        or [*map(literal, others.operands[1:])] != [1, 1]
+    ):
+        return False
+    while cut := produced_by(kept, "aten.slice.Tensor"):
+        kept = cut.operands[0]
+    table = dense_array(kept)
+    is_hiding = mask.factor * (_scalar(scaled.operands[1]) or 0) <= HIDDEN
+    return is_hiding and table is not None and bool(np.isin(table, (0, 1)).all())
+
+
 def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
     """Accounts for one op between the first matmul and the softmax, and gives its operand of scores."""
     name, operands = name_of(op), list(op.operands)
@@ -93,6 +112,10 @@ def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
         operands[:2] = operands[1::-1] if is_symmetric else operands[:2]
     if name.startswith(("aten.mul.", "aten.div.")) and len(operands) == 2 and (by := _scalar(operands[1])):
         return operands[0], replace(scores, factor=scores.factor * (by if "mul" in name else 1 / by))
+    if name in ("aten.max.other", "aten.maximum") and (_scalar(operands[1]) or 0) < _LOWEST:
+        return operands[0], scores  # it only keeps hidden scores finite
+    if name == "aten.mul.Tensor" and any(_hides_zeros_of(mask, operands[1]) for mask in scores.masks):
+        return operands[0], scores
     if name == "aten.tanh" and scores.soft_cap is None and scores.factor > 0:
         return operands[0], replace(scores, soft_cap=scores.factor)
     sign = {"aten.add.Tensor": 1, "aten.sub.Tensor": -1}.get(name)

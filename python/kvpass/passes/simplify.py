@@ -18,6 +18,7 @@ from kvpass.passes.spellings import (
     arithmetic,
     broadcasts,
     complex_numbers,
+    delays,
     dense_experts,
     moves,
     routing,
@@ -36,7 +37,7 @@ _ANNOTATIONS = (
 # its router's own ops, so those are rewritten last.
 _PHASES: Sequence[Sequence[dict[str, Pattern]]] = (
     (token_axis.PATTERNS, broadcasts.PATTERNS, moves.PATTERNS, arithmetic.PATTERNS, complex_numbers.PATTERNS),
-    (dense_experts.PATTERNS,),
+    (dense_experts.PATTERNS, delays.PATTERNS),
     (routing.PATTERNS, {"aten.cat": moves.cat_after_tokens}),
 )
 SIMPLIFIED_OPS = frozenset(name for phase in _PHASES for patterns in phase for name in patterns)
