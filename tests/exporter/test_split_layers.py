@@ -23,6 +23,10 @@ MODELS = FAMILIES | {
         {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 28, "tie_word_embeddings": True},
     ),
     "sharing": ("gemma4_text", FAMILIES["gemma4"][1] | _SIX_LAYERS),
+    "state last": (
+        "qwen3_next",
+        FAMILIES["qwen3_next"][1] | {"layer_types": ["full_attention", "linear_attention"]},
+    ),
     "parallel hybrid": ("falcon_h1", _MAMBA),
 }
 TWO = {"devices": 2, "split": "layers"}
@@ -48,6 +52,7 @@ def full(*values):
         full("mixtral", TWO),
         full("sharing", {"devices": 3, "split": "layers"}),
         full("lfm2", TWO),
+        full("state last", TWO),
         full("parallel hybrid", TWO),
         full("opt, 350M layout", TWO),
     ],

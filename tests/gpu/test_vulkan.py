@@ -57,6 +57,8 @@ def artifact(tiny, on_vulkan):
                 ("llama4", {}, {}),
                 ("qwen3_5", {}, {"devices": 2}),
                 ("nemotron_h", {}, {}),
+                ("llama", {}, {"devices": 2, "split": "layers"}),
+                ("llama", {}, {"shares": "1,2", "split": "tokens"}),
                 ("bloom", {}, {"devices": 4, "split": "tokens"}),
                 ("deepseek_v3", {}, {"devices": 2, "split": "tokens"}),
             ]

@@ -8,7 +8,7 @@ import pytest
 
 from kvpass.cli.main import main
 from kvpass.planning.heads import SPLITS
-from planning.configs import plan_of, save
+from planning.configs import UNKNOWN, plan_of, save
 
 GIB = 2**30
 LLAMA_70B = {
@@ -63,6 +63,11 @@ def test_layers_are_the_last_resort_and_allow_for_the_vocabulary(tmp_path):
         5,
         5,
     ]  # the vocabulary weighs two
+
+
+def test_unknown_weights_are_shared_in_proportion_to_the_sizes(tmp_path):
+    plan = plan_of(tmp_path, UNKNOWN | {"num_key_value_heads": 1}, memory="8GiB,24GiB")
+    assert (plan.placement.shares, plan.fit.fits) == ((1, 3), None)
 
 
 def test_what_is_given_is_kept(tmp_path):

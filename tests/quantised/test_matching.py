@@ -17,6 +17,7 @@ CASES = [
     *((name, {"devices": devices}) for name in PACKED for devices in (2, 3)),
     *((name, {"kv_repeat": REPEATS.get(name, 3)}) for name in PACKED if name not in UNGROUPED),
     ("awq-86-groups", {"devices": 4}),
+    ("awq-448-columns", {"shares": "2,5"}),
     ("gptq4-ordered", {"devices": 3, "split": "tokens", "kv_repeat": 3}),
     ("gptq4-symmetric", {"arch": "portable"}),
     *((name, {"no_kernels": True}) for name in ("awq", "gptq4-mixtral", "gptq8-ordered", "fp8-by-block")),

@@ -12,7 +12,11 @@ _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # Each command, with its examples.
 COMMANDS = {
-    "plan": [f"{_MODEL} --devices 2", "config.json --devices 8 --split tokens --memory 24GiB --json"],
+    "plan": [
+        f"{_MODEL} --devices 2",
+        "config.json --devices 8 --split tokens --memory 24GiB --json",
+        "./checkpoint --memory 24GiB,24GiB,48GiB",
+    ],
     "export": [f"{_MODEL} -o smol", "./checkpoint --devices 2 --context 8192 --max-sequences 4"],
     "generate": [
         f'{_MODEL} --prompt "Why is the sky blue?"',

@@ -50,6 +50,8 @@ def best_placement(
     keeps_shares: bool,
 ) -> Placement:
     """Under the first of `splits` that can fit, the shares that leave most room; or else the nearest miss."""
+    if not (keeps_shares or demand.weights.known):  # the cache alone would be a poor guide
+        asked, keeps_shares = asked.on_devices(None, rounded_shares(memory, _SMALL_TOTAL)), True
     misses: dict[Placement, float] = {}
     for split in [each for each in splits if asked.devices <= demand.most_devices(each)] or splits:
         placement = replace(asked, split=split)
