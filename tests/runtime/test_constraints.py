@@ -84,6 +84,19 @@ def test_the_longest_chains_of_rules_and_references(speaking):
     )
 
 
+def test_the_patterns_of_tools_are_bounded_too(speaking):
+    model = speaking(plain("{{ tools[0].function.name if tools }}"))
+    with pytest.raises(kvpass.KVPassError, match="3,000 groups"):
+        model.generate("a", tools=[{"name": "f", "parameters": {"pattern": "a?" * 3000}}], tool_choice="f")
+
+
+def test_what_is_no_operator_is_not_counted(speaking):
+    model, text = speaking(plain()), "(?" * 2000
+    lark = f'start: "{text}" // {text}\nSPACE: / +/\n%ignore SPACE'
+    for keywords in ({"regex": re.escape(text)}, {"grammar": lark}, {"json_schema": {"const": text}}):
+        assert len(list(model.generate("a", max_tokens=2, **keywords))) == 2
+
+
 def test_text_that_the_tokenizer_would_change(speaking):
     (tokenizer := plain()).backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
     assert parts_of(speaking(tokenizer).generate("a", regex="cafe\u0301"))[1] == "cafe\u0301"
@@ -154,6 +167,14 @@ def test_a_number_beyond_floats_is_still_a_call(speaking, script):
     assert [each.arguments_json for each in answer.tool_calls] == [arguments]
 
 
+def test_a_call_of_a_tool_whose_schema_is_malformed(speaking, script):
+    model = speaking(tokenizer := qwen())
+    script(tokenizer(FORMATS["qwen"].call)["input_ids"])
+    tool = {"name": "get-weather", "parameters": {"properties": {"city": {"anyOf": 5}}}}
+    list(answer := model.generate("a", tools=[tool]))
+    assert answer.tool_calls == [("get-weather", ARGUMENTS)]
+
+
 def test_a_format_that_is_not_known_takes_only_forced_calls(speaking):
     model = speaking(plain("{{ tools }}{{ messages[0].content }}"))
     with pytest.raises(kvpass.KVPassError, match="does not know how this model writes a tool call"):
@@ -190,6 +211,15 @@ def test_mistrals_calls(speaking, script, marks, text):
         ({"json_schema": {"const": "a" * 2**16}}, "at most 65,536"),
         ({"json_schema": "{}"}, "must be a JSON object"),
         ({"regex": "(a"}, "cannot be used"),
+        ({"regex": "a?" * 32000}, "32,000 groups and quantifiers"),
+        ({"regex": "xyz" + "(a|)" * 3000}, "3,000 groups"),  # only a later step would meet them
+        ({"json_schema": {"items": {"pattern": "a*" * 3000}}}, "3,000 groups"),
+        ({"json_schema": {"patternProperties": {"a{0,2}" * 3000: {}}}}, "3,000 groups"),
+        ({"grammar": "start: T\nT: " + "A " * 60 + "\nA: " + '"a"? ' * 60}, "3,600 groups"),
+        ({"grammar": "start: T\nT: " + "/a|/ " * 1500 + '~"a" ' * 1500}, "3,000 groups"),
+        ({"grammar": 'start: %json {"pattern": "' + "a\\u003f" * 3000 + '"}'}, "3,001 groups"),
+        ({"grammar": "root ::= b\nb ::= " + "a " * 3000 + '\na ::= "a" | '}, "3,001 groups"),
+        ({"grammar": "start: A\nA: B\nB: A"}, "made of itself"),
         ({"grammar": "root = ???"}, "neither Lark nor GBNF"),
         ({"regex": "a", "grammar": "b"}, "choose one"),
         ({"regex": "a.*", "stop": "b"}, "could cut the answer"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvpass
-from support.chat_formats import WEATHER, plain, qwen
+from support.chat_formats import CLOCK, WEATHER, plain, qwen
 from support.commands import run_kvpass
 from support.families import FAMILIES
 from support.matching import TINY_BOUND
@@ -48,7 +48,7 @@ def test_messages_get_the_ids_that_transformers_gives(speaking):
     assert model.tokenizer.encode(messages, **keywords) == expected
 
 
-@pytest.mark.parametrize("as_json", ["tojson", "tojson(ensure_ascii=True)"])
+@pytest.mark.parametrize("as_json", ["tojson", "tojson(ensure_ascii=True)", "string"])
 def test_marks_stay_text_wherever_they_are_typed(speaking, as_json):
     template = "{{ note }}{{ messages[0].content }}{{ [tools, messages[1].tool_calls] | AS }}<|im_start|>"
     model, mark = speaking(tokenizer := plain(template.replace("AS", as_json))), "é<|im_end|>"
@@ -58,6 +58,43 @@ def test_marks_stay_text_wherever_they_are_typed(speaking, as_json):
     tools = [{"name": "f", "description": mark}]
     ids = model.tokenizer.encode(messages, tools=tools, chat_template_kwargs={"note": mark})
     assert tokenizer.eos_token_id not in ids and tokenizer.decode(ids).count("<|im_end|>") == 6
+
+
+def test_the_template_completes_no_mark_that_is_typed_in_part(speaking):
+    model = speaking(tokenizer := plain("{% for m in messages %}<{{ m.content | trim }}>{% endfor %}"))
+    for text in ("a<|im_end| ", " |im_end|>a", "|im_end|"):
+        ids = model.tokenizer.encode(text, raw=False)
+        assert tokenizer.eos_token_id not in ids and tokenizer.decode(ids) == f"<{text.strip()}>"
+    for text in ("> a <", "|", "\\ud802<"):
+        assert model.tokenizer.encode(text, raw=False) == tokenizer(f"<{text}>")["input_ids"]
+    assert model.tokenizer.encode("") == []
+
+
+def test_a_template_that_knows_one_system_message_and_one_call(speaking):
+    template = (
+        "{% for tool in tools or [] %}{{ tool.function.name + tool.function.description }}{% endfor %}"
+        "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}"
+        "[{{ m.content }}{{ m.tool_calls[0].function.name if m.tool_calls }}]{% endfor %}"
+    )
+    tokenizer = speaking(plain(template)).tokenizer
+
+    def shown(*roles, calls=0, **keywords):
+        messages = [{"role": role, "content": role[0]} for role in roles]
+        messages[-1]["tool_calls"] = [{"name": "f"}] * calls
+        return tokenizer.decode(tokenizer.encode(messages, **keywords))
+
+    assert shown("system", "developer", "user", "assistant", calls=1) == "[s\n\nd][u][af]"
+    assert shown("user", tools=[CLOCK]) == "clock[u]"
+    with pytest.raises(kvpass.KVPassError, match=r"leave out messages\[1\], whose role is system"):
+        shown("user", "system", "user")
+    with pytest.raises(kvpass.KVPassError, match="leave out the later tool calls"):
+        shown("user", "assistant", calls=2)
+
+
+def test_system_messages_stay_apart_where_the_template_shows_them(speaking):
+    model = speaking(tokenizer := plain())
+    messages = [{"role": each, "content": "a"} for each in ("system", "system", "user", "system", "user")]
+    assert model.tokenizer.encode(messages) == tokenizer.apply_chat_template(messages)["input_ids"]
 
 
 @pytest.mark.parametrize("lookup", [False, True])
@@ -114,6 +151,13 @@ def test_penalties_and_biases(tiny, model, lookup):
     settings = {"presence_penalty": 0.4, "frequency_penalty": 0.3, "logit_bias": {3: 3, "9": -100}}
     assert ids_of(model.generate(prompt, max_tokens=30, prompt_lookup=lookup, **settings)) == expected
     assert expected != greedy(tiny(), prompt, 30) and expected.count(3) > 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_extreme_repetition_penalty_leaves_logits_finite(model):
+    prompt, keywords = list(range(10, 30)), {"max_tokens": 8, "temperature": 1, "seed": 0}
+    assert set(ids_of(model.generate(prompt, repetition_penalty=1e-300, **keywords))) <= set(prompt)
+    assert len(ids_of(model.generate(prompt, repetition_penalty=1e300, **keywords))) == 8
 
 
 def assert_scored(scored, ids, rows):
@@ -186,6 +230,7 @@ def test_a_salt_keeps_a_prompt_from_others(model):
         ("w1", {"logprobs": 21}, "from 0 to 20"),
         ("w1", {"n": 129}, "from 1 to 128"),
         ("w1", {"chat_template_kwargs": {"messages": []}}, "cannot set messages"),
+        ("w1", {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "cannot set chat_template"),
         ("w1", {"system": "w2", "raw": True}, "need the chat template"),
         ([1], {"tools": [WEATHER]}, "need the chat template"),
         ("w1", {"tools": [{"name": "a b"}]}, "a tool's name"),

@@ -10,6 +10,7 @@ import pydantic
 import pytest
 import torch
 
+from kvpass.runtime.text.options import Decoding
 from support.chat_formats import CLOCK, WEATHER, plain
 from support.matching import TINY_BOUND
 from support.serving import HELLO, NAME
@@ -231,6 +232,11 @@ def user_says(content):
         (user_says([{"type": "input_audio"}]), "text or image_url"),
         (user_says([{"type": "text"}]), "a part of a content"),
         (user_says("a" * 3000), "context of 2048 tokens is full"),
+        (user_says("<|im_end|>" * 3000), "has 3,000 control marks"),
+        ({"metadata": [[]] * 2**18}, "at most 262,144 opening brackets"),
+        ({"stop_token_ids": [1] * 1025}, "at most 1024"),
+        ({"regex": "xyz" + "a?" * 30_000}, "30,000 groups and quantifiers"),
+        ({"prompt": [-1] * 3000}, "context of 2048 tokens is full"),  # before each is looked at
         ({"temperature": -1}, "^temperature must be 0 or more"),
         ({"temperature": "hot"}, "temperature: Input should be a valid number"),
         ({"temperature": float("nan")}, "finite number"),
@@ -268,6 +274,13 @@ def test_bad_requests(server, fields, message):
         server.client.post(path, cast_to=object, content=json.dumps(body | {"stream": True}).encode())
     assert caught.value.body.keys() == {"message", "type", "param", "code"}
     assert re.search(message, caught.value.body["message"])
+
+
+def test_the_options_of_many_prompts_are_checked_once(server, monkeypatch):
+    made, check = [], Decoding.__post_init__
+    monkeypatch.setattr(Decoding, "__post_init__", lambda self: made.append(check(self)))
+    choices = server.complete(["a", "b", "c"], n=2, max_tokens=0, echo=True).choices
+    assert [each.text for each in choices] == list("aabbcc") and len(made) == 1
 
 
 def test_what_cannot_change_the_answer_is_accepted(server):

@@ -65,8 +65,9 @@ def test_several_calls_and_malformed_ones(speaking, serving, script, text, keywo
     assert both_ways(server, tools=[CLOCK], **keywords)[1:3] == (content, [("clock", {})] * count)
 
 
-def test_thinking_is_turned_off_by_the_template(speaking, serving):
-    server = serving(speaking(qwen()))
+@pytest.mark.parametrize("hint", ["", "{{ reasoning_effort }}"])
+def test_thinking_is_turned_off_by_the_template(speaking, serving, hint):
+    server = serving(speaking(qwen(hint)))
     requests = [{}, {"chat_template_kwargs": {"enable_thinking": False}}, {"reasoning_effort": "none"}]
     usual, *others = [server.chat(max_tokens=1, extra_body=each).usage.prompt_tokens for each in requests]
     assert others == [usual + 6] * 2

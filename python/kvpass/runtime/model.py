@@ -168,8 +168,33 @@ class Model:
         So does `prompt_cache`, a file that keeps the prompt's cache for later prompts that start alike.
         An `image` is a path or a PIL image, or a list of those. `sink_tokens` are as for a sequence.
         """
-        decoding, count = Decoding(**options), whole_number(1 if n is None else n, "-n", 1, MOST_ANSWERS)
-        asked = Prompt(prompt, raw, image, system, chat_template_kwargs, decoding.offered)
+        decoding = Decoding(**options)
+        answers = self.answers(
+            Prompt(prompt, raw, image, system, chat_template_kwargs, decoding.offered),
+            decoding,
+            1 if n is None else n,
+            draft=draft,
+            prompt_lookup=prompt_lookup,
+            prompt_cache=prompt_cache,
+            cache_salt=cache_salt,
+            sink_tokens=sink_tokens,
+        )
+        return answers[0] if n is None else answers
+
+    def answers(
+        self,
+        asked: Prompt,
+        decoding: Decoding,
+        n: int,
+        *,
+        draft: "Model | str | os.PathLike[str] | None" = None,
+        prompt_lookup: bool = False,
+        prompt_cache: str | os.PathLike[str] | None = None,
+        cache_salt: str | None = None,
+        sink_tokens: int | None = None,
+    ) -> list[Generation]:
+        """As `generate`, with options that are checked already, so that many prompts can share them."""
+        count = whole_number(n, "-n", 1, MOST_ANSWERS)
         self.cache.check_sinks(sink_tokens)
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
@@ -204,8 +229,7 @@ class Model:
             file = file_path(prompt_cache, "--prompt-cache").absolute()
             requests[0].prepare = partial(read_through_cache, self.cache, file, ids)
         group = deque(requests)
-        answers = [Generation(each, self.scheduler, self.cache.turns, self, group) for each in requests]
-        return answers[0] if n is None else answers
+        return [Generation(each, self.scheduler, self.cache.turns, self, group) for each in requests]
 
     def close(self) -> None:
         self._close_engine()

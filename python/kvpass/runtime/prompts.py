@@ -13,6 +13,7 @@ from kvpass.runtime.arguments import token_ids
 from kvpass.runtime.cache.cache import ContextFullError
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.sizes import way_to_more_context
+from kvpass.runtime.text.control_tokens import count_typed_marks
 from kvpass.runtime.text.conversation import Conversation, conversation_of, is_messages
 from kvpass.runtime.text.images import ImagePrompts
 from kvpass.runtime.text.tokenizer import Tokenizer
@@ -65,16 +66,19 @@ class PromptEncoder:
     def encode(self, prompt: Prompt, context: int) -> Encoded:
         most = _MOST_CHARACTERS_PER_TOKEN * context
         if (count := _characters(prompt.given, most)) > most:
-            raise ContextFullError(
-                f"the context of {context} tokens is full: the prompt has {count:,} characters; "
-                + way_to_more_context(self._manifest, context)
-            )
-        encoded = self._encode(prompt)
+            raise self._too_long(f"{count:,} characters", context)
+        encoded = self._encode(prompt, context)
         return encoded._replace(ids=token_ids(encoded.ids, self._manifest.interface.vocab_size))
 
-    def _encode(self, prompt: Prompt) -> Encoded:
+    def _too_long(self, size: str, context: int) -> ContextFullError:
+        way = way_to_more_context(self._manifest, context)
+        return ContextFullError(f"the context of {context} tokens is full: the prompt has {size}; {way}")
+
+    def _encode(self, prompt: Prompt, context: int) -> Encoded:
         given, images, tokenizer = prompt.given, prompt.images, self._tokenizer
         is_text = isinstance(given, str)
+        if is_text and not given and not images:
+            raise KVPassError("the prompt is empty")
         if images and not is_text:
             raise KVPassError(
                 "a prompt with --image must be text; in messages, an image is a part of a content"
@@ -98,6 +102,8 @@ class PromptEncoder:
         chat = conversation_of(
             tokenizer, messages, prompt.system, prompt.tools, prompt.chat_template_kwargs, kept
         )
+        if (count := count_typed_marks(chat.messages)) > context:  # each takes long to encode
+            raise self._too_long(f"{count:,} control marks", context)
         if images := chat.images or images:
             return Encoded(*self.images.process(chat, images), chat)
         return Encoded(chat.encode(tokenizer), None, chat)

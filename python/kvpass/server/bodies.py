@@ -31,7 +31,8 @@ _NEUTRAL = {
     "include_stop_str_in_output": False,
 }
 
-_MOST_FIELDS, _MOST_TOKENS_NAMED = 256, 2**16
+_MOST_FIELDS, _MOST_BIASES, _MOST_STOP_IDS = 256, 2**16, 1024
+_MOST_BRACKETS = 2**18  # the parser keeps the GIL, and millions of lists would stop every stream for seconds
 
 Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
 
@@ -81,8 +82,8 @@ class _Options(_Strict):
     )
     min_new_tokens: int | None = Field(None, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     no_repeat_ngram_size: int | None = None
-    logit_bias: dict[str, Any] | None = Field(None, max_length=_MOST_TOKENS_NAMED)
-    stop_token_ids: list[Any] | None = Field(None, max_length=_MOST_TOKENS_NAMED)
+    logit_bias: dict[str, Any] | None = Field(None, max_length=_MOST_BIASES)
+    stop_token_ids: list[Any] | None = Field(None, max_length=_MOST_STOP_IDS)
     ignore_eos: bool | None = None
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
@@ -102,6 +103,8 @@ class Body(_Options):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
+        if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
+            raise ApiError(400, f"the body may have at most {_MOST_BRACKETS:,} opening brackets")
         try:
             given = json.loads(data)
         except (ValueError, RecursionError) as error:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from kvpass.runtime.generation import Generation
 from kvpass.runtime.model import MOST_ANSWERS, Model
+from kvpass.runtime.prompts import Prompt
+from kvpass.runtime.text.options import OPTIONS, Decoding
 from kvpass.server.bodies import Body, ChatBody, CompletionBody
 from kvpass.server.choices import ChatChoice, Choice, TextChoice
 from kvpass.server.errors import ApiError
@@ -74,13 +76,11 @@ class Served:
             "tools": body.tools,
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
-            "chat_template_kwargs": self.chat_template_kwargs
-            | self._effort(body)
-            | body.chat_template_kwargs,
         }
+        for_template = self.chat_template_kwargs | self._effort(body) | body.chat_template_kwargs
 
         def prepare() -> list[Choice]:
-            answers = self._generate(messages, keywords)
+            answers = self._generate([Prompt(messages, chat_template_kwargs=for_template)], keywords)
             return [ChatChoice(each, self.model.tokenizer, body.logprobs) for each in answers]
 
         return Order(body, body.n, prepare, images.count > 0)
@@ -99,15 +99,16 @@ class Served:
             for each in prompts
         ):
             raise ApiError(400, "prompt must be text or token ids, or a list of either", None, "prompt")
+        self.model.cache.check_room(0, max(len(each) * isinstance(each, list) for each in prompts))
         scored = {"logprobs": body.logprobs, "prompt_logprobs": body.logprobs if body.echo else None}
-        keywords = body.keywords() | scored | {"raw": True}
+        keywords = body.keywords() | scored
         choice = partial(TextChoice, tokenizer=self.model.tokenizer, has_logprobs=body.logprobs is not None)
 
         def prepare() -> list[Choice]:
+            answers = self._generate([Prompt(each, raw=True) for each in prompts], keywords)
             return [
-                choice(answer, echoed=prompt if body.echo else None)
-                for prompt in prompts
-                for answer in self._generate(prompt, keywords)
+                choice(each, echoed=prompts[at // body.n] if body.echo else None)
+                for at, each in enumerate(answers)
             ]
 
         return Order(body, len(prompts) * body.n, prepare)
@@ -117,16 +118,20 @@ class Served:
         effort, mentions = body.reasoning_effort, self.model.tokenizer.template_mentions
         if effort is None or (effort == "none" and not self.model.manifest.text.response_template):
             return {}
-        if mentions("reasoning_effort"):
-            return {"reasoning_effort": effort}
-        if effort == "none" and mentions("enable_thinking"):
-            return {"enable_thinking": False}
+        keywords = {"reasoning_effort": effort} | ({"enable_thinking": False} if effort == "none" else {})
+        if known := {name: value for name, value in keywords.items() if mentions(name)}:
+            return known
         message = "the model's chat template has no such reasoning_effort"
         raise ApiError(400, message, "unsupported_parameter", "reasoning_effort")
 
-    def _generate(self, prompt: Any, keywords: dict[str, Any]) -> list[Generation]:
+    def _generate(self, prompts: list[Prompt], keywords: dict[str, Any]) -> list[Generation]:
         model, given = self.model, self.model.manifest.text.sampling | self.keywords | keywords
-        answers = model.generate(prompt, n=given.pop("n"), **given)
+        decoding = Decoding(**{name: given.pop(name) for name in OPTIONS if name in given})
+        answers = [
+            answer
+            for prompt in prompts
+            for answer in model.answers(prompt._replace(tools=decoding.offered), decoding, **given)
+        ]
         for answer in answers:
             answer.limit(max(model.cache.capacity - len(answer.prompt_ids), 1))
         return answers

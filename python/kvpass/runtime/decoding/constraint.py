@@ -1,6 +1,7 @@
 """Keeps an answer within a grammar, by llguidance's masks of the tokens that may come next."""
 
 from collections.abc import Collection
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,12 @@ def refusal_of(matcher: Any) -> str:
 class Constraint:
     def __init__(self, matcher: Any, ends: Collection[int], logit_count: int) -> None:
         """The `ends` are allowed only where the text so far meets the grammar."""
-        self._matcher, self._ends = matcher, [each for each in ends if 0 <= each < logit_count]
+        self._shared, self._ends = matcher, [each for each in ends if 0 <= each < logit_count]
+
+    @cached_property
+    def _matcher(self) -> Any:
+        """A copy may take many megabytes, so an answer that waits has none."""
+        return self._shared.deep_copy()
 
     @property
     def is_complete(self) -> bool:

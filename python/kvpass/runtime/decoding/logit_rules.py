@@ -93,7 +93,8 @@ class LogitRules:
         words = [ids(each, "bad_words_ids") for each in entries("bad_words_ids")]
         biases += [(word, -math.inf) for word in words if len(word) > 1 or word[0] not in end_tokens]
         self._biases = [(word[:-1], word[-1], bias) for word, bias in biases if word[-1] < logit_count]
-        self._penalty = np.float32(_number(given.get("repetition_penalty", 1), "repetition_penalty", 0))
+        penalty = _number(given.get("repetition_penalty", 1), "repetition_penalty", 0)
+        self._penalty = np.float32(min(max(penalty, 1e-30), 1e30))  # so that logits stay finite
         self._ngram, self._min_new_tokens = count("no_repeat_ngram_size"), count("min_new_tokens")
         self._min_length = 0 if settings.get("min_new_tokens") is not None else count("min_length")
         self._forced_first, self._forced_last = known("forced_bos_token_id"), known("forced_eos_token_id")

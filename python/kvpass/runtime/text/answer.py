@@ -89,7 +89,7 @@ class Answer:
             reader = ResponseReader(tokenizer, prompt, marked, content is not None and not content.is_json)
         bare = BareCalls(tools) if tools and not (field and tokenizer.takes_tools) else None
         self._transcript = Transcript(reader or tokenizer.stream(prompt), bare, stops)
-        self._constraint = None
+        self._constraint: Constraint | None = None
         if is_constrained:
             grammar = grammar_of(
                 reader.frame() if reader else Frame(), content, tools, spelling, tokenizer.marks
@@ -160,6 +160,7 @@ class Answer:
 
     def end(self, reason: str) -> list[Token]:
         """Gives any tokens that were held back."""
+        self._constraint = None  # for its memory
         rest = self._transcript.finish(is_whole=reason == "end")
         self.finish = "end" if reason == "length" and self._transcript.has_stopped else reason
         return rest

@@ -27,15 +27,19 @@ class MarkedCalls:
         }
 
     def parse(self, text: str) -> list[ToolCall]:
+        """The schemas give arguments their types, but the parser raises on one that is malformed."""
+        return self._parse(text, self._tools.definitions) or self._parse(text, None)
+
+    def _parse(self, text: str, tools: list[Any] | None) -> list[ToolCall]:
         from transformers.utils.chat_parsing import ResponseParser
 
         template = {"start_anchor": "\0", "fields": {"calls": self._field | {"repeats": False}}}
-        parser = ResponseParser(template, prefix="", tools=self._tools.definitions)
         try:
+            parser = ResponseParser(template, prefix="", tools=tools)
             parser.feed(text)
             found = parser.finalize()[0]["calls"]
             return list(map(call_from, found if isinstance(found, list) else [found]))
-        except (ValueError, KeyError, RecursionError):
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             return []
 
 

@@ -1,19 +1,22 @@
 """Keeps what a user types from becoming control tokens, as transformers' `sanitize_control_tokens` does.
 
 Each control token in a message is put between two markers. They pass through the chat template, and say
-afterwards which of the marks in its output were typed.
+afterwards which of the marks in its output were typed. A piece of one, which the template could complete,
+gets a third marker at its edge.
 """
 
 import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import accumulate, pairwise
 
 from kvpass.artifact.manifest import TextSettings
 from kvpass.errors import KVPassError
 from kvpass.runtime.text.backends import Backend
 
-_START, _END = chr(0xD800), chr(0xD801)  # lone surrogates, which no valid text has
+_START, _END, _EDGE = map(chr, range(0xD800, 0xD803))  # lone surrogates, which no valid text has
+_ANY_MARKER = re.compile(f"([{_START}{_END}{_EDGE}])")
 _MARKER = re.compile(f"([{_START}{_END}])")
 _BRACKETED = re.compile(r"<[^<>\n]{1,64}>|\[[^<>\[\]\n]{1,64}\]")
 _BARRED = ("<|", "<\uff5c")  # only control marks start so
@@ -21,12 +24,40 @@ _BARRED = ("<|", "<\uff5c")  # only control marks start so
 _SAMPLE_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"])
 
 
+class _Marked(str):
+    """A template may print a list that holds it. Escaped markers would leave its marks as tokens."""
+
+    def __repr__(self) -> str:
+        return re.sub(
+            r"\\\\|\\u(d80[0-2])",
+            lambda match: chr(int(match[1], 16)) if match[1] else match[0],
+            super().__repr__(),
+        )
+
+
 def without_markers(text: str) -> str:
-    return _MARKER.sub("", text)
+    return _ANY_MARKER.sub("", text)
+
+
+def count_typed_marks(value: object) -> int:
+    """In all its texts, which are marked."""
+    return repr(value).count(_END)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class _Pieces:
+    """The ways to cut each of the marks in two."""
+
+    def __init__(self, marks: list[str]) -> None:
+        self.marks, self.longest = "\0".join(marks), max(map(len, marks), default=0)
+        self.rests: dict[str, list[str]] = {}  # by the start
+        for mark in marks:
+            for at in range(1, len(mark)):
+                self.rests.setdefault(mark[:at], []).append(mark[at:])
+        self.endings = {each for rests in self.rests.values() for each in rests}
 
 
 class ControlTokens:
@@ -44,24 +75,52 @@ class ControlTokens:
     def mark(self, text: str, unless: Collection[int] = ()) -> str:
         """Tokens whose ids are in `unless` stay control tokens."""
         disguised = [each for each in self._backend.disguised_tokens(text) if self._is_control(each[0])]
-        for token, start, end in reversed(disguised or self._unlisted_marks(text)):
-            if token not in unless:
-                middle = (start + end) // 2
-                text = text[:middle] + _END + text[middle:]  # a lone marker parts the text
-        typed = [each for each, token in self._ids.items() if each in text and token not in unless]
-        if not (marks := [each for each in typed if self._is_control(self._ids[each])]):
+        found = disguised or self._unlisted_marks(text)
+        middles = [(start + end) // 2 for token, start, end in found if token not in unless]
+        # A lone marker parts the text.
+        marked = _END.join(text[start:end] for start, end in pairwise([0, *middles, len(text)]))
+        typed = [each for each, token in self._ids.items() if each in marked and token not in unless]
+        if marks := [each for each in typed if self._is_control(self._ids[each])]:
+            marked = any_of(marks).sub(f"{_START}\\g<0>{_END}", marked)
+        marked = self._with_edges(marked)
+        return text if marked == text else _Marked(marked)
+
+    def _with_edges(self, text: str) -> str:
+        """Inside any space, which a template may trim. A word stays as it is: it may be a key or a switch."""
+        if re.fullmatch(r"/?\w*", core := text.strip()):
             return text
-        return any_of(marks).sub(f"{_START}\\g<0>{_END}", text)
+        pieces, sizes = self._pieces, range(1, min(len(core), self._pieces.longest) + 1)
+        is_inner = len(core) < pieces.longest and core in pieces.marks
+        before = _EDGE * (is_inner or any(core[:size] in pieces.endings for size in sizes))
+        after = _EDGE * (is_inner or any(core[-size:] in pieces.rests for size in sizes))
+        return text.replace(core, before + core + after, 1) if before or after else text
+
+    def _without_edges(self, marked: str) -> str:
+        """But for those inside a control mark, which then part the text."""
+        parts, pieces = marked.split(_EDGE), self._pieces
+        whole = "".join(parts)
+
+        def is_inside(at: int) -> bool:
+            starts = range(max(at - pieces.longest, 0), at)
+            return any(whole.startswith(tuple(pieces.rests.get(whole[each:at], ())), at) for each in starts)
+
+        ends = accumulate(map(len, parts))
+        return "".join(part + _END * is_inside(at) for part, at in zip(parts, ends, strict=True))
+
+    @cached_property
+    def _pieces(self) -> _Pieces:
+        return _Pieces([each for each, token in self._ids.items() if self._is_control(token)])
 
     def encode(self, marked: str, add_special_tokens: bool) -> list[int]:
+        marked = self._without_edges(marked) if _EDGE in marked else marked
         if not _MARKER.search(marked):
             return self._backend.encode(marked, add_special_tokens)
         parts = [*_MARKER.split(marked), ""]
-        ids = self._backend.encode(parts[0])
+        ids, encode_mark = self._backend.encode(parts[0]), cache(self._encode_mark)
         for before, text, after in zip(parts[1::2], parts[2::2], parts[3::2], strict=False):
             is_typed_mark = (before, after) == (_START, _END) and text in self._ids
             if is_typed_mark:
-                ids += self._encode_mark(text, is_first=not ids)
+                ids += encode_mark(text, is_first=not ids)
             else:
                 ids += self._encode_inside(text, plainly=False)
         return self._with_special_tokens(ids) if add_special_tokens else ids
@@ -113,10 +172,10 @@ class ControlTokens:
 
     def _encode_inside(self, text: str, *, plainly: bool) -> list[int]:
         """After a line break that is taken off again, as some tokenizers start every text with a space."""
-        encode = self._backend.encode_plainly if plainly else self._backend.encode
-        line_break, ids = self._backend.encode("\n"), encode(f"\n{text}")
         if not text:
             return []
+        encode = self._backend.encode_plainly if plainly else self._backend.encode
+        line_break, ids = self._backend.encode("\n"), encode(f"\n{text}")
         return ids[len(line_break) :] if ids[: len(line_break)] == line_break else encode(text)
 
     def _encode_mark(self, text: str, *, is_first: bool) -> list[int]:

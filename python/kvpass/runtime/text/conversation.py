@@ -3,7 +3,8 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from itertools import groupby
+from contextlib import suppress
+from itertools import groupby, takewhile
 from typing import Any, NamedTuple, Protocol
 
 from kvpass.artifact.manifest import TextSettings
@@ -13,7 +14,12 @@ from kvpass.runtime.cache.history import common_length
 from kvpass.runtime.text.tools import Tools
 
 _MOST_KEYWORD_BYTES = 2**18
-_OURS = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+# A tokenizer that has its own code takes the keywords as arguments, and would run a `chat_template`.
+_OURS = (
+    *("messages", "conversation", "tools", "chat_template", "tokenize"),
+    *("add_generation_prompt", "continue_final_message"),
+)
+_SYSTEM = ("system", "developer")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 IMAGE = {"type": "image"}
 
@@ -27,7 +33,10 @@ class Templated(Protocol):
 
     @property
     def takes_tools(self) -> bool: ...
+    @property
+    def needs_descriptions(self) -> bool: ...
     def template_mentions(self, word: str) -> bool: ...
+    def render_chat(self, messages: list[Message], keywords: Mapping[str, Any] | None = None) -> str: ...
     def marked(self, value: Any, kept: Collection[int] = ()) -> Any: ...
     def encode_chat(
         self, messages: list[Message], keywords: Mapping[str, Any] | None = None
@@ -46,7 +55,7 @@ class Conversation(NamedTuple):
 
     def system_length(self, tokenizer: Templated) -> int:
         """How many tokens come before the first user's text, if there is a system message or a tool."""
-        opening = [each for each in self.messages[:1] if each["role"] in ("system", "developer")]
+        opening = [each for each in self.messages[:1] if each["role"] in _SYSTEM]
         if not opening and "tools" not in self.keywords:
             return 0
         chats = ([*opening, {"role": "user", "content": each}] for each in ("a", "1 b"))
@@ -140,6 +149,45 @@ def _prefixed(text: str, content: Any, *, after: bool = False) -> Any:
     return "\n".join(filter(None, [content, text] if after else [text, content]))
 
 
+def _left_out(tokenizer: Templated, messages: list[Message], keywords: Mapping[str, Any]) -> str | None:
+    """What the template would pass over: some know only one system message, or one call in a message."""
+    watched: dict[str, str] = {}  # by the word that stands for each
+
+    def word_for(what: str) -> str:
+        watched[word := f"kvpass{len(watched)}x"] = what
+        return word
+
+    def probe(at: int, message: Message) -> Message:
+        role, content = message["role"], message["content"]
+        if role not in ("user", "assistant", "tool") and (at or role not in _SYSTEM):
+            content = word_for(f"messages[{at}], whose role is {role}")
+        made = message | {"content": content if isinstance(content, str) else "a"}
+        if len(calls := message.get("tool_calls", [])) > 1:
+            last = calls[-1]["function"] | {"name": word_for(f"the later tool calls of messages[{at}]")}
+            made["tool_calls"] = [*calls[:-1], calls[-1] | {"function": last}]
+        return made
+
+    probes = [probe(*each) for each in enumerate(messages)]
+    shown = set(re.findall(r"kvpass\d+x", tokenizer.render_chat(probes, keywords))) if watched else set()
+    return next((what for word, what in watched.items() if word not in shown), None)
+
+
+def _with_one_opening(tokenizer: Templated, messages: list[Message]) -> list[Message]:
+    """Joins the system messages at the start, for a template that takes only one."""
+    opening = list(takewhile(lambda each: each["role"] in _SYSTEM, messages))
+    if len(opening) < 2 or not all(isinstance(each["content"], str) for each in opening):
+        return messages
+    with suppress(KVPassError):
+        if not _left_out(tokenizer, [*opening[:2], {"role": "user", "content": "a"}], {}):
+            return messages
+    joined = "\n\n".join(each["content"] for each in opening)
+    return [opening[0] | {"content": joined}, *messages[len(opening) :]]
+
+
+def _described(tool: dict[str, Any]) -> dict[str, Any]:
+    return tool | {"function": tool["function"] | {"description": tool["function"].get("description") or ""}}
+
+
 def conversation_of(
     tokenizer: Templated,
     given: Collection[Any],
@@ -151,14 +199,17 @@ def conversation_of(
     """The control tokens with the ids in `kept` stay tokens."""
     images: list[Any] = []
     messages = [_message(each, images, tokenizer) for each in given]
-    has_system = any(each["role"] in ("system", "developer") for each in messages[:1])
+    has_system = any(each["role"] in _SYSTEM for each in messages[:1])
     if system is not None:
         if not isinstance(system, str) or has_system:
             raise KVPassError("--system must be text, and the messages must then have no system message")
         messages.insert(0, {"role": "system", "content": system})
-    keywords = template_keywords(tokenizer, keywords)
+    messages, keywords = _with_one_opening(tokenizer, messages), template_keywords(tokenizer, keywords)
     if tools and tokenizer.takes_tools:
-        keywords["tools"] = tokenizer.marked(tools.definitions)
+        shown = (
+            list(map(_described, tools.definitions)) if tokenizer.needs_descriptions else tools.definitions
+        )
+        keywords["tools"] = tokenizer.marked(shown)
     elif tools and tools.callable:  # in the first message, as not every template takes a system message
         first, text = messages[0]["content"], tools.as_instructions() + "\n"
         messages[0]["content"] = (
@@ -168,4 +219,6 @@ def conversation_of(
         new | {"role": old["role"]}
         for old, new in zip(messages, tokenizer.marked(messages, kept), strict=True)
     ]
+    if what := _left_out(tokenizer, marked, keywords):
+        raise KVPassError(f"the chat template would leave out {what}")
     return Conversation(marked, keywords, images)

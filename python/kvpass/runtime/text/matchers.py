@@ -2,14 +2,17 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache, partial
 from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.decoding.constraint import refusal_of
+from kvpass.runtime.text.grammar_size import check_size
 
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
 # llguidance recurses along a chain of rules or references, and a long one would overflow a usual stack.
 _STACK_BYTES, _STACK_LOCK = 2**28, threading.Lock()
+_KEPT = 4  # grammars, for the several answers to a prompt, while other threads make others
 
 
 class _Vocabulary:
@@ -34,28 +37,29 @@ class Matchers:
         special = set(marks.values())
         tokens = [_SPECIAL + each if at in special else each for at, each in enumerate(tokens)]
         tokens = [each if at in special or each[:1] != _SPECIAL else b"" for at, each in enumerate(tokens)]
-        self._tokenizer = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokens)))
-        self._latest: tuple[str, Any] = ("", None)  # for several answers to one prompt
+        vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokens)))
+        # From a grammar to its matcher, which is shared: copy it to use it.
+        self.compile = lru_cache(_KEPT)(partial(_on_a_deep_stack, vocabulary))
 
-    def compile(self, grammar: str) -> Any:
-        known, matcher = self._latest
-        if known != grammar:
-            with ThreadPoolExecutor(1) as thread, _STACK_LOCK:
-                usual = threading.stack_size(_STACK_BYTES)
-                try:
-                    compiling = thread.submit(self._compile, grammar)
-                finally:
-                    threading.stack_size(usual)
-            self._latest = grammar, (matcher := compiling.result())
-        return matcher.deep_copy()
 
-    def _compile(self, grammar: str) -> Any:
-        import llguidance
+def _on_a_deep_stack(vocabulary: Any, grammar: str) -> Any:
+    check_size(grammar)
+    with ThreadPoolExecutor(1) as thread, _STACK_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            compiling = thread.submit(_compile, vocabulary, grammar)
+        finally:
+            threading.stack_size(usual)
+    return compiling.result()
 
-        limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # some faults show only now
-        # A warning says that some of a schema would be ignored.
-        if reason := refusal_of(matcher) or " ".join(matcher.get_grammar_warnings())[:300]:
-            raise KVPassError(f"the schema, regex or grammar cannot be used: {reason}")
-        return matcher
+
+def _compile(vocabulary: Any, grammar: str) -> Any:
+    import llguidance
+
+    limits = llguidance.LLParserLimits(verbose_errors=False)
+    matcher = llguidance.LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # some faults show only now
+    # A warning says that some of a schema would be ignored.
+    if reason := refusal_of(matcher) or " ".join(matcher.get_grammar_warnings())[:300]:
+        raise KVPassError(f"the schema, regex or grammar cannot be used: {reason}")
+    return matcher

@@ -110,13 +110,21 @@ class Tokenizer:
     @cached_property
     def takes_tools(self) -> bool:
         """Whether the chat template shows them to the model."""
-        tools = [{"type": "function", "function": _SAMPLE_TOOL}]
+        text = self._with_tool(_SAMPLE_TOOL)
+        # If it fails, it does something with them; the caller's own will show what.
+        return text is None or str(_SAMPLE_TOOL["name"]) in text
+
+    @cached_property
+    def needs_descriptions(self) -> bool:
+        """Whether the chat template fails on a tool without one, as gpt-oss's does."""
+        return self._with_tool({key: _SAMPLE_TOOL[key] for key in ("name", "parameters")}) is None
+
+    def _with_tool(self, function: Mapping[str, Any]) -> str | None:
+        tools = [{"type": "function", "function": function}]
         try:
-            return str(_SAMPLE_TOOL["name"]) in self.render_chat(
-                [{"role": "user", "content": "a"}], {"tools": tools}
-            )
-        except KVPassError:  # it does something with them; the caller's own will show what
-            return True
+            return self.render_chat([{"role": "user", "content": "a"}], {"tools": tools})
+        except KVPassError:
+            return None
 
     def encode(
         self,
@@ -129,11 +137,10 @@ class Tokenizer:
         """Text as it is, or unless `raw` as a user's turn; or messages, through the chat template."""
         backend = self.backend
         if isinstance(prompt, str):
-            turn = self.turn(prompt)
             if raw and not (tools or chat_template_kwargs):
                 with _encoding(prompt):
                     return backend.encode(prompt, add_special_tokens=True)
-            prompt = [turn]
+            prompt = [self.turn(prompt)]
         if not is_messages(prompt):
             raise KVPassError("give text, or a list of messages that each have a role and a content")
         chat = conversation_of(self, prompt, None, tools_of(tools, None, True), chat_template_kwargs)
