@@ -270,6 +270,17 @@ def test_the_commands_take_the_options(model, capsys, monkeypatch, tmp_path):
             np.testing.assert_allclose(own, [each.logprob for each in tokens], atol=TINY_BOUND)
 
 
+def test_a_null_flag_and_the_scores_of_no_tokens(model, capsys, tmp_path):
+    with pytest.raises(SystemExit, match="2"):
+        run_kvpass(capsys, "generate", model.folder, "--prompt", "w1", "--json-schema", "null")
+    assert "it is null" in capsys.readouterr().err
+    (tmp_path / "lines").write_text(
+        '{"prompt_ids": [1], "max_tokens": 0, "logprobs": 1, "prompt_logprobs": 1}'
+    )
+    line = json.loads(run_kvpass(capsys, "generate", model.folder, "--prompts", tmp_path / "lines")[1])
+    assert line["logprobs"] == line["prompt_logprobs"] == []
+
+
 @pytest.mark.full
 def test_answers_and_scores_of_a_model_with_recurrent_state(tiny, compiled):
     model_type, config = FAMILIES["lfm2"]

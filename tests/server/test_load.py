@@ -46,6 +46,31 @@ def test_a_body_beyond_the_limit(server):
     assert server.http.post("/v1/completions", content=chunks).json()["error"]["code"] == "request_too_large"
 
 
+def test_large_bodies_have_a_limit_together(alone, serving, steps, monkeypatch):
+    monkeypatch.setattr("kvpass.server.completions._MOST_HELD_BYTES", 2**18)
+    server, padding = serving(alone), {"user": "a" * 2**18}
+    with send(server, LONG | padding):
+        steps.release()
+        server.wait_for(answers_running=1)
+        with pytest.raises(openai.RateLimitError, match="too many large requests"):
+            server.complete("b", **padding)
+    server.wait_for(**{"requests_total/499": 1})
+    steps.release(10)
+    assert server.complete("b", max_tokens=1, **padding).usage.completion_tokens == 1
+
+
+def test_connections_that_bring_no_request_are_closed(alone, serving, steps, monkeypatch):
+    server = serving(alone)
+    monkeypatch.setattr("kvpass.server.listening._KEEP_ALIVE_SECONDS", 0.2)
+    with send(server, {"prompt": "a", "max_tokens": 1}) as waiting:
+        for start in (b"", b"GET /health HTTP/1.1\r\n"):
+            with socket.create_connection(server.address, timeout=30) as client:
+                client.sendall(start)
+                assert client.recv(1) == b""
+        steps.release()
+        assert waiting.recv(4096).startswith(b"HTTP/1.1 200")
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_hanging_up_frees_the_pages_and_the_queue(alone, serving, steps, stream):
     server = serving(alone, max_queue=1)

@@ -20,9 +20,12 @@ def _text_or_file(text: str) -> str:
 
 def _json(text: str) -> Any:
     try:
-        return json.loads(_text_or_file(text))
+        value = json.loads(_text_or_file(text))
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError("it must be JSON, or @FILE for a file that has JSON") from error
+    if value is None:  # as jq gives for a key that is not there
+        raise argparse.ArgumentTypeError("it is null; give a value, or leave the flag out")
+    return value
 
 
 def _json_or_none(text: str) -> Any:

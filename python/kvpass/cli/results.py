@@ -11,6 +11,8 @@ from kvpass.runtime.model import Model
 
 log = logging.getLogger(__name__)
 
+_SCORES = ("logprobs", "prompt_logprobs")
+
 Asked = tuple[
     str, dict[str, Any], Generation
 ]  # where it was asked for, the keys that its line repeats, the answer
@@ -47,7 +49,9 @@ def print_results(model: Model, answers: list[Asked]) -> None:
     errors = []
     for place, keys, answer in answers:
         result = _result(answer)
-        print(json.dumps(keys | result), flush=True)
+        # A line asks for these by the same keys, with a number.
+        unscored: dict[str, Any] = {key: [] for key in _SCORES if keys.get(key) is not None}
+        print(json.dumps(keys | unscored | result), flush=True)
         count += len(result["token_ids"])
         errors += [f"{place}: {result['error']}"] if "error" in result else []
     at_once, rate = min(len(answers), model.cache.slots), count / (time.perf_counter() - start)

@@ -5,7 +5,7 @@ import secrets
 import time
 import traceback
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -22,14 +22,15 @@ from kvpass.server.metrics import Metrics
 from kvpass.server.served import Order
 
 MOST_BODY_BYTES, MOST_BODY_SECONDS = 2**24, 60
+_SMALL_BODY_BYTES, _MOST_HELD_BYTES = 2**16, 2**30  # beyond that much of each, all bodies together
 _HUNG_UP = 499  # as nginx logs it
 
 
 class Places:
-    """Counts the answers that run or wait, in the event loop."""
+    """Counts the answers that run or wait, and the bytes of large bodies, in the event loop."""
 
     def __init__(self, most: int) -> None:
-        self.most, self.taken = most, 0
+        self.most, self.taken, self._bytes = most, 0, 0
 
     def take(self, count: int) -> None:
         if self.taken + count > self.most:
@@ -39,18 +40,30 @@ class Places:
     def free(self, count: int) -> None:
         self.taken -= count
 
+    def hold_bytes(self, count: int, until: ExitStack) -> None:
+        if self._bytes + count > _MOST_HELD_BYTES:
+            raise ApiError(429, "the server holds too many large requests; try again later", "queue_full")
+        self._bytes += count
+        until.callback(self._free_bytes, count)
 
-async def _read_body(request: Request) -> bytes:
+    def _free_bytes(self, count: int) -> None:
+        self._bytes -= count
+
+
+async def _read_body(request: Request, places: Places, until: ExitStack) -> bytes:
     too_large = ApiError(413, f"a request may have at most {MOST_BODY_BYTES:,} bytes", "request_too_large")
     if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
         raise too_large
-    body = bytearray()
+    body, allowed = bytearray(), _SMALL_BODY_BYTES
     try:
         async with asyncio.timeout(MOST_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > MOST_BODY_BYTES:
                     raise too_large
+                while len(body) > allowed:
+                    places.hold_bytes(_SMALL_BODY_BYTES, until)
+                    allowed += _SMALL_BODY_BYTES
     except TimeoutError as error:
         raise ApiError(408, f"the request did not arrive within {MOST_BODY_SECONDS} s") from error
     return bytes(body)
@@ -163,8 +176,9 @@ class Completions:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await _read_body(Request(scope, receive))
-            status = await _unless_hung_up(self._answer(data, scope, receive, send), receive)
+            with ExitStack() as stack:
+                data = await _read_body(Request(scope, receive), self._places, stack)
+                status = await _unless_hung_up(self._answer(data, scope, receive, send), receive)
         except ClientDisconnect:
             status = _HUNG_UP
         except Exception as error:

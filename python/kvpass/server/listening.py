@@ -6,6 +6,7 @@ import logging
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import uvicorn
 
@@ -69,6 +70,7 @@ class Server:
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         self._uvicorn = uvicorn.Server(config)
+        self._idle_since: dict[tuple[Any, Any], float] = {}  # by connection and its last request
 
     def run(self, listener: socket.socket) -> None:
         """Until `stop`, SIGTERM or Ctrl-C. It then takes no more requests, and finishes those that it has."""
@@ -86,6 +88,16 @@ class Server:
     def stop(self) -> None:
         self._uvicorn.should_exit = True
 
+    def _close_idle(self) -> None:
+        """uvicorn would wait for ever for a first request, or for the rest of one's headers."""
+        now = time.monotonic()
+        connections: set[Any] = self._uvicorn.server_state.connections  # all of HTTP/1.1
+        idle = [(each, each.cycle) for each in connections if not each.cycle or each.cycle.response_complete]
+        self._idle_since = {each: self._idle_since.get(each, now) for each in idle}
+        for (connection, _), since in self._idle_since.items():
+            if now > since + _KEEP_ALIVE_SECONDS:
+                connection.transport.close()  # after it has sent what it holds
+
     async def _serve(self, listener: socket.socket) -> None:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         serving, busy_at, has_said = (
@@ -94,6 +106,7 @@ class Server:
             False,
         )
         while not (await asyncio.wait([serving], timeout=0.5))[0] and self._batcher.is_alive:
+            self._close_idle()
             if self._places.taken or not self._uvicorn.should_exit:
                 busy_at = time.monotonic()
             elif time.monotonic() > busy_at + _LAST_READ_SECONDS:
