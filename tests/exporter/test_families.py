@@ -1,5 +1,6 @@
 """A tiny random model of each family, against transformers."""
 
+import gzip
 import logging
 import re
 from collections import Counter
@@ -154,3 +155,23 @@ def test_the_manuals_table_lists_these_families(tiny):
     for name, (model_type, _) in FAMILIES.items():
         kinds.setdefault(model_type, set()).add(kvpass.plan(checkpoint(tiny, name)).kind)
     assert listed == {model_type: ", ".join(sorted(each)) for model_type, each in kinds.items()}
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(4, marks=pytest.mark.full)])
+def test_no_row_of_a_fused_projection_is_read_in_vain(tiny, compiled, devices):
+    """Queries share a projection with their gates, and so do a scan's operands."""
+    widths = {"hidden_size": 32, "head_dim": 32, "num_attention_heads": 4, "num_key_value_heads": 4}
+    widths |= {
+        "linear_num_key_heads": 4,
+        "linear_num_value_heads": 8,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+    }
+    folder = tiny("qwen3_next", **FAMILIES["qwen3_next"][1] | widths | {"mlp_only_layers": [0, 1]})
+    artifact = compiled(folder, devices=devices)
+    assert_matches(compiled, folder, devices=devices)
+    text = gzip.decompress((artifact / "model.mlir.gz").read_bytes()).decode()
+    found = Counter(map(int, re.findall(r"flow.dispatch @kernels::@linear_\d+_32x(\d+)", text)))
+    # Attention's QKV, its gate and, on four devices, its output; then the scan's operands and gate.
+    wide = {384: 1, 128: 1, 768: 1} if devices == 1 else {96: 4, 32: 8, 128: 4, 64: 4}
+    assert {width: count for width, count in found.items() if width % 32 == 0} == wide

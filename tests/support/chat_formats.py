@@ -20,8 +20,8 @@ WEATHER = {
     },
 }
 CLOCK = {"type": "function", "function": {"name": "clock"}}
-ARGUMENTS = {"city": "Tromsø <3", "days": 2}
-_JSON = '{"city": "Tromsø <3", "days": 2}'
+ARGUMENTS = {"city": "  Tromsø <3", "days": 2}
+_JSON = '{"city": "  Tromsø <3", "days": 2}'
 
 PLAIN = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
@@ -92,14 +92,14 @@ FORMATS = {
         lambda: qwen("<function=example>"),
         "<think>\nHm.</think>\n\n",
         "{}<|im_end|>",
-        "<tool_call>\n<function=get-weather>\n<parameter=city>\nTromsø <3\n</parameter>\n"
+        "<tool_call>\n<function=get-weather>\n<parameter=city>\n  Tromsø <3\n</parameter>\n"
         "<parameter=days>\n2\n</parameter>\n</function>\n</tool_call><|im_end|>",
     ),
     "gemma 4": Format(
         gemma,
         "<|channel>thought\nHm.<channel|>",
         "{}<turn|>",
-        '<|tool_call>call:get-weather{city:<|"|>Tromsø <3<|"|>,days:2}<tool_call|><|tool_response>',
+        '<|tool_call>call:get-weather{city:<|"|>  Tromsø <3<|"|>,days:2}<tool_call|><|tool_response>',
     ),
     "gpt-oss": Format(
         harmony,

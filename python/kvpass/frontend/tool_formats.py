@@ -10,6 +10,8 @@ from kvpass.frontend.response_templates import template_of_type
 
 _NAME = r"(?P<name>[\w.-]+)"
 _NAMED_JSON = {"content": "json", "transform": {"name": "{name}", "arguments": "{content}"}}
+# transformers' own pattern strips all white space, and with it a line of code's indent.
+_PARAMETER = r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"
 _HERMES = ['<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>"]
 
 
@@ -36,7 +38,7 @@ def _by_marks() -> dict[tuple[str, ...], dict[str, Any]]:
             "ends": ["<|tool_response>"],
         },
         ("<tool_call>", "<function="): {
-            "field": _of_transformers("qwen3_5"),
+            "field": _of_transformers("qwen3_5") | {"content_args": {"tag_pattern": _PARAMETER}},
             "spelling": _HERMES,
             "spelled_field": _of_transformers("qwen3"),
         },

@@ -23,6 +23,7 @@ from kvpass.targets.kernels.offload_experts import offload_experts
 from kvpass.targets.kernels.offload_linear import offload_embedding, offload_linear
 from kvpass.targets.kernels.offload_recurrent import offload_recurrent
 from kvpass.targets.kernels.packing import WeightPacker
+from kvpass.targets.kernels.unused_columns import drop_unused_columns
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ class OffloadToKernels:
             pools.finish()
         projections = 0
         for function in functions(module):
+            drop_unused_columns(function)
             # Backwards, so that a projection is met at the last op that fuses with it.
             for op in reversed(ops_in(function)):
                 if erase_if_dead(op) or not op.results:
