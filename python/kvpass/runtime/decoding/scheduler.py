@@ -85,6 +85,9 @@ class Scheduler:
             self._waiting = deque(each for each in self._unfinished if not each.is_lent)
             self._cache.recount()
             self._cache.abandon_all(self)
+            for request in self._running:  # one that was being planned has lost its recurrent state
+                if request.history is not None and not request.is_over:
+                    request.pending[:0] = request.history.recall()
             self._choosing = None
             raise
 
