@@ -1,10 +1,14 @@
 """How much of a recurrent model's work is done again. The fake engine checks each state that it reads."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from kvpass.cache_spec import STATE_ENTRIES, STATE_POOL
 from kvpass.runtime.cache.appending import append
 from kvpass.runtime.cache.cache import Run
+from kvpass.runtime.decoding.request import Request
+from kvpass.runtime.generation import Generation
 from kvpass.targets.kernels.abi import STATE_SNAPSHOTS
 from support.fake_engine import Rig, expected, ids, text
 
@@ -89,3 +93,66 @@ def test_a_fork_shares_the_state_until_one_goes_on():
     tokens = append(rig.cache, [Run(first, [1], 1), Run(second, [2], 1)], greedy=True)
     assert tokens.tolist() == [expected([*text(40), last], 1)[0] for last in (1, 2)]
     assert rig.engine.calls == [[0, 1]]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("rewritten", [0, 2])
+def test_a_chat_for_each_slot_keeps_its_turn(together, rewritten):
+    """A template may drop the last tokens of the earlier prompt, as Qwen's does its `<think>`."""
+    rig, chats = default_rig(slots=4), [[10 + number, *text(100, number)] for number in range(4)]
+    least = [0] * len(chats)
+    for turn in range(3):
+        streams = []
+        for prompt in chats:
+            streams.append(rig.ask(prompt, 5))
+            if not together:
+                ids(streams[-1])
+        for at, (prompt, stream) in enumerate(zip(chats, streams, strict=True)):
+            ids(stream)
+            assert stream.cached_tokens >= least[at]
+            least[at] = len(prompt) - 16
+            chats[at] = [*prompt[: len(prompt) - rewritten], *[50] * rewritten, *expected(prompt, 5)]
+            chats[at] += text(30, turn)
+    rig.assert_nothing_is_held()
+
+
+def test_several_system_prompts_are_all_kept():
+    rig = default_rig(slots=4)
+    for number in range(12):
+        reused = cached(rig, [10 + number % 4, *text(59), *[20 + number] * 80])
+        assert number < 8 or reused == 60
+
+
+def test_the_latest_prompt_has_its_snapshots_in_a_full_pool():
+    rig = default_rig(slots=4)
+    for number in range(12):
+        cached(rig, [10 + number, *text(40)])
+    cached(rig, text(300), 40)
+    assert cached(rig, [*text(100), 50]) == 96
+
+
+def test_a_small_pool_keeps_the_snapshot_of_a_next_turn():
+    rig = Rig(1, (600, 600), CONTEXT, state_pages=2)
+    cached(rig, text(140), 70)
+    assert cached(rig, [*text(140)[:-2], 50]) == 124
+
+
+def test_an_interrupt_while_planning_spares_a_chats_state(monkeypatch):
+    rig, prompt = default_rig(slots=2), text(40)
+    request = Request(rig.answer(prompt, 60))
+    request.continue_in(rig.cache.open(), list(prompt))
+    chat = Generation(request, rig.scheduler, rig.cache.turns, rig)
+    first = next(chat).id
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(rig.engine, "write_table", Mock(side_effect=KeyboardInterrupt))
+        ids(rig.ask([1], 1))
+    assert [first, *ids(chat)] == expected(prompt, 60)
+
+
+def test_interrupted_prompts_leave_room_for_snapshots(monkeypatch):
+    rig = default_rig()
+    for seed in range(3):
+        with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+            patched.setattr(rig.engine, "run", Mock(side_effect=KeyboardInterrupt))
+            ids(rig.ask(text(300, seed), 1))
+    assert [cached(rig, text(100)) for _ in range(2)] == [0, 99]

@@ -99,9 +99,12 @@ class Rig:
         self.cache = Cache(self.engine, manifest, Sizes(context, slots, list(pages)))
         self.scheduler = Scheduler(self.cache)
 
-    def ask(self, prompt, count, lookup=False, **settings):
+    def answer(self, prompt, count, **settings):
         tokenizer = SimpleNamespace(settings=TextSettings([], {}, False), stream=lambda _: lambda _: "")
-        answer = Answer(prompt, Decoding(count, **settings), tokenizer, VOCABULARY, is_chat=False)
+        return Answer(prompt, Decoding(count, **settings), tokenizer, VOCABULARY, is_chat=False)
+
+    def ask(self, prompt, count, lookup=False, **settings):
+        answer = self.answer(prompt, count, **settings)
         guesser = Speculation(PromptLookup(), lambda _: True) if lookup else None
         stream = Generation(Request(answer, guesser), self.scheduler, self.cache.turns, self)
         stream.start()

@@ -1,7 +1,8 @@
 """A loaded model's cache: its slots, its pools, and the calls that write to them."""
 
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from kvpass.runtime.cache.history import History
 from kvpass.runtime.cache.pages import PagePool
 from kvpass.runtime.cache.prefixes import Prefix, PrefixIndex, Text
 from kvpass.runtime.cache.slots import FixedSlot, PagedSlot
-from kvpass.runtime.cache.state_table import StatePool
+from kvpass.runtime.cache.state_pool import StatePool
 from kvpass.runtime.cache.store import CacheStore
 from kvpass.runtime.device.batch import Batch, NotFiniteError
 from kvpass.runtime.device.engine import Engine
@@ -32,6 +33,10 @@ class Run(NamedTuple):
     wanted: int  # how many of their last logits
 
 
+def _state_pages_wanted(histories: Iterable[History]) -> int:
+    return sum(state.needs_page for each in histories if (state := each.slot.state))
+
+
 class Cache:
     """All but `abandon` is for one who has a turn."""
 
@@ -43,7 +48,8 @@ class Cache:
         self._pools = [PagePool(*each) for each in paged]
         self._prefixes = PrefixIndex(self._pools)
         self._open: dict[int, History] = {}
-        self._states = StatePool(sizes.pages[-1], self._open.__len__) if manifest.states else None
+        wanted = partial(_state_pages_wanted, self._open.values())
+        self._states = StatePool(sizes.pages[-1], self.slots, wanted) if manifest.states else None
         self._abandoned: deque[History] = deque()
         self._shortest_window = min(filter(None, manifest.work.windows), default=self.context)
         self.chunk_tokens = manifest.chunk_tokens
@@ -178,7 +184,7 @@ class Cache:
             return 0
         history.slot.share(prefix.pages, length, prefix.floor)
         if state and prefix.states:
-            state.share(prefix.states, length)
+            state.adopt(prefix.states, length)
         history.commit(tokens[:length])
         return length
 

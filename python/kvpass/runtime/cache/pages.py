@@ -13,7 +13,7 @@ class CacheFullError(KVPassError):
         super().__init__("the cache has no free page; close a sequence, or give a larger --cache-memory")
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
+@dataclass(eq=False, slots=True)
 class Page:
     """One use of a page's memory. Once that goes to another use, this is lost to all who remember it."""
 

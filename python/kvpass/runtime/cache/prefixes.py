@@ -53,8 +53,7 @@ class PrefixIndex:
             return self._usable(new, length) >= (length if old.states is None else self._usable(old, length))
 
         def is_lost(old: Prefix) -> bool:
-            if old.states is not None and not nearest(old.states, len(old.text.ids)):
-                return True
+            """One without snapshots still shows where a later prompt should take one."""
             return any(pages[0].is_lost and pages[-1].is_lost for pages in old.pages)
 
         kept = [old for old in self._prefixes if not is_lost(old) and not is_covered(old)]

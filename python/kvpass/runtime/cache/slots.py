@@ -7,7 +7,8 @@ from kvpass.artifact.manifest import Interface
 from kvpass.cache_spec import ROLLBACK_TOKENS, ceil_div
 from kvpass.runtime.cache.page_table import PageTable
 from kvpass.runtime.cache.pages import Page, PagePool
-from kvpass.runtime.cache.state_table import StatePool, StateTable
+from kvpass.runtime.cache.state_pool import StatePool
+from kvpass.runtime.cache.state_table import StateTable
 from kvpass.runtime.device.engine import Engine
 
 

@@ -4,15 +4,18 @@ A state cannot be cropped, so a sequence goes back to a snapshot and runs the to
 holds a snapshot between calls: it is an idle page, which lasts until its memory is needed.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from weakref import WeakSet
 
-from kvpass.cache_spec import MILESTONES, STATE_ENTRIES, STATE_POOL
-from kvpass.runtime.cache.pages import CacheFullError, Page, PagePool
+from kvpass.cache_spec import MILESTONES, STATE_ENTRIES
+from kvpass.runtime.cache.pages import Page
+from kvpass.runtime.cache.state_pool import RECENT_KEPT, StatePool, Use
 
-_RECENT_EVERY, _RECENT_KEPT = 32, 2  # so that dropping a few tokens runs few again
-_BEFORE_PROMPT_END = (16, 128)  # where a chat's next turn, or another question about one text, tends to part
+_RECENT_EVERY = 32  # so that dropping a few tokens runs few again
+# Before a prompt's end: where a chat's next turn, or another question about one text, tends to part.
+_BEFORE_NEXT_TURN, _BEFORE_QUESTION = 16, 128
+_OF_A_CHAT = (Use.ANSWER, Use.TURN)
+_MILESTONES = [(length, Use.GUESS) for length in MILESTONES]
 
 Snapshots = Mapping[int, Page]  # by length
 
@@ -22,51 +25,18 @@ def nearest(snapshots: Snapshots, length: int) -> int:
     return max((each for each, page in snapshots.items() if each <= length and not page.is_lost), default=0)
 
 
-class StatePool(PagePool):
-    """Minor snapshots are the latest tokens', and are replaced first. Major ones are those of prefixes."""
-
-    def __init__(self, count: int, sequences: Callable[[], int]) -> None:
-        super().__init__(STATE_POOL, count)
-        self.minor: WeakSet[Page] = WeakSet()
-        self._sequences = sequences
-
-    @property
-    def can_spare_a_page(self) -> bool:
-        """Each other sequence may need one for the same call."""
-        return self.available >= self._sequences()
-
-    @property
-    def has_unused_page(self) -> bool:
-        return self.available > len(self.idle)
-
-    @property
-    def has_room_for_minor(self) -> bool:
-        """Minor snapshots take only a few pages from the major ones."""
-        return self._minor_count < _RECENT_KEPT or any(page in self.minor for page in self.idle)
-
-    @property
-    def _minor_count(self) -> int:
-        return sum(not page.is_lost for page in self.minor)
-
-    def take_for(self, *, is_minor: bool) -> Page:
-        replaces_minor = self._minor_count + is_minor > _RECENT_KEPT
-        page = self.take(next((each for each in self.idle if (each in self.minor) == replaces_minor), None))
-        if is_minor:
-            self.minor.add(page)
-        return page
-
-
 class StateTable:
     def __init__(self, pool: StatePool) -> None:
         self.pool = pool
         self._page: Page | None = None
         self._length: int | None = 0  # whose state the page has; None while a call may be changing it
         self._snapshots: dict[int, Page] = {}
-        self._expected: list[int] = []
+        self._expected: list[tuple[int, Use]] = []
+        self._parting = 0
         self._in_call: dict[int, Page] = {}  # held, for a call to read or to write
 
     @property
-    def _needs_page(self) -> bool:
+    def needs_page(self) -> bool:
         return self._page is None or self._page.holders > 1 or bool(self._page.sealed)
 
     @property
@@ -75,7 +45,7 @@ class StateTable:
 
     @property
     def can_undo_draft(self) -> bool:
-        return self.pool.available > self._needs_page
+        return self.pool.available > self.needs_page
 
     @property
     def entries(self) -> list[int]:
@@ -88,37 +58,43 @@ class StateTable:
 
     def expect(self, length: int, parting: int) -> None:
         """A prompt's last token comes after `length` others. It leaves an earlier text at `parting`."""
-        before_end = (length + 1 - each for each in _BEFORE_PROMPT_END if length >= 2 * each)
-        self._expected = [parting, length, *before_end]
+        self.pool.count_prompt()
+        ends = (_BEFORE_NEXT_TURN, Use.TURN), (1, Use.GUESS), (_BEFORE_QUESTION, Use.GUESS)
+        self._expected = [(length + 1 - each, use) for each, use in ends if each == 1 or length >= 2 * each]
+        self._parting = parting
 
     def reserve(self, start: int, end: int, draft: int) -> None:
         """The last `draft` tokens may be taken back."""
-        if self._needs_page:
+        is_far = self._parting - _BEFORE_NEXT_TURN > max(self._snapshots, default=0)
+        if self.needs_page:
             self._unshare(start)
         self._length, pool = None, self.pool
         if draft and pool.available:
-            self._in_call[end - draft] = pool.take_for(is_minor=True)
-        for length in [*self._expected, *MILESTONES[: end.bit_length() // 2]]:
-            if self._wants(length, start, end):
-                self._in_call[length] = pool.take_for(is_minor=False)
+            self._in_call[end - draft] = pool.take_for(Use.RECENT)
+        if start < self._parting <= end:
+            self._keep(self._parting, Use.SHARED if is_far else Use.GUESS)
+        for length, use in [*self._expected, *_MILESTONES[: end.bit_length() // 2]]:
+            if start < length <= end:
+                self._keep(length, use)
         for count, length in enumerate(range(end - end % _RECENT_EVERY, start, -_RECENT_EVERY)):
-            has_room = pool.has_unused_page or (count < _RECENT_KEPT and pool.has_room_for_minor)
-            if has_room and self._wants(length, start, end):
-                self._in_call[length] = pool.take_for(is_minor=True)
+            if count < RECENT_KEPT or pool.has_unused_page:
+                self._keep(length, Use.RECENT)
 
-    def _wants(self, length: int, start: int, end: int) -> bool:
-        is_new = start < length <= end and length not in self._in_call
-        return is_new and len(self._in_call) < STATE_ENTRIES // 2 and self.pool.can_spare_a_page
+    def _keep(self, length: int, use: Use) -> None:
+        """Has the call write a snapshot, if there is room."""
+        pool = self.pool
+        if page := self._in_call.get(length):
+            pool.uses[page] = max(pool.uses[page], use)
+        elif len(self._in_call) < STATE_ENTRIES // 2 and pool.can_spare_a_page and pool.has_room_for(use):
+            self._in_call[length] = pool.take_for(use)
 
     def _unshare(self, start: int) -> None:
         """The kernels read the old page and write the new, so nothing is copied."""
-        old = self._page
-        if old is not None and not self.pool.available:
-            if old.holders > 1:
-                raise CacheFullError
-            self._page, old.is_lost = Page(old.number), True
+        old, pool = self._page, self.pool
+        if old is not None and old.holders == 1 and not pool.has_room_for(max(pool.uses[old], Use.GUESS)):
+            self._page, old.is_lost = pool.successor(old), True
             return
-        self._page = self.pool.take_for(is_minor=False)
+        self._page = pool.take_for(Use.ANSWER)
         if old is not None:
             self._in_call[start] = self._snapshots[start] = old
 
@@ -142,8 +118,8 @@ class StateTable:
             self.pool.release(page)
 
     def crop(self, length: int) -> None:
-        if not length and self._page is not None:
-            self.pool.minor.discard(self._page)  # if it is sealed, a later prompt may go on from it
+        if not length and self._page is not None:  # if it is sealed, a later prompt may go on from it
+            self.pool.uses[self._page] = max(self.pool.uses[self._page], Use.ANSWER)
         if self._length is None or self._length > length:
             self._let_go()
         self._snapshots = {at: page for at, page in self._snapshots.items() if at <= length}
@@ -162,7 +138,7 @@ class StateTable:
     def seal(self) -> Snapshots:
         """There is then one of the present length: if need be, the running page."""
         if self._page is not None and self._length and nearest(self._snapshots, self._length) < self._length:
-            self.pool.minor.add(self._page)
+            self.pool.uses[self._page] = Use.RECENT
             self._page.sealed, self._snapshots[self._length] = 1, self._page
         return dict(self._snapshots)
 
@@ -171,11 +147,21 @@ class StateTable:
         self._snapshots = {at: page for at, page in snapshots.items() if at <= length}
         self.recall(self.nearest(length))
 
+    def adopt(self, snapshots: Snapshots, length: int) -> None:
+        """An earlier prompt's. A chat takes each turn once, but any other prefix is likely to come again."""
+        self.share(snapshots, length)
+        assert self._page is not None
+        uses = self.pool.uses
+        if uses[self._page] in _OF_A_CHAT:
+            uses.update({page: Use.GUESS for page in snapshots.values() if uses.get(page) in _OF_A_CHAT})
+        else:
+            uses[self._page] = Use.SHARED
+
     def worth_saving(self) -> Snapshots:
         kept = {
             at: page
             for at, page in self._snapshots.items()
-            if not page.is_lost and page not in self.pool.minor
+            if not page.is_lost and self.pool.uses[page] is not Use.RECENT
         }
         return kept | ({self._length: self._page} if self._page is not None and self._length else {})
 
@@ -184,7 +170,7 @@ class StateTable:
         """Gives the number of a page to fill. The sequence then stands at that length."""
         self._let_go()
         self._length = None
-        self._in_call[length] = page = self.pool.take_for(is_minor=False)
+        self._in_call[length] = page = self.pool.take_for(Use.GUESS)
         yield page.number
         self.commit(0)
         self.recall(length)
