@@ -47,6 +47,8 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   add_dependencies(pack_bf12 abi)
   target_compile_options(pack_bf12 PRIVATE -O3)
   install(FILES $<TARGET_FILE:pack_bf12> DESTINATION kvpass/ir/native RENAME pack_bf12.so)
+  add_library(exchange MODULE exchange.c)
+  install(FILES $<TARGET_FILE:exchange> DESTINATION kvpass/runtime/native RENAME exchange.so)
 endif()
 
 # IREE links ELF objects only. Elsewhere the package has no kernels, and exports use generated code.

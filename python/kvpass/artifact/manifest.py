@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -17,6 +18,7 @@ from kvpass.errors import KVPassError
 
 FORMAT = "kvpass-artifact"
 FORMAT_VERSION = 2
+DISTRIBUTED_VERSION = 3  # the same with a module for each rank, which a kvpass without ranks must refuse
 
 MANIFEST_FILE = "manifest.json"
 MODULE_FILE = "model.vmfb"
@@ -217,6 +219,17 @@ class Manifest:
         return self.format_version > 1
 
     @property
+    def is_distributed(self) -> bool:
+        return self.format_version == DISTRIBUTED_VERSION
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of the text model, on all devices."""
+        if self.is_distributed:
+            return sum(size for name, size in self.files.items() if fnmatch(name, "rank*.irpa"))
+        return self.files[WEIGHTS_FILE]
+
+    @property
     def chunk_tokens(self) -> int:
         """The most in a call."""
         return CHUNK_TOKENS if self.has_pages else self.fixed_chunk_tokens
@@ -351,7 +364,9 @@ def _parse(folder: Path) -> Manifest:
     values = _read_json(folder)
     if not isinstance(values, dict) or values.get("format") != FORMAT:
         raise KVPassError(f"{folder} is not a kvpass artifact")
-    if (version := typed(int, values.get("format_version"), "format_version")) > FORMAT_VERSION:
+    has_ranks = isinstance(options := values.get("options"), dict) and options.get("distributed") is True
+    newest = DISTRIBUTED_VERSION if has_ranks else FORMAT_VERSION
+    if (version := typed(int, values.get("format_version"), "format_version")) > newest:
         raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
     manifest: Manifest = typed(Manifest, values if "pools" in values else upgraded(values), "the manifest")
     _check_values(manifest)

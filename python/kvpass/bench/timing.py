@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kvpass.artifact.manifest import WEIGHTS_FILE, Manifest
+from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError
 from kvpass.runtime.model import Model
 
@@ -23,7 +23,7 @@ def step_bytes(manifest: Manifest, depth: int) -> int:
     rows = ((each, min(depth, each.window or depth) / each.token_parts) for each in manifest.caches)
     cache = sum(each.byte_size / each.capacity * held for each, held in rows)
     cache += sum(each.byte_size for each in manifest.states)
-    return round(cache) + (manifest.interface.step_weight_bytes or manifest.files[WEIGHTS_FILE])
+    return round(cache) + (manifest.interface.step_weight_bytes or manifest.weight_bytes)
 
 
 def prefill_operations(manifest: Manifest, tokens: int) -> int:

@@ -70,7 +70,11 @@ def run(arguments: argparse.Namespace) -> int:
             log.warning(
                 "the logits are not checked; kvpass verify --save-reference stores what to check them against"
             )
-        is_cpu, arch = model.manifest.target.is_host, model.manifest.target.arch
+        # This host's limits and IREE's profiler say nothing of several ranks.
+        is_cpu, arch = (
+            model.manifest.target.is_host and not model.manifest.is_distributed,
+            model.manifest.target.arch,
+        )
         machine = Machine(arch, arguments.threads) if is_cpu and has_probes(arch) else None
         product = str(model.manifest.options.get("activations", "f32"))
         for timing in time_prefills(model, lengths, rounds):

@@ -61,10 +61,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--compile-to", default="vmfb", metavar="|".join(STAGES), help="stop early, and write the IR"
     )
+    parser.add_argument(
+        "--distributed", action="store_true", help="a module for each device, to run on CPUs under mpiexec"
+    )
     add_export_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    keywords = export_keywords(arguments) | {"revision": arguments.revision}
+    keywords = export_keywords(arguments) | {
+        "revision": arguments.revision,
+        "distributed": arguments.distributed,
+    }
     print(kvpass.export_model(arguments.model, arguments.output, compile_to=arguments.compile_to, **keywords))
     return 0

@@ -3,6 +3,7 @@
 import argparse
 import logging
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from kvpass.cli.decoding_flags import (
@@ -27,6 +28,7 @@ from kvpass.cli.running import (
     print_tokens,
 )
 from kvpass.errors import KVPassError
+from kvpass.runtime.device.launcher import follow_unless_first
 from kvpass.runtime.text.conversation import is_messages
 from kvpass.runtime.text.options import Decoding
 
@@ -107,6 +109,7 @@ def _answer_many(arguments: argparse.Namespace) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    follow_unless_first(Path(arguments.model))
     Decoding(**decoding_keywords(arguments))  # refuses a bad flag before any export
     (_answer_one if arguments.prompts is None else _answer_many)(arguments)
     return 0

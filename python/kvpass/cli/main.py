@@ -32,6 +32,7 @@ COMMANDS = {
 _ENVIRONMENT = """environment:
   KVPASS_CACHE      where artifacts go without -o (default: ~/.cache/kvpass)
   KVPASS_API_KEY    for serve, in place of --api-key
+  KVPASS_RANK_TIMEOUT  seconds after which a silent rank ends its job (default: 30)
   HF_TOKEN          for private and gated models; `hf auth login` works too
   HF_HUB_OFFLINE=1  use only models that have been downloaded"""
 

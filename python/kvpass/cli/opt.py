@@ -18,6 +18,7 @@ from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.offload import OffloadToKernels
@@ -27,7 +28,15 @@ from kvpass.targets.scratch import PreallocateScratch
 PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
 PASSES |= {
     each.name: each
-    for each in (OffloadToKernels, AwaitWrites, ElideStaging, HoistSizes, PreallocateScratch, ReplayBatches)
+    for each in (
+        OffloadToKernels,
+        LowerExchanges,
+        AwaitWrites,
+        ElideStaging,
+        HoistSizes,
+        PreallocateScratch,
+        ReplayBatches,
+    )
 }
 
 _SPLIT_MARKER = "// -----"

@@ -25,6 +25,7 @@ from kvpass.cli.running import (
 from kvpass.errors import KVPassError
 from kvpass.installation import check_can_serve
 from kvpass.runtime.arguments import whole_number
+from kvpass.runtime.device.launcher import follow_unless_first
 from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.runtime.model import Model
 from kvpass.runtime.text.conversation import template_keywords
@@ -115,6 +116,7 @@ def _warm_up(model: Model, keywords: dict[str, Any]) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    follow_unless_first(Path(arguments.model))
     check_can_serve()
     from kvpass.server.access import Access  # here, so that --help needs none of the server's packages
     from kvpass.server.listening import Server, bind, url_of

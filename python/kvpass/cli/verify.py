@@ -8,6 +8,7 @@ from kvpass.bench.comparison import Verdict
 from kvpass.cli.export import add_trust_argument
 from kvpass.cli.model_source import add_adapter_argument
 from kvpass.cli.running import add_hardware_arguments, add_size_arguments, hardware_keywords
+from kvpass.runtime.device.launcher import follow_unless_first
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,6 +47,7 @@ def print_verdict(verdict: Verdict) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    follow_unless_first(arguments.artifact)
     read_manifest(arguments.artifact)  # refuses a wrong folder before torch is imported
     from kvpass.exporter.verify import Verifier
 

@@ -63,6 +63,7 @@ def export_model(
     devices: int | None = None,
     shares: str | Sequence[int] | None = None,
     split: str = "heads",
+    distributed: bool = False,
     kv_repeat: int = 1,
     context: int | None = None,
     max_sequences: int = 1,
@@ -87,7 +88,12 @@ def export_model(
     placement = Placement(1, split, kv_repeat, context, max_sequences, kv_dtype).on_devices(devices, shares)
     compiled_for = find_target(target, arch)
     options = ExportOptions(
-        placement, compiled_for, weights, compiled_for.uses_kernels(no_kernels), activations=activations
+        placement,
+        compiled_for,
+        weights,
+        compiled_for.uses_kernels(no_kernels),
+        activations=activations,
+        distributed=bool(distributed),
     )
 
     checkpoint = find_checkpoint(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import kvpass
+from kvpass.errors import KVPassError
 from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.quantisation.config import WEIGHT_TYPES
@@ -28,10 +29,18 @@ class ExportOptions:
     trust_remote_code: bool = False  # and the model has some
     activations: str = "auto"  # the narrowest that a kernel may round its inputs to
     adapter: str | None = None  # as --adapter finds it again
+    distributed: bool = False
 
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
         check_choice("--activations", self.activations, ACTIVATION_TYPES)
+        if self.distributed and not self.target.description.is_host:
+            raise KVPassError(
+                f"--distributed is only for CPUs, not for --target {self.target.name}; "
+                "without it, --devices spreads the model over the GPUs of one host"
+            )
+        if self.distributed and self.placement.devices < 2:
+            raise KVPassError("--distributed needs several ranks; give --devices or --shares")
 
     def as_dict(self) -> dict[str, Any]:
         chosen = {"target": self.target.name, "arch": self.target.arch, "weights": self.weights}
@@ -43,6 +52,7 @@ class ExportOptions:
             "no_kernels": not self.kernels,
             "trust_remote_code": self.trust_remote_code,
             "adapter": self.adapter,
+            **({"distributed": True} if self.distributed else {}),
         }
 
 

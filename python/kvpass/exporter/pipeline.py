@@ -15,7 +15,9 @@ from kvpass.artifact.flag_files import write_flag_files
 from kvpass.artifact.folder import staging, write_whole
 from kvpass.artifact.generation_config import refusal_of
 from kvpass.artifact.manifest import (
+    DISTRIBUTED_VERSION,
     ENTRY_POINTS,
+    FORMAT_VERSION,
     IR_FILES,
     MODULE_FILE,
     SIZES_PARAMETER,
@@ -35,6 +37,7 @@ from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.precision import choose_precision
 from kvpass.exporter.probe import probe_length
 from kvpass.exporter.progress import stage, warn
+from kvpass.exporter.ranks import compile_ranks
 from kvpass.exporter.sample_texts import PROBE, sample_ids
 from kvpass.exporter.traced_plan import with_traced_layers, with_traced_stages, with_traced_state
 from kvpass.exporter.vision import export_vision_tower
@@ -206,20 +209,30 @@ def run_pipeline(
             warn(limits := list(filter(None, [refusal_of(text_settings.generation)])))
             defaults = np.array([sizes.slots, sizes.context, *sizes.pages], "<i8").tobytes()
             states = describe_states(module)
-            with stage("lowering"):
-                write_weights = partial(
-                    lower(module, weights, options, precision.arithmetic, precision.head_keys).write_archive,
-                    new / WEIGHTS_FILE,
-                    {SIZES_PARAMETER: defaults},
+            lowered = partial(
+                lower,
+                weights=weights,
+                options=options,
+                arithmetic=precision.arithmetic,
+                head_keys=precision.head_keys,
+            )
+            if options.distributed:
+                interface, caches = compile_ranks(
+                    module, lowered, plan, interface, {SIZES_PARAMETER: defaults}, options.target, new
                 )
-                interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
-                add_entry_points(module, interface, sizes, options.target)
-                caches = describe_caches(module, plan)
-                check_reach([*caches, *states], sizes, options.target)
-            with stage("compiling"):
-                compile_module(module, options.target, new / MODULE_FILE, meanwhile=write_weights)
+            else:
+                with stage("lowering"):
+                    write_weights = partial(
+                        lowered(module).write_archive, new / WEIGHTS_FILE, {SIZES_PARAMETER: defaults}
+                    )
+                    interface = replace(interface, step_weight_bytes=step_weight_bytes(module))
+                    add_entry_points(module, interface, sizes, options.target)
+                    caches = describe_caches(module, plan)
+                    check_reach([*caches, *states], sizes, options.target)
+                with stage("compiling"):
+                    compile_module(module, options.target, new / MODULE_FILE, meanwhile=write_weights)
+                write_flag_files(new, interface, options.target.description.device_uri)
             export_vision_tower(hollow, weights, options, new)
-            write_flag_files(new, interface, options.target.description.device_uri)
             check_unchanged()
             planned = plan.as_dict(weights=False)
             Manifest(
@@ -242,5 +255,6 @@ def run_pipeline(
                 tool_versions=tool_versions(),
                 files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},
                 checksums={},
+                format_version=DISTRIBUTED_VERSION if options.distributed else FORMAT_VERSION,
                 warnings=[*warnings, *differences, *precision.warnings, *limits],
             ).write(new)

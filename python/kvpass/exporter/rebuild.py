@@ -8,8 +8,9 @@ from pathlib import Path
 from kvpass.artifact.folder import writing_to
 from kvpass.artifact.host import host_machine
 from kvpass.artifact.integrity import check_files, export_command
-from kvpass.artifact.manifest import MANIFEST_FILE, MODULE_FILE, reading, source_of
+from kvpass.artifact.manifest import MANIFEST_FILE, reading, source_of
 from kvpass.artifact.replacement import changing, replace_files, scratch_in
+from kvpass.artifact.vision import VISION_MODULE_FILE
 from kvpass.errors import KVPassError
 from kvpass.exporter.progress import stage
 from kvpass.targets.choice import find_target
@@ -36,7 +37,7 @@ def rebuild(folder: Path) -> None:
         for name in modules:
             try:
                 with stage(f"compiling {name}"):
-                    compile_again(folder / name, target, new / name, is_decoder=name == MODULE_FILE)
+                    compile_again(folder / name, target, new / name, is_decoder=name != VISION_MODULE_FILE)
             except KVPassError as error:
                 raise KVPassError(f"{str(error).splitlines()[0]}\nInstead, {way_out}") from error
         replace(

@@ -79,12 +79,12 @@ def _insert_transfers(function: ir.Operation, rounds: dict[ir.Operation | None, 
 
 
 def lower_devices(function: ir.Operation) -> None:
+    for op in ops_in(function, LOOKUP):  # the module of one rank has these too
+        _lower_lookup(op)
     if device_of(terminator(function)) is None:
         return
     for op in ops_in(function, ALL_REDUCE):
         _lower_all_reduce(op)
-    for op in ops_in(function, LOOKUP):
-        _lower_lookup(op)
     for op in ops_in(function, SEND):
         replace_op(op, op.operands[0])  # like any use on another device, it gets a transfer below
     erase_dead_ops(function)

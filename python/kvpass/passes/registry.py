@@ -2,6 +2,7 @@
 
 from kvpass.ir.pass_manager import Pass
 from kvpass.passes.absorb_latent import AbsorbLatent
+from kvpass.passes.extract_rank import ExtractRank
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache
 from kvpass.passes.inject_positions import InjectPositions
@@ -28,5 +29,6 @@ NEUTRAL_PASSES: list[type[Pass]] = [
     Shard,
     InjectKVCache,
     InjectState,
+    ExtractRank,
     LowerAttention,
 ]

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from kvpass.artifact.manifest import WEIGHTS_FILE, Manifest
+from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache.cache import Cache
 from kvpass.runtime.decoding.drafters import Drafter, DraftModel
@@ -22,7 +22,7 @@ class Loaded(Protocol):
 
 def relative_cost(draft: Loaded, target: Loaded) -> float:
     """A decode step takes as long as reading the weights. Unlike a timing, this is the same in every run."""
-    return draft.manifest.files[WEIGHTS_FILE] / target.manifest.files[WEIGHTS_FILE]
+    return draft.manifest.weight_bytes / target.manifest.weight_bytes
 
 
 def needs_translation(draft: Loaded, target: Loaded) -> bool:

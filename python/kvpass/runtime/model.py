@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Self, overload
+from typing import Any, Self, cast, overload
 
 import numpy as np
 
-from kvpass.artifact.manifest import read_manifest, reading
+from kvpass.artifact.manifest import Manifest, read_manifest, reading
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
@@ -26,6 +26,7 @@ from kvpass.runtime.decoding.scheduler import Scheduler
 from kvpass.runtime.decoding.scoring_request import ScoringRequest
 from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.device.launcher import follow_unless_first
 from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.runtime.device.turns import Turns
 from kvpass.runtime.drafting import model_drafter, speculation
@@ -45,6 +46,14 @@ _LEAST_ROOM = 256
 _IMAGE_IN_A_FILE = "--prompt-cache goes by token ids, so it takes no --image"
 
 Given = str | Iterable[int] | list[Message]
+
+
+def _engine_type(manifest: Manifest) -> type[Engine]:
+    if not manifest.is_distributed:
+        return Engine
+    from kvpass.runtime.device.leader import Leader  # here, as it would delay every first token
+
+    return cast(type[Engine], Leader)
 
 
 def _close(engine: Engine, turns: Turns) -> None:
@@ -68,13 +77,14 @@ class Model:
         cache_memory: int | str | None = None,
         expects_text: bool = False,
     ) -> None:
+        follow_unless_first(folder)
         self.folder, self._threads, self._uris = folder, threads, uris
         with reading(folder) as self.manifest, ThreadPoolExecutor(1) as beside:
             sizes = choose_sizes(self.manifest, context, max_sequences, cache_memory)
             self._files = SmallFiles(folder, self.manifest)
             if expects_text:  # while the weights are checked; a fault is met again at the first use
                 beside.submit(lambda: self.tokenizer.render_chat([{"role": "user", "content": ""}]))
-            self._engine = Engine(folder, self.manifest, sizes, threads, uris)
+            self._engine = _engine_type(self.manifest)(folder, self.manifest, sizes, threads, uris)
         self.cache = Cache(self._engine, self.manifest, sizes)
         self.scheduler = Scheduler(self.cache)
         self._close_engine = weakref.finalize(self, _close, self._engine, self.cache.turns)
@@ -304,6 +314,9 @@ def load(
     `device` is a GPU's URI, such as "cuda://0", or a list with one for each of the artifact's devices.
     `context` and `max_sequences` default to the export's. `cache_memory` is each device's, as bytes or as
     text such as "1GiB", and defaults to what that many full sequences need.
+
+    Under `mpiexec`, with an artifact made with `distributed`, only rank 0 returns. The other ranks work for
+    it, and exit when it does. `threads` is then each rank's.
     """
     uris: list[Any] = [] if device is None else list(device) if isinstance(device, list | tuple) else [device]
     return Model(file_path(path, "the artifact"), threads, uris, context, max_sequences, cache_memory)

@@ -36,10 +36,11 @@ def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, int, 
     return sorted(found, key=lambda each: each[:4])
 
 
-def describe_caches(module: ir.Operation, plan: Plan) -> list[CacheTensor]:
+def describe_caches(module: ir.Operation, plan: Plan, rank: int = 0) -> list[CacheTensor]:
     """The specs of a plan that follows the trace, with the model's own head numbers."""
     tensors = []
     for layer, device, further, part, op in _pool_tensors(module, "cache"):
+        device += rank  # a rank's module is for one device
         spec, shard = (
             plan.specs_of(layer)[device],
             place_layer(plan.cached_layers[layer], plan.placement)[device],

@@ -109,7 +109,13 @@ class Engine:
 
     @_contained
     def __init__(
-        self, folder: Path, manifest: Manifest, sizes: Sizes, threads: int | None, uris: Sequence[str]
+        self,
+        folder: Path,
+        manifest: Manifest,
+        sizes: Sizes,
+        threads: int | None,
+        uris: Sequence[str],
+        files: tuple[str, str] = (MODULE_FILE, WEIGHTS_FILE),
     ) -> None:
         # In the order in which they must be freed, also if the engine is dropped half made.
         self._step: _StepArguments | None = None
@@ -119,7 +125,7 @@ class Engine:
         self._module: Any = None
         self._devices: list[Any] = []
         tower_files = [VISION_MODULE_FILE, VISION_WEIGHTS_FILE] if VISION_FILE in manifest.files else []
-        check_files(folder, manifest, [WEIGHTS_FILE, MODULE_FILE, *tower_files])
+        check_files(folder, manifest, [*reversed(files), *tower_files])
         self._folder, self._manifest, self._is_gpu = folder, manifest, not manifest.target.is_host
         self._sizes, self._stride = sizes, table_stride(manifest.pools, sizes.context)
         _check_buffers(manifest, sizes)
@@ -136,7 +142,7 @@ class Engine:
             _check_host(folder, manifest, uris)
             workers = Workers(manifest.interface.devices, threads)
             self._devices = workers.devices
-        self._module, self._context = self._load(self._open(MODULE_FILE, WEIGHTS_FILE, sizes), self._devices)
+        self._module, self._context = self._load(self._open(*files, sizes), self._devices)
         if workers:
             workers.pin()
         self._forward = self._module.lookup_function("forward")
@@ -165,6 +171,11 @@ class Engine:
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
         return self._download(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
+
+    @_contained
+    def take_part(self, *lists: Sequence[int]) -> None:
+        """As `forward`, on a rank that gets no logits."""
+        self._run(lists)
 
     @_contained
     def choose(self, *lists: Sequence[int]) -> np.ndarray:
@@ -266,7 +277,7 @@ class Engine:
             return KVPassError(f"{what}: {one_line(error)}{way_out}")
         manifest = self._manifest
         cache = max(bytes_per_device(self._sizes.pages, manifest.page_bytes)) / 2**20
-        weights = manifest.files[WEIGHTS_FILE] / manifest.interface.devices / 2**20
+        weights = manifest.weight_bytes / manifest.interface.devices / 2**20
         return KVPassError(
             f"there is too little memory: the plan gives a device {cache:,.0f} MiB of cache "
             f"and about {weights:,.0f} MiB of weights; "

@@ -1,0 +1,28 @@
+"""Whether this process is one of an MPI job's. Every load asks, so this imports nothing of MPI."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from kvpass.artifact.manifest import read_manifest
+from kvpass.errors import KVPassError
+
+_SET_BY_LAUNCHERS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+
+
+def is_launched() -> bool:
+    return any(name in os.environ for name in _SET_BY_LAUNCHERS)
+
+
+def follow_unless_first(folder: Path) -> None:
+    """For a distributed artifact, only rank 0 returns. The others do as it says, and exit when it does."""
+    is_distributed = False
+    if is_launched():
+        with suppress(KVPassError):  # the caller meets that fault again
+            is_distributed = read_manifest(folder).is_distributed
+    if is_distributed:
+        from kvpass.runtime.device.follower import follow
+        from kvpass.runtime.device.job import join_job
+
+        if (job := join_job(folder)).rank:
+            follow(job)

@@ -1,0 +1,144 @@
+"""Rank 0's engine for a distributed artifact. Each call goes to its own module and to the other ranks."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import astuple
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from kvpass.artifact.manifest import Manifest
+from kvpass.cache_types import STORAGE
+from kvpass.errors import KVPassError, one_line
+from kvpass.runtime.device.batch import Batch, NotFiniteError
+from kvpass.runtime.device.follower import fingerprint, open_rank
+from kvpass.runtime.device.job import Job, join_job
+from kvpass.runtime.device.launcher import is_launched
+from kvpass.runtime.device.sizes import Sizes
+
+_models = count()
+_closed: list[int] = []  # of which the others have not been told: a collection may close one within a command
+
+
+def _join(folder: Path, ranks: int) -> Job:
+    job = join_job(folder) if is_launched() else None
+    if job is None or job.size != ranks:
+        raise KVPassError(
+            f"{folder} is for {ranks} ranks, not {job.size if job else 1}; "
+            f"start it as in: mpiexec -n {ranks} kvpass generate {shlex.quote(str(folder))} ..."
+        )
+    return job
+
+
+def _own_numbers(manifest: Manifest) -> list[int]:
+    """For each tensor of `paged`, its number in its rank's module."""
+    seen: Counter[int] = Counter()
+    numbers = []
+    for tensor in manifest.paged:
+        numbers.append(seen[tensor.device])
+        seen[tensor.device] += 1
+    return numbers
+
+
+class Leader:
+    """It has the methods of `Engine` that the cache and the model call."""
+
+    def __init__(
+        self, folder: Path, manifest: Manifest, sizes: Sizes, threads: int | None, uris: Sequence[str]
+    ) -> None:
+        if uris:
+            raise KVPassError("--device picks GPUs, but the artifact is for CPUs")
+        self._job = job = _join(folder, manifest.interface.devices)
+        self._model, self._paged, self._numbers = next(_models), manifest.paged, _own_numbers(manifest)
+        path = None if folder == job.folder else str(folder.absolute())
+        refusals: list[str] = []
+        with self._command(job.peers, "load", path, fingerprint(manifest), astuple(sizes), threads):
+            try:
+                self._own = open_rank(job, folder, manifest, sizes, threads)
+            except KVPassError as error:
+                refusals.append(str(error))
+            replies = {rank: json.loads(job.receive(rank)) for rank in job.peers}
+        if refusals := refusals or [f"on rank {rank}, {each}" for rank, each in replies.items() if each]:
+            self.close()
+            raise KVPassError(refusals[0])
+
+    @contextmanager
+    def _command(self, ranks: list[int], command: str, *arguments: Any) -> Iterator[None]:
+        """The block does this rank's part. If it is cut short, the others would wait for ever."""
+        job, message = self._job, json.dumps([command, self._model, *arguments], default=int).encode()
+        with job.turn:
+            job.check()
+            if job.is_leaving or (command != "load" and not hasattr(self, "_own")):
+                raise KVPassError("the model is closed")
+            try:
+                self._tell_of_closed()
+                job.send(ranks, message)
+                yield
+            except NotFiniteError:  # found after the step
+                raise
+            except Exception as error:
+                job.fail(f"rank 0 failed: {one_line(error)}")
+                raise KVPassError(job.failure) from error
+            except BaseException:
+                job.fail("rank 0 was interrupted within a step")
+                raise
+
+    def _tell_of_closed(self) -> None:
+        while _closed:
+            self._job.send(self._job.peers, json.dumps(["close", _closed.pop()]).encode())
+
+    def run(self, batch: Batch, greedy: bool) -> np.ndarray:
+        lists = (batch.tokens, batch.slots, batch.indices, batch.positions, batch.rows)
+        with self._command(self._job.peers, "forward", *lists):
+            return self._own.run(batch, greedy)
+
+    def cache_bytes(self) -> list[int]:
+        with self._command(self._job.peers, "cache_bytes"):
+            others = [json.loads(self._job.receive(rank))[0] for rank in self._job.peers]
+            return [*self._own.cache_bytes(), *others]
+
+    def write_table(self, slot: int, pages: list[list[int]]) -> None:
+        with self._command(self._job.peers, "write_table", slot, pages):
+            self._own.write_table(slot, pages)
+
+    def copy_page(self, pool: int, source: int, destination: int) -> None:
+        with self._command(self._job.peers, "copy_page", pool, source, destination):
+            self._own.copy_page(pool, source, destination)
+
+    def read_page(self, number: int, page: int) -> np.ndarray:
+        tensor, own = self._paged[number], self._numbers[number]
+        with self._command([tensor.device] if tensor.device else [], "read_page", own, page):
+            if tensor.device:
+                return np.frombuffer(self._job.receive(tensor.device), STORAGE[tensor.dtype])
+            return self._own.read_page(own, page)
+
+    def write_page(self, number: int, page: int, elements: np.ndarray) -> None:
+        rank, own = self._paged[number].device, self._numbers[number]
+        with self._command([rank] if rank else [], "write_page", own, page):
+            if rank:
+                self._job.send([rank], elements.tobytes())
+            else:
+                self._own.write_page(own, page, elements)
+
+    def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:
+        return self._own.encode_tile(pixels, tokens)
+
+    def close(self) -> None:
+        if hasattr(self, "_own"):
+            self._own.close()
+            del self._own
+        _closed.append(self._model)
+        if not self._job.failure and not self._job.is_leaving and self._job.turn.acquire(blocking=False):
+            try:
+                with suppress(KVPassError):
+                    self._tell_of_closed()
+            finally:
+                self._job.turn.release()
+
+    def abandon(self) -> None:
+        self._own.abandon()
