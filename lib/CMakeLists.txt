@@ -47,7 +47,7 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   add_dependencies(pack_bf12 abi)
   target_compile_options(pack_bf12 PRIVATE -O3)
   install(FILES $<TARGET_FILE:pack_bf12> DESTINATION kvpass/ir/native RENAME pack_bf12.so)
-  add_library(exchange MODULE exchange.c)
+  add_library(exchange MODULE exchange.c heartbeat.c)
   install(FILES $<TARGET_FILE:exchange> DESTINATION kvpass/runtime/native RENAME exchange.so)
 endif()
 

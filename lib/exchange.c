@@ -1,24 +1,9 @@
-// An IREE executable plugin, through which a rank's module calls MPI. It needs the headers of neither:
-// the runtime hands over MPI's functions and handles, so one build serves every MPI.
-#define _POSIX_C_SOURCE 200809L
+// An IREE executable plugin, through which a rank's module calls MPI. It needs none of IREE's headers.
+#include "job.h"
+
 #include <sched.h>
-#include <stdatomic.h>
 #include <stddef.h>
-#include <stdint.h>
 #include <string.h>
-#include <time.h>
-
-typedef uintptr_t handle;  // an int in MPICH, a pointer in Open MPI
-
-// As runtime/device/plugin.py fills it.
-static struct mpi {
-  int (*isend)(const void*, int, handle, int, int, handle, handle*);
-  int (*irecv)(void*, int, handle, int, int, handle, handle*);
-  int (*iallreduce)(const void*, void*, int, handle, handle, handle, handle*);
-  int (*test)(handle*, int*, void*);
-  void* in_place;
-  handle byte, float32, sum, communicator;
-} mpi;
 
 // As targets/cpu/lower_exchanges.py numbers and fills them.
 enum kind { SEND_TO, RECEIVE_FROM, SUM_RANKS };
@@ -30,38 +15,27 @@ struct exchange {
 
 enum { MOST_BYTES = 1 << 30, YIELD_NANOSECONDS = 5000000, SLEEP_NANOSECONDS = 50000, NOT_FOUND = 5 };
 
-static atomic_int has_given_up;
-
-void kvpass_use_mpi(const struct mpi* given) { mpi = *given; }
-
-// Fails the exchange that is waiting, and all later ones.
-void kvpass_give_up(void) { has_given_up = 1; }
-
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 // MPI_Wait would keep a core that another rank may need, and could not be called off.
 static int wait_for(handle* request) {
-  int64_t status[16], start = now();
-  for (int is_done = 0; !has_given_up;) {
-    if (mpi.test(request, &is_done, status)) return 1;
+  mpi_status status;
+  int64_t start = nanoseconds();
+  for (int is_done = 0; !kvpass_failure();) {
+    if (kvpass_mpi.test(request, &is_done, status)) return 1;
     if (is_done) return 0;
-    if (now() - start < YIELD_NANOSECONDS) sched_yield();
-    else nanosleep(&(struct timespec){0, SLEEP_NANOSECONDS}, NULL);
+    if (nanoseconds() - start < YIELD_NANOSECONDS) sched_yield();
+    else sleep_for(SLEEP_NANOSECONDS);
   }
   return 1;
 }
 
 static int begin(const struct exchange* e, int64_t at, int bytes, handle* request) {
-  if (e->kind == SEND_TO) return mpi.isend(e->sent + at, bytes, mpi.byte, e->peer, 0, mpi.communicator, request);
+  const struct mpi mpi = kvpass_mpi;
+  if (e->kind == SEND_TO) return mpi.isend(e->sent + at, bytes, mpi.byte, e->peer, 0, mpi.exchanges, request);
   char* received = e->received + at;
-  if (e->kind == RECEIVE_FROM) return mpi.irecv(received, bytes, mpi.byte, e->peer, 0, mpi.communicator, request);
+  if (e->kind == RECEIVE_FROM) return mpi.irecv(received, bytes, mpi.byte, e->peer, 0, mpi.exchanges, request);
   if (!e->sent) memset(received, 0, bytes);
   const void* part = e->sent ? e->sent + at : mpi.in_place;
-  return mpi.iallreduce(part, received, bytes / sizeof(float), mpi.float32, mpi.sum, mpi.communicator, request);
+  return mpi.iallreduce(part, received, bytes / sizeof(float), mpi.float32, mpi.sum, mpi.exchanges, request);
 }
 
 static int exchange(void* arguments, void* context, void* reserved) {
@@ -70,7 +44,7 @@ static int exchange(void* arguments, void* context, void* reserved) {
   for (int64_t at = 0; at < e->bytes; at += MOST_BYTES) {  // MPI counts in an int
     handle request = 0;
     int bytes = e->bytes - at < MOST_BYTES ? e->bytes - at : MOST_BYTES;
-    if (has_given_up || !mpi.test || begin(e, at, bytes, &request) || wait_for(&request)) return 1;
+    if (kvpass_failure() || !kvpass_mpi.test || begin(e, at, bytes, &request) || wait_for(&request)) return 1;
   }
   return 0;
 }

@@ -24,6 +24,11 @@ with kvpass.load(artifact, threads=1, max_sequences=3) as model:
     found["cached_tokens"] = answers[1].cached_tokens
     found["drafted"] = [token.id for token in model.generate(ids[:70], max_tokens=6, draft=artifact)]
 
+with kvpass.load(artifact, threads=1, max_sequences=len(ids)) as model:  # enough to be cut into groups
+    sequences = [model.new_sequence() for _ in ids]
+    model.step(sequences, ids)
+    found["pairs"] = model.step(sequences, ids[::-1])
+
 with kvpass.load(artifact, threads=1) as model, model.restore(folder / "saved") as sequence:
     found["restored"] = sequence.extend(ids[70:74], all_logits=True)
 

@@ -39,6 +39,8 @@ def expected(prompt, count):
 
 
 class FakeEngine:
+    stages = None
+
     def __init__(self, pages):
         self.pools = [[[None] * PAGE for _ in range(count)] for count in pages[:2]]
         self.tables, self.calls = {}, []

@@ -61,7 +61,8 @@ def generation(name: str, prompts: Sequence[str], max_tokens: int) -> Workload:
 
 
 def start(stack: ExitStack, system: System) -> Ask:
-    command: list[Any] = [system.python, HERE / "worker.py", system.kind, json.dumps(system.settings)]
+    command: list[Any] = [*system.launcher, system.python, HERE / "worker.py"]
+    command += [system.kind, json.dumps(system.settings)]
     environment = WITH_HUGE_PAGES if system.kind == "llama.cpp" else None
     process = stack.enter_context(
         subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)

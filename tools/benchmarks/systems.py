@@ -29,6 +29,7 @@ class System:
     settings: dict[str, Any]
     python: Path = Path(sys.executable)
     is_baseline: bool = False  # of several, the fastest counts
+    launcher: tuple[str, ...] = ()  # the words before its command
 
 
 def source_of(model: str) -> str:

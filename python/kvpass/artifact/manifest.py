@@ -223,6 +223,13 @@ class Manifest:
         return self.format_version == DISTRIBUTED_VERSION
 
     @property
+    def shares(self) -> list[int]:
+        """Of the devices' work."""
+        given, devices = str(self.options.get("shares")).split(","), self.interface.devices
+        is_given = len(given) == devices and all(each.isdecimal() and len(each) < 10 for each in given)
+        return [int(each) for each in given] if is_given else [1] * devices
+
+    @property
     def weight_bytes(self) -> int:
         """Of the text model, on all devices."""
         if self.is_distributed:

@@ -4,6 +4,9 @@ from dataclasses import replace
 
 from kvpass.artifact.manifest import Manifest
 
+# Rank 0's entry point from the last stage's hidden states to logits, if the ranks are stages.
+OUTPUT_HEAD = "output_head"
+
 
 def rank_files(rank: int) -> tuple[str, str]:
     """Its module and its weights."""

@@ -5,6 +5,7 @@ from iree.compiler import ir
 from kvpass.exporter.options import ExportOptions
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.ir.pass_manager import run_passes
+from kvpass.passes.insert_crossings import InsertCrossings
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.packing import WeightPacker
@@ -24,5 +25,5 @@ def lower(
     packer = WeightPacker(target, weights.read, arithmetic, head_keys)
     offload = [OffloadWithWeights(target.name, target.arch, weights=packer)] if options.kernels else []
     fold = FoldWeights(weights.read, widens_late=target.widens_weights)
-    run_passes(module, [*offload, fold, LowerAttention()])
+    run_passes(module, [InsertCrossings(), *offload, fold, LowerAttention()])
     return fold

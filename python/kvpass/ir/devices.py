@@ -4,16 +4,22 @@ from collections.abc import Sequence
 
 from iree.compiler import ir
 
-from kvpass.ir.builder import Builder
+from kvpass.ir.builder import Builder, device_of, from_attribute
+from kvpass.ir.graph import block_of, name_of, ops_in
+from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import shape_of, type_of
 
 # One partial sum from each device that has one; one result for each device, all the same total.
 ALL_REDUCE = "kvpass.all_reduce"
+# Pieces from several devices, joined along `axis`; one result for each of `devices`.
+ALL_GATHER = "kvpass.all_gather"
 # Its operand, which another device has, on the op's own device.
 SEND = "kvpass.send"
 # An embedding in the rows of a table from `first_id` on: zeros for the ids that it lacks.
 LOOKUP = "kvpass.lookup"
 DEVICE_COUNT = "kvpass.devices"
+# On a module whose devices only send, so that one can start on the next call before the others finish.
+STAGED = "kvpass.staged"
 
 
 def device_count(module: ir.Operation) -> int:
@@ -30,6 +36,43 @@ def affinity(device: int | None) -> ir.Attribute | None:
 
 def build_all_reduce(builder: Builder, partials: Sequence[ir.Value], devices: int) -> ir.Value:
     return builder.custom(ALL_REDUCE, [type_of(partials[0])] * devices, partials).results[0]
+
+
+def build_all_gather(
+    builder: Builder, pieces: Sequence[ir.Value], axis: int, devices: Sequence[int]
+) -> list[ir.Value]:
+    whole = type_of(pieces[0]).with_size(axis, sum(shape_of(piece)[axis] for piece in pieces))
+    return list(
+        builder.custom(ALL_GATHER, [whole] * len(devices), pieces, axis=axis, devices=devices).results
+    )
+
+
+def result_devices(op: ir.Operation) -> Sequence[int | None]:
+    name = name_of(op)
+    if name == ALL_GATHER:
+        return list(from_attribute(op.attributes["devices"]))
+    return range(len(op.results)) if name == ALL_REDUCE else [device_of(op)] * len(op.results)
+
+
+def derived_from(function: ir.Operation, sources: Sequence[ir.Value]) -> set[ir.Value]:
+    found = set(sources)
+    for op in ops_in(function):
+        if not found.isdisjoint(op.operands):
+            found.update(op.results)
+    return found
+
+
+def homes_in(function: ir.Operation) -> dict[ir.Value, int]:
+    """The device of each value that only one has: the embeddings, and what is made of any argument."""
+    totals = [result for op in ops_in(function, ALL_REDUCE) for result in op.results]
+    varying = derived_from(function, [*block_of(function).arguments, *totals])
+    embeddings = find_argument(function, "embeddings")
+    homes = {} if embeddings is None else {embeddings: 0}
+    for op in ops_in(function):
+        if op.results and op.results[0] in varying:
+            placed = zip(op.results, result_devices(op), strict=True)
+            homes |= {result: device for result, device in placed if device is not None}
+    return homes
 
 
 def build_send(builder: Builder, value: ir.Value) -> ir.Value:

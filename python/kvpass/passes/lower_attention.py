@@ -18,7 +18,7 @@ from iree.compiler import ir
 from kvpass.artifact.manifest import PARAMETER_SCOPE
 from kvpass.ir.attention import Attention, attention_ops
 from kvpass.ir.builder import Builder, device_of
-from kvpass.ir.devices import device_name
+from kvpass.ir.devices import ALL_GATHER, device_name, result_devices
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, ops_in, produced_by, replace_op
 from kvpass.ir.parameters import PARAMETER, key_of
@@ -87,6 +87,12 @@ def _distances(builder: Builder, attention: Attention) -> ir.Value:
     return builder.pointwise("sub.Tensor", builder.view(indices, (DYNAMIC, 1)), indices, 1)
 
 
+def _lower_gathers(function: ir.Operation) -> None:
+    for op in ops_in(function, ALL_GATHER):
+        axis, pieces = op.attributes["axis"].value, list(op.operands)
+        replace_op(op, *(Builder(op, device).cat(pieces, axis) for device in result_devices(op)))
+
+
 def _lower_parameters(module: ir.Operation) -> None:
     declared: dict[str, ir.Operation] = {}
     for op in (op for function in functions(module) for op in ops_in(function, PARAMETER)):
@@ -115,5 +121,6 @@ class LowerAttention:
         lower_experts(module)
         _lower_parameters(module)
         for function in functions(module):
+            _lower_gathers(function)
             lower_devices(function)
         log.info("%s: %d attention blocks lowered to generated code", self.name, len(ops))

@@ -8,6 +8,7 @@ from kvpass.passes.inject_kv_cache import InjectKVCache
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.inject_state import InjectState
+from kvpass.passes.insert_crossings import InsertCrossings
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
@@ -29,6 +30,7 @@ NEUTRAL_PASSES: list[type[Pass]] = [
     Shard,
     InjectKVCache,
     InjectState,
+    InsertCrossings,
     ExtractRank,
     LowerAttention,
 ]

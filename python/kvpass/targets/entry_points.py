@@ -1,17 +1,20 @@
 """Wraps the lowered functions in the module's public entry points."""
 
+from dataclasses import replace
+
 from iree.compiler import ir, passmanager
 
 from kvpass.artifact.manifest import PARAMETER_SCOPE, SIZES_PARAMETER, Interface
 from kvpass.errors import KVPassError
 from kvpass.ir.builder import to_attribute
 from kvpass.ir.cache import CacheSizes
-from kvpass.ir.devices import affinity
+from kvpass.ir.devices import STAGED, affinity
 from kvpass.ir.diagnostics import describe
-from kvpass.ir.graph import functions, ops_in
+from kvpass.ir.graph import functions, ops_in, terminator
 from kvpass.ir.pools import table_devices, table_name
 from kvpass.ir.signature import DECODER, EMBEDDER, roles
 from kvpass.ir.symbols import append_symbols, render, symbol_name
+from kvpass.ir.tensors import shape_of
 from kvpass.targets.cache_access import add_cache_access
 from kvpass.targets.target import Target
 
@@ -44,6 +47,7 @@ def add_entry_points(module: ir.Operation, interface: Interface, sizes: CacheSiz
     decoder = next(function for function in functions(module) if symbol_name(function) == DECODER)
     assert roles(decoder) == ["embeddings", "positions", "indices", "rows", "slots"]
     devices = table_devices(module)
+    result_width = shape_of(terminator(decoder).operands[0])[-1]  # not every rank gives logits
     _lower_torch(module)
     _take_sizes_from_loader(module, len(sizes.pools), affinity(devices[0]))
     for op in ops_in(module):
@@ -51,7 +55,8 @@ def add_entry_points(module: ir.Operation, interface: Interface, sizes: CacheSiz
             op.attributes["sym_visibility"] = to_attribute("private")
     values = {
         "width": interface.embedding_width,
-        "vocabulary": interface.logit_count,
+        "vocabulary": result_width,
+        "is_staged": STAGED in module.attributes,
         "token_limit": interface.vocab_size,
         "largest_shift": interface.largest_shift,
         "devices": interface.devices,
@@ -61,6 +66,6 @@ def add_entry_points(module: ir.Operation, interface: Interface, sizes: CacheSiz
         "table_device": affinity(devices[0]),
     }
     values["check_rings"] = render(__package__, "check_rings.mlir.j2", **values)
-    calls = target.decoder_calls(module, interface, values)
+    calls = target.decoder_calls(module, replace(interface, logit_count=result_width), values)
     append_symbols(module, render(__package__, "entry_points.mlir.j2", calls=calls, **values))
     add_cache_access(module, sizes, devices)

@@ -52,7 +52,7 @@ class Cache:
         self._states = StatePool(sizes.pages[-1], self.slots, wanted) if manifest.states else None
         self._abandoned: deque[History] = deque()
         self._shortest_window = min(filter(None, manifest.work.windows), default=self.context)
-        self.chunk_tokens = manifest.chunk_tokens
+        self.chunk_tokens = engine.stages.step_tokens if engine.stages else manifest.chunk_tokens
         # The most tokens that one sequence can have, with the pools to itself.
         self.capacity = self.context
         for pool, pages in paged:

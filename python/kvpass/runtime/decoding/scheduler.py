@@ -1,6 +1,6 @@
 """The one loop: continuous batching, with chunked prefill.
 
-A step is one call of the module. It spends a budget of tokens, first on the requests that are decoding, then
+A step is one call of the engine. It spends a budget of tokens, first on the requests that are decoding, then
 on chunks of prompts in their order of arrival. When pages run out, the latest arrivals give theirs back, and
 are run again later. The scheduler has no thread: whoever waits for a token takes the steps, for everybody.
 """

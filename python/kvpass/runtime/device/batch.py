@@ -2,7 +2,11 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from kvpass.errors import KVPassError
+
+Lists = Sequence[Sequence[int]]  # the module's arguments: tokens, slots, indices, positions and rows
 
 
 class NotFiniteError(KVPassError):
@@ -39,3 +43,17 @@ class Batch:
         first = end - max(wanted, 1)
         self.rows += [*range(start + self._window - 1, first, self._window), *range(first, end)]
         self.wanted += range(len(self.rows) - wanted, len(self.rows))
+
+    @property
+    def lists(self) -> Lists:
+        return self.tokens, self.slots, self.indices, self.positions, self.rows
+
+    def wanted_of(self, results: np.ndarray) -> np.ndarray:
+        """Checks each row's logits, or its greedy token, which is -1 if those were not numbers."""
+        if results.ndim == 1:
+            faulty = [row for row, token in enumerate(results.tolist()) if token < 0]
+        else:
+            faulty = np.flatnonzero(~np.isfinite(results.max(-1))).tolist()  # a NaN wins
+        if faulty:
+            raise NotFiniteError([self.slots[self.rows[row]] for row in faulty])
+        return results if len(self.wanted) == len(results) else results[self.wanted]

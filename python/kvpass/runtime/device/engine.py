@@ -5,7 +5,9 @@ import math
 import re
 import sys
 import traceback
+from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -16,17 +18,20 @@ from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.integrity import check_files, export_command, way_to_a_module
 from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, SIZES_PARAMETER, WEIGHTS_FILE, Manifest
+from kvpass.artifact.ranks import OUTPUT_HEAD
 from kvpass.artifact.vision import ENCODER, VISION_FILE, VISION_MODULE_FILE, VISION_WEIGHTS_FILE
 from kvpass.cache_spec import bytes_per_device, table_stride
 from kvpass.cache_types import STORAGE
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
-from kvpass.runtime.device.batch import Batch, NotFiniteError
+from kvpass.runtime.device.batch import Batch
 from kvpass.runtime.device.gpus import open_gpus, try_allocating
 from kvpass.runtime.device.sizes import Sizes
+from kvpass.runtime.device.stages import MicroBatch, Stages
 from kvpass.runtime.device.workers import Workers, wake_politely
 
 _LISTS = 5  # that `forward` takes
+_SUBMIT = "submit"  # `forward_embeddings` without the wait, in a module whose devices are stages
 _F32, _I64 = np.dtype(np.float32), np.dtype(np.int64)
 
 _Arguments = ParamSpec("_Arguments")
@@ -116,6 +121,7 @@ class Engine:
         threads: int | None,
         uris: Sequence[str],
         files: tuple[str, str] = (MODULE_FILE, WEIGHTS_FILE),
+        before_loading: Callable[[], None] = lambda: None,
     ) -> None:
         # In the order in which they must be freed, also if the engine is dropped half made.
         self._step: _StepArguments | None = None
@@ -140,9 +146,12 @@ class Engine:
                 raise self._failure("IREE cannot allocate memory on the device", error) from error
         else:
             _check_host(folder, manifest, uris)
-            workers = Workers(manifest.interface.devices, threads)
+            workers = Workers(manifest.shares, threads)
             self._devices = workers.devices
-        self._module, self._context = self._load(self._open(*files, sizes), self._devices)
+        opened = self._open(*files, sizes)
+        before_loading()
+        self._module, self._context = self._load(opened, self._devices)
+        self.stages = Stages(manifest) if _SUBMIT in self._module.function_names else None
         if workers:
             workers.pin()
         self._forward = self._module.lookup_function("forward")
@@ -156,16 +165,9 @@ class Engine:
 
     def run(self, batch: Batch, greedy: bool) -> np.ndarray:
         """Gives the wanted logits; if `greedy`, only the best token of each."""
-        lists = (batch.tokens, batch.slots, batch.indices, batch.positions, batch.rows)
-        if greedy:
-            results = self.choose(*lists)
-            faulty = [row for row, token in enumerate(results.tolist()) if token < 0]
-        else:
-            results = self.forward(*lists)
-            faulty = np.flatnonzero(~np.isfinite(results.max(-1))).tolist()  # a NaN wins
-        if faulty:
-            raise NotFiniteError([batch.slots[batch.rows[row]] for row in faulty])
-        return results if len(batch.wanted) == len(results) else results[batch.wanted]
+        if self.stages and len(batch.tokens) > 1 and len(parts := self.stages.cut(batch.lists)) > 1:
+            return batch.wanted_of(self._overlap(parts, greedy))
+        return batch.wanted_of((self.choose if greedy else self.forward)(*batch.lists))
 
     @_contained
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
@@ -173,27 +175,84 @@ class Engine:
         return self._download(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
 
     @_contained
+    def choose(self, *lists: Sequence[int]) -> np.ndarray:
+        """As `forward`, but gives each row's greedy token, or -1 if its logits are not numbers."""
+        if self._is_gpu and len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
+            results = self._call(self._module.lookup_function("step"), *self._upload_lists(lists))
+            return self._download(results, [1], _I64, at=1)
+        return self._greedy_tokens(self._run(lists), len(lists[-1]))
+
+    @_contained
     def take_part(self, *lists: Sequence[int]) -> None:
-        """As `forward`, on a rank that gets no logits."""
+        """As `forward`, on a rank that gets no result."""
         self._run(lists)
 
     @_contained
-    def choose(self, *lists: Sequence[int]) -> np.ndarray:
-        """As `forward`, but gives each row's greedy token, or -1 if its logits are not numbers."""
-        if not self._is_gpu:
-            logits = self._map(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
-            tokens = logits.argmax(-1)
-            for row in range(len(tokens)):
-                if not math.isfinite(logits.item(row, tokens.item(row))):  # argmax stops at a NaN
-                    tokens[row] = -1
-            return tokens
-        if len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
-            results = self._call(self._module.lookup_function("step"), *self._upload_lists(lists))
-            return self._download(results, [1], _I64, at=1)
-        view = self._run(lists).get_as_object(0, rt.HalBufferView)
-        return self._download(
-            self._call(self._module.lookup_function("greedy_tokens"), view), [len(lists[-1])], _I64
-        )
+    def hidden_states(self, *lists: Sequence[int]) -> np.ndarray:
+        """As `forward`, on the last of ranks that are stages."""
+        results = self._run(lists)
+        return self._download(results, list(results.get_as_object(0, rt.HalBufferView).shape), _F32)
+
+    @property
+    def has_output_head(self) -> bool:
+        return OUTPUT_HEAD in self._module.function_names
+
+    @_contained
+    def output_head(self, hidden: np.ndarray, greedy: bool) -> np.ndarray:
+        """On the first of such ranks."""
+        view = self._upload(hidden, rt.HalElementType.FLOAT_32)
+        return self._read(self._call(self._module.lookup_function(OUTPUT_HEAD), view), len(hidden), greedy)
+
+    @_contained
+    def _overlap(self, parts: list[MicroBatch], greedy: bool) -> np.ndarray:
+        """Queues each without waiting for the last, but no more than keep the stages busy."""
+        assert self.stages
+        submit, found = self._module.lookup_function(_SUBMIT), []
+        queued: deque[tuple[Any, Any, MicroBatch]] = deque()
+
+        def collect() -> None:
+            done, results, part = queued[0]
+            wake_politely(done.wait)
+            queued.popleft()
+            if part.kept:
+                found.append(self._read(results, part.kept, greedy))
+
+        # First, as the first stage's queue will not be free again.
+        embedded = [self._embed(part.lists[0]) for part in parts]
+        try:
+            for part, embeddings in zip(parts, embedded, strict=True):
+                if len(queued) > self.stages.count:
+                    collect()
+                done = rt.HalFence.create_at(self._devices[0].create_semaphore(0), 1)
+                results = self._call(submit, embeddings, *self._upload_lists(part.lists[1:]), done)
+                queued.append((done, results, part))
+            while queued:
+                collect()
+        except (RuntimeError, ValueError) as error:
+            raise self._failure("the module failed", error) from error
+        finally:  # after an interrupt too, no work may outlast the call: its pages will be given away
+            for done, _, _ in queued:
+                with suppress(RuntimeError, ValueError):
+                    done.wait()
+        return np.concatenate(found)
+
+    def _read(self, results: Any, rows: int, greedy: bool) -> np.ndarray:
+        if greedy:
+            return self._greedy_tokens(results, rows)
+        return self._download(results, [rows, self._logit_count], _F32)
+
+    def _greedy_tokens(self, results: Any, rows: int) -> np.ndarray:
+        if self._is_gpu:
+            view = results.get_as_object(0, rt.HalBufferView)
+            return self._download(
+                self._call(self._module.lookup_function("greedy_tokens"), view), [rows], _I64
+            )
+        logits = self._map(results, [rows, self._logit_count], _F32)
+        tokens = logits.argmax(-1)
+        for row in range(len(tokens)):
+            if not math.isfinite(logits.item(row, tokens.item(row))):  # argmax stops at a NaN
+                tokens[row] = -1
+        return tokens
 
     @_contained
     def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:
@@ -236,13 +295,10 @@ class Engine:
     def _run(self, lists: Sequence[Sequence[int]]) -> Any:
         if self._step and len(lists[0]) == len(lists[-1]) == 1 and not isinstance(lists[0][0], ImageToken):
             return self._invoke(self._context, self._forward, self._step.holding(lists))
-        function, views = self._forward, self._upload_lists(lists)
         if ImageToken in map(type, lists[0]):
-            function, views[0] = (
-                self._module.lookup_function("forward_embeddings"),
-                self._embed(lists[0], views[0]),
-            )
-        return self._call(function, *views)
+            function = self._module.lookup_function("forward_embeddings")
+            return self._call(function, self._embed(lists[0]), *self._upload_lists(lists[1:]))
+        return self._call(self._forward, *self._upload_lists(lists))
 
     def _open(self, module_file: str, weights_file: str, sizes: Sizes | None = None) -> _ModuleFiles:
         weights = rt.ParameterIndex()
@@ -312,10 +368,11 @@ class Engine:
             rt.HalFence.create_at(copied, 1).wait()
         return view.map().asarray(shape, dtype)
 
-    def _embed(self, tokens: Sequence[int], view: Any) -> Any:
-        rows = self._download(
-            self._call(self._module.lookup_function("embed"), view), [len(tokens), self._width], _F32
-        )
+    def _embed(self, tokens: Sequence[int]) -> Any:
+        results = self._call(self._module.lookup_function("embed"), *self._upload_lists([tokens]))
+        if ImageToken not in map(type, tokens):
+            return results.get_as_object(0, rt.HalBufferView)
+        rows = self._download(results, [len(tokens), self._width], _F32)
         for row, token in zip(rows, tokens, strict=True):
             if isinstance(token, ImageToken):
                 row[: len(token.embedding)] = token.embedding

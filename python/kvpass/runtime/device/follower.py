@@ -3,27 +3,50 @@
 import json
 import signal
 import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from kvpass.artifact.checksum import checksum_of
+from kvpass.artifact.host import default_threads
 from kvpass.artifact.manifest import Manifest, reading
 from kvpass.artifact.ranks import manifest_of_rank, rank_files
 from kvpass.errors import KVPassError, one_line
+from kvpass.runtime.device.batch import Lists
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.job import Job
 from kvpass.runtime.device.sizes import Sizes
+from kvpass.runtime.device.workers import threads_by_shares
 
 
 def fingerprint(manifest: Manifest) -> str:
     return manifest.hash + checksum_of(json.dumps(manifest.checksums, sort_keys=True).encode())
 
 
-def open_rank(job: Job, folder: Path, manifest: Manifest, sizes: Sizes, threads: int | None) -> Engine:
-    own, threads = manifest_of_rank(manifest, job.rank), job.threads if threads is None else threads
-    return Engine(folder, own, sizes, threads, [], rank_files(job.rank))
+class Load(NamedTuple):
+    """What rank 0 asks of every rank."""
+
+    path: str | None  # None for the job's first artifact, which each rank has under a name of its own
+    fingerprint: str
+    sizes: Sequence[Any]
+    threads: int | None
+    uris: Sequence[str]
+
+
+class _AbandonedError(KVPassError):
+    """Another rank has refused the load."""
+
+
+def open_rank(job: Job, folder: Path, manifest: Manifest, load: Load, agree: Callable[[], None]) -> Engine:
+    """Calls `agree` once nothing is left to refuse. On GPUs, the load after it waits for all other ranks."""
+    threads = load.threads
+    if threads is None:
+        counts = threads_by_shares(default_threads(), [manifest.shares[rank] for rank in job.on_these_cores])
+        threads = counts[job.on_these_cores.index(job.rank)]
+    own = manifest_of_rank(manifest, job.rank)
+    return Engine(folder, own, Sizes(*load.sizes), threads, load.uris, rank_files(job.rank), agree)
 
 
 class _Follower:
@@ -34,28 +57,46 @@ class _Follower:
     def _reply(self, value: Any) -> None:
         self._job.send([0], json.dumps(value).encode())
 
-    def _load(
-        self, model: int, path: str | None, expected: str, sizes: list[Any], threads: int | None
-    ) -> None:
-        folder, refusal = self._job.folder if path is None else Path(path), None
+    def _load(self, model: int, load: Load) -> None:
+        folder, has_agreed = self._job.folder if load.path is None else Path(load.path), False
+
+        def agree() -> None:
+            nonlocal has_agreed
+            self._reply(None)
+            if not (has_agreed := json.loads(self._job.receive(0))):
+                raise _AbandonedError
+
         try:
             with reading(folder) as manifest:
-                if fingerprint(manifest) != expected:
+                if fingerprint(manifest) != load.fingerprint:
                     raise KVPassError(f"{folder} is not the export that rank 0 has; copy it from there again")
-                self._engines[model] = open_rank(self._job, folder, manifest, Sizes(*sizes), threads)
+                self._engines[model] = open_rank(self._job, folder, manifest, load, agree)
+            self._reply(None)
+        except _AbandonedError:
+            pass
         except KVPassError as error:
-            refusal = str(error)
-        self._reply(refusal)
+            if has_agreed:
+                raise
+            self._reply(str(error))
+
+    def _run_stage(self, engine: Engine, parts: Sequence[tuple[Lists, int]]) -> None:
+        if self._job.rank < self._job.size - 1:
+            for lists, _ in parts:
+                engine.take_part(*lists)
+        else:
+            rows = [engine.hidden_states(*lists)[:kept].tobytes() for lists, kept in parts]
+            self._job.send([0], b"".join(rows))
 
     def _obey(self, command: str, model: int, *arguments: Any) -> None:
         match command, arguments:
             case "load", _:
-                self._load(model, *arguments)
+                self._load(model, Load(*arguments))
             case "close", []:
-                if model in self._engines:  # unless its load was refused
-                    self._engines.pop(model).close()
+                self._engines.pop(model).close()
             case "forward", lists:
                 self._engines[model].take_part(*lists)
+            case "stage", parts:
+                self._run_stage(self._engines[model], parts)
             case "write_table", [slot, pages]:
                 self._engines[model].write_table(slot, pages)
             case "copy_page", [pool, source, destination]:

@@ -2,35 +2,30 @@
 
 import atexit
 import ctypes
-import math
 import os
-import signal
 import sys
 import threading
 import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
-from kvpass.artifact.host import default_threads
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.device.plugin import Plugin
 
 # In seconds.
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30, 3
-_BEAT_INTERVAL = 0.5
-_GRACE = 2  # from a failure to the job's end, in which callers and clients get their errors
-_YIELD, _SLEEP = 0.005, 0.001  # a wait first yields its core for that long, and then sleeps between looks
+_YIELD = 0.005  # a wait first yields its core for that long, and then sleeps between looks
+_SHARE_ASLEEP, _LONGEST_SLEEP = 0.005, 0.002  # of the wait so far
 _TIMEOUTS_TO_JOIN = 4
 
-_ALIVE, _LEAVING = range(2)
 _MAKE_IREE_LOAD_MPI = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")  # and it knows only Open MPI
 
 
-def _timeout() -> float:
+def _timeout() -> int:
     text = os.environ.get("KVPASS_RANK_TIMEOUT", str(_DEFAULT_TIMEOUT))
     if not (text.isdecimal() and _SHORTEST_TIMEOUT <= int(text) <= 10**6):
         raise KVPassError(
@@ -39,12 +34,9 @@ def _timeout() -> float:
     return int(text)
 
 
-def _say(reason: str) -> None:
-    print(f"kvpass: error: {reason}", file=sys.stderr, flush=True)
-
-
 def _stop_joining(seconds: float) -> None:
-    _say(f"not every rank has joined after {seconds:g} s; check that each host has the artifact")
+    reason = f"not every rank has joined after {seconds:g} s; check that each host has the artifact"
+    print(f"kvpass: error: {reason}", file=sys.stderr, flush=True)
     os._exit(1)
 
 
@@ -72,35 +64,41 @@ class Job:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder  # this rank's own name for the job's first artifact
-        self.failure: str | None = None
         self.turn = threading.Lock()  # for one command at a time, whatever the model or the thread
         self._timeout, self._plugin, self._process = _timeout(), Plugin(), os.getpid()
         timer = threading.Timer(patience := self._timeout * _TIMEOUTS_TO_JOIN, _stop_joining, [patience])
         timer.start()
         try:
             self._mpi = _start_mpi()
-            self._messages, self._beats, exchanges = (self._mpi.COMM_WORLD.Dup() for _ in range(3))
+            self._messages, beats, exchanges = (self._mpi.COMM_WORLD.Dup() for _ in range(3))
             self.rank: int = self._messages.rank
             self.size: int = self._messages.size
-            self.threads = max(default_threads() // self._ranks_on_these_cores(), 1)
+            host = self._mpi.Get_processor_name()
+            self.on_this_host = self._ranks_with(host)
+            self.on_these_cores = self._ranks_with((host, sorted(os.sched_getaffinity(0))))
         finally:
             timer.cancel()
-        for each in (self._messages, self._beats, exchanges):
+        for each in (self._messages, beats, exchanges):
             each.Set_errhandler(self._mpi.ERRORS_RETURN)
-        self._plugin.use(self._mpi, exchanges)
+        self._plugin.use(self._mpi, exchanges, beats)
         for name in _MAKE_IREE_LOAD_MPI:
             os.environ.pop(name, None)
         self.peers = [0] if self.rank else list(range(1, self.size))
         self.is_leaving = False
-        self._heart = threading.Thread(target=self._watch, name="kvpass-heartbeat", daemon=True)
+        self._heart = threading.Thread(
+            target=self._plugin.watch, args=(self.peers, self._timeout), name="kvpass-heartbeat", daemon=True
+        )
         self._heart.start()
         atexit.register(self._leave)
 
-    def _ranks_on_these_cores(self) -> int:
-        place = repr((self._mpi.Get_processor_name(), sorted(os.sched_getaffinity(0))))
-        own, places = np.array([zlib.crc32(place.encode())]), np.zeros(self.size, np.int64)
+    def _ranks_with(self, place: object) -> list[int]:
+        own, places = np.array([zlib.crc32(repr(place).encode())]), np.zeros(self.size, np.int64)
         self._messages.Allgather(own, places)
-        return int((places == own).sum())
+        return [rank for rank, each in enumerate(places) if each == own[0]]
+
+    @property
+    def failure(self) -> str | None:
+        return self._plugin.failure
 
     def send(self, ranks: list[int], data: bytes) -> None:
         for request in [self._messages.Isend(data, rank) for rank in ranks]:
@@ -113,59 +111,21 @@ class Job:
         return data
 
     def check(self) -> None:
-        if self.failure:
-            raise KVPassError(self.failure)
+        if failure := self.failure:
+            raise KVPassError(failure)
 
     def fail(self, reason: str) -> None:
         """The ranks are out of step for good, so the heartbeat's thread will end the job."""
-        self.failure = self.failure or f"{reason}; the job is ending"
-        self._plugin.give_up()
+        self._plugin.fail(reason)
 
     def _wait(self, is_done: Callable[[], bool]) -> None:
         start = time.monotonic()
         while not self.failure and not is_done():
-            if time.monotonic() - start < _YIELD:
+            if (waited := time.monotonic() - start) < _YIELD:
                 os.sched_yield()
             else:
-                time.sleep(_SLEEP)
+                time.sleep(min(waited * _SHARE_ASLEEP, _LONGEST_SLEEP))
         self.check()
-
-    def _watch(self) -> None:
-        try:
-            self._beat()
-        except self._mpi.Exception as error:
-            self.fail(f"rank {self.rank} has lost another rank: {one_line(error)}")
-        if self.failure:
-            _say(self.failure)
-            time.sleep(_GRACE)
-            self._abort()
-
-    def _beat(self) -> None:
-        """Until a failure, or until this rank and its peers have all said that they are leaving."""
-        heard, status = dict.fromkeys(self.peers, time.monotonic()), self._mpi.Status()
-        sending: list[Any] = []
-        has_said_so, latest = False, -math.inf
-        while not self.failure and (heard or sending or not has_said_so):
-            now = time.monotonic()
-            if not has_said_so and (self.is_leaving or now - latest > _BEAT_INTERVAL):
-                has_said_so, latest = self.is_leaving, now
-                sending += [
-                    self._beats.Isend(b"", peer, _LEAVING if has_said_so else _ALIVE) for peer in self.peers
-                ]
-            sending = [request for request in sending if not request.Test()]
-            while self._beats.Iprobe(status=status):
-                self._beats.Recv(bytearray(), peer := status.source, status.tag)
-                heard[peer] = now
-                if status.tag == _LEAVING:
-                    del heard[peer]
-            for peer in (peer for peer, then in heard.items() if now - then > self._timeout):
-                self.fail(f"rank {peer} has been silent for {self._timeout:g} s")
-            time.sleep(_BEAT_INTERVAL / 5)
-
-    def _abort(self) -> NoReturn:
-        signal.alarm(_GRACE)  # in case MPI waits for the lost rank
-        self._messages.Abort(1)
-        os._exit(1)
 
     def _leave(self) -> None:
         """Rank 0's empty message sends the others home."""
@@ -177,9 +137,8 @@ class Job:
                     self.send(self.peers, b"")
             finally:
                 self.is_leaving = True
+                self._plugin.leave()
                 self._heart.join()
-        if self.failure:
-            self._abort()
 
 
 _jobs: list[Job] = []

@@ -16,10 +16,11 @@ from kvpass.artifact.manifest import Manifest
 from kvpass.cache_types import STORAGE
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.device.batch import Batch, NotFiniteError
-from kvpass.runtime.device.follower import fingerprint, open_rank
+from kvpass.runtime.device.follower import Load, fingerprint, open_rank
 from kvpass.runtime.device.job import Job, join_job
 from kvpass.runtime.device.launcher import is_launched
 from kvpass.runtime.device.sizes import Sizes
+from kvpass.runtime.device.stages import Stages
 
 _models = count()
 _closed: list[int] = []  # of which the others have not been told: a collection may close one within a command
@@ -51,21 +52,45 @@ class Leader:
     def __init__(
         self, folder: Path, manifest: Manifest, sizes: Sizes, threads: int | None, uris: Sequence[str]
     ) -> None:
-        if uris:
-            raise KVPassError("--device picks GPUs, but the artifact is for CPUs")
         self._job = job = _join(folder, manifest.interface.devices)
         self._model, self._paged, self._numbers = next(_models), manifest.paged, _own_numbers(manifest)
         path = None if folder == job.folder else str(folder.absolute())
+        load = Load(path, fingerprint(manifest), astuple(sizes), threads, uris)
+        with self._command(job.peers, "load", *load):
+            refusal = self._load(folder, manifest, load)
+        if refusal:
+            raise KVPassError(refusal)
+        self.stages = Stages(manifest) if self._own.has_output_head else None
+
+    def _load(self, folder: Path, manifest: Manifest, load: Load) -> str | None:
+        """No rank loads its module unless all can. Gives the first refusal."""
+        job, has_voted = self._job, False
         refusals: list[str] = []
-        with self._command(job.peers, "load", path, fingerprint(manifest), astuple(sizes), threads):
-            try:
-                self._own = open_rank(job, folder, manifest, sizes, threads)
-            except KVPassError as error:
-                refusals.append(str(error))
+
+        def vote() -> None:
+            nonlocal has_voted
             replies = {rank: json.loads(job.receive(rank)) for rank in job.peers}
-        if refusals := refusals or [f"on rank {rank}, {each}" for rank, each in replies.items() if each]:
-            self.close()
-            raise KVPassError(refusals[0])
+            refusals.extend(f"on rank {rank}, {each}" for rank, each in replies.items() if each)
+            job.send([rank for rank, each in replies.items() if not each], json.dumps(not refusals).encode())
+            has_voted = True
+
+        def agree() -> None:
+            vote()
+            if refusals:
+                raise KVPassError(refusals[0])
+
+        try:
+            self._own = open_rank(job, folder, manifest, load, agree)
+        except KVPassError as error:
+            if has_voted and not refusals:
+                raise
+            refusals.append(str(error))
+            if not has_voted:
+                vote()
+            return refusals[0]
+        for rank in job.peers:
+            job.receive(rank)
+        return None
 
     @contextmanager
     def _command(self, ranks: list[int], command: str, *arguments: Any) -> Iterator[None]:
@@ -93,9 +118,15 @@ class Leader:
             self._job.send(self._job.peers, json.dumps(["close", _closed.pop()]).encode())
 
     def run(self, batch: Batch, greedy: bool) -> np.ndarray:
-        lists = (batch.tokens, batch.slots, batch.indices, batch.positions, batch.rows)
-        with self._command(self._job.peers, "forward", *lists):
-            return self._own.run(batch, greedy)
+        if not self.stages:
+            with self._command(self._job.peers, "forward", *batch.lists):
+                return self._own.run(batch, greedy)
+        parts = self.stages.cut(batch.lists)
+        with self._command(self._job.peers, "stage", *parts):
+            for part in parts:
+                self._own.take_part(*part.lists)
+            hidden = np.frombuffer(self._job.receive(self._job.size - 1), np.float32)
+        return batch.wanted_of(self._own.output_head(hidden.reshape(len(batch.rows), -1), greedy))
 
     def cache_bytes(self) -> list[int]:
         with self._command(self._job.peers, "cache_bytes"):
@@ -129,9 +160,10 @@ class Leader:
         return self._own.encode_tile(pixels, tokens)
 
     def close(self) -> None:
-        if hasattr(self, "_own"):
-            self._own.close()
-            del self._own
+        if not hasattr(self, "_own"):
+            return
+        self._own.close()
+        del self._own
         _closed.append(self._model)
         if not self._job.failure and not self._job.is_leaving and self._job.turn.acquire(blocking=False):
             try:

@@ -3,7 +3,7 @@
 import errno
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from kvpass.artifact.host import default_threads, host_cores
@@ -25,10 +25,20 @@ def _thread_ids() -> set[int]:
     return {int(path.name) for path in _THREADS.iterdir()} if _THREADS.is_dir() else set()
 
 
+def threads_by_shares(total: int, shares: Sequence[int]) -> list[int]:
+    """At least one each. Every further thread goes to the device with most work for each of its own."""
+    counts = [1] * len(shares)
+    for _ in range(min(total, len(shares) * MAX_THREADS_PER_DEVICE) - len(shares)):
+        free = (device for device, count in enumerate(counts) if count < MAX_THREADS_PER_DEVICE)
+        counts[max(free, key=lambda device: shares[device] / counts[device])] += 1
+    return counts
+
+
 class Workers:
     """Each device has a driver of its own, because the devices of one driver share its workers."""
 
-    def __init__(self, devices: int, threads: int | None) -> None:
+    def __init__(self, shares: Sequence[int], threads: int | None) -> None:
+        devices = len(shares)
         self._cores, usable, most = host_cores(), default_threads(), devices * MAX_THREADS_PER_DEVICE
         total = min(usable, most) if threads is None else whole_number(threads, "--threads", 1, most)
         # Devices wait for each other twice a layer, and waking takes longer than most of those waits.
@@ -36,8 +46,7 @@ class Workers:
         self.devices: list[rt.HalDevice] = []
         with _FLAGS_LOCK:
             before = _thread_ids()
-            for device in range(devices):
-                own = max(total // devices + (device < total % devices), 1)
+            for own in threads_by_shares(total, shares):
                 rt.parse_flags(f"--task_topology_group_count={own}", f"--task_worker_spin_us={spin}")
                 self.devices.append(rt.create_hal_driver("local-task").create_default_device())
             self._new_threads = sorted(_thread_ids() - before)
