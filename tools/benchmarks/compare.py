@@ -14,6 +14,7 @@ from against_limits import against_limits
 from against_peers import against_peers
 from conversions import peers_python
 from peers import PEERS
+from ranks import on_two_ranks
 from results import WEIGHTS, Results, read, row_name, write
 from rounds import DECODED_TOKENS
 from scale import at_scale
@@ -33,6 +34,7 @@ SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "int8-cache": (throughput.with_an_int8_cache, SMALL),
     "context": (throughput.against_context, SMALL),
     "devices": (throughput.against_one_device, MEDIUM),
+    "ranks": (on_two_ranks, "llama-3-8b-widths"),
     "check": (throughput.checking_drafts, LARGE),
     "draft": (throughput.with_a_draft, LARGE),
     "useless-draft": (throughput.with_a_useless_draft, MEDIUM),
@@ -48,7 +50,7 @@ SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "memory": (processes.memory, LARGE),
     "scale": (at_scale, "llama-3-8b-widths"),
 }
-PREPARED_SUITES = ("peers", "limits", "serving", "release", "release-batch", "first-token")
+PREPARED_SUITES = ("peers", "limits", "serving", "ranks", "release", "release-batch", "first-token")
 
 
 def _parser() -> argparse.ArgumentParser:
