@@ -22,6 +22,7 @@ from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.offload import OffloadToKernels
+from kvpass.targets.read_in_place import ReadInPlace
 from kvpass.targets.replay_batches import ReplayBatches
 from kvpass.targets.scratch import PreallocateScratch
 
@@ -31,6 +32,7 @@ PASSES |= {
     for each in (
         OffloadToKernels,
         LowerExchanges,
+        ReadInPlace,
         AwaitWrites,
         ElideStaging,
         HoistSizes,

@@ -23,12 +23,22 @@ from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.targets.await_writes import AwaitWrites
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
+from kvpass.targets.read_in_place import ReadInPlace
 from kvpass.targets.replay_batches import INDIRECT_COMMANDS, ReplayBatches
 from kvpass.targets.scratch import PreallocateScratch
 from kvpass.targets.target import Target
 
 _OBJECTS = "--iree-hal-executable-object-search-path"
 _UNVERIFIED = "--verify=false"
+_OTHER_BACKENDS = ("cuda", "metal_spirv", "rocm", "vmvx", "vulkan_spirv")
+
+
+def _unused_plugins(target: Target, input_type: str) -> list[str]:
+    """IREE's cleanups gather the patterns of every loaded dialect again for each function."""
+    inputs = [f"input_{each}" for each in ("stablehlo", "torch", "tosa") if each != input_type]
+    return (
+        [*inputs, *(f"hal_target_{each}" for each in _OTHER_BACKENDS)] if target.description.is_host else []
+    )
 
 
 def compile_flags(target: Target, devices: int, input_type: str = "none") -> list[str]:
@@ -38,6 +48,7 @@ def compile_flags(target: Target, devices: int, input_type: str = "none") -> lis
             for device in range(devices)
         ),
         *target.flags,
+        *(f"--iree-plugin=-{each}" for each in _unused_plugins(target, input_type)),
         f"--iree-input-type={input_type}",
         # Hoisting would widen 16-bit weights at load, and keep the f32 copy.
         "--iree-opt-const-expr-hoisting=false",
@@ -106,17 +117,28 @@ def _stop_at(phase: str) -> list[str]:
     return [f"--compile-to={phase}", "--emit-mlir-bytecode"]
 
 
-def _schedule(
-    module: ir.Operation, flags: list[str], output: Path, meanwhile: Callable[[], None]
+def _compile_to(
+    phase: str, module: ir.Operation, flags: list[str], output: Path, meanwhile: Callable[[], None] = _nothing
 ) -> ir.Module:
     """Verifying after each pass would take a quarter of the time. Parsing the result verifies it once."""
-    flags = [*flags, *_stop_at("stream")]
+    flags = [*flags, *_stop_at(phase)]
     _iree_compile(module, [*flags, _UNVERIFIED], output, meanwhile)
     try:
         return ir.Module.parse(output.read_bytes())
     except ir.MLIRError:
         _iree_compile(module, flags, output)  # fails at the pass that is at fault
         raise
+
+
+def _schedule(
+    module: ir.Operation, target: Target, flags: list[str], output: Path, meanwhile: Callable[[], None]
+) -> ir.Module:
+    # With two devices the copies are few, and not worth starting the compiler once more.
+    if not target.description.is_host or device_count(module) <= 2:
+        return _compile_to("stream", module, flags, output, meanwhile)
+    dispatches = _compile_to("flow", module, flags, output)
+    run_passes(dispatches.operation, [ReadInPlace()])
+    return _compile_to("stream", dispatches.operation, [*flags, "--compile-from=flow"], output, meanwhile)
 
 
 def _compile_decoder(
@@ -126,17 +148,16 @@ def _compile_decoder(
     output: Path,
     meanwhile: Callable[[], None] = _nothing,
 ) -> None:
-    scheduled, step = _schedule(module, flags, output, meanwhile), target.step_function
+    scheduled, step = _schedule(module, target, flags, output, meanwhile), target.step_function
     run_passes(
         scheduled.operation, [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
     )
     if not target.description.is_host:
         _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
         return
-    _iree_compile(
-        scheduled.operation, [*flags, INDIRECT_COMMANDS, "--compile-from=stream", *_stop_at("hal")], output
+    recording = _compile_to(
+        "hal", scheduled.operation, [*flags, INDIRECT_COMMANDS, "--compile-from=stream"], output
     )
-    recording = ir.Module.parse(output.read_bytes())
     run_passes(recording.operation, [ReplayBatches("embed"), ReplayBatches("forward_embeddings")])
     _iree_compile(recording.operation, [*flags, "--compile-from=hal"], output)
 
@@ -160,6 +181,12 @@ def compile_module(module: ir.Operation, target: Target, output: Path, meanwhile
     """Calls `meanwhile` while the compiler runs, which mostly keeps only one core busy."""
     _keep_source(module, target, output)
     _compile_decoder(module, target, compile_flags(target, device_count(module)), output, meanwhile)
+
+
+def copy_module(compiled: Path, output: Path) -> None:
+    """With the IR that is kept beside it."""
+    shutil.copyfile(compiled, output)
+    shutil.copyfile(source_of(compiled), source_of(output))
 
 
 def compile_again(compiled: Path, target: Target, output: Path, *, is_decoder: bool) -> None:
