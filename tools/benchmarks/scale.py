@@ -1,6 +1,8 @@
-"""A model of Llama-3-8B's widths, with random weights: how time grows with its layers and its tokens."""
+"""With random weights: how time grows with a wide model's layers and tokens, and an export's with devices."""
 
+import os
 import shutil
+import statistics
 import sys
 import time
 from argparse import Namespace
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 from loss import mean_kl
 from processes import KVPASS, watch
-from rounds import random_ids
+from rounds import random_ids, ratio_of
 from systems import WORK
 from untrained import wide
 
@@ -21,6 +23,14 @@ from kvpass.bench.timing import prefill_operations, step_bytes
 LAYERS, DEVICES, CONTEXT, STEPS = 8, 8, 8192, 8
 VOCABULARY = 128256  # Llama 3's
 LARGEST_KL = 1e-4  # that of an f16 cache
+
+FEW_LAYERS, MANY_LAYERS = 2, 14
+HEADS = ((16, 8), (9, 3))  # of queries and of keys: the first divide among the devices, and the second do not
+PLACEMENTS: dict[str, dict[str, Any]] = {
+    "one device": {},
+    f"{DEVICES} devices": {"devices": DEVICES},
+    f"{DEVICES} ranks": {"devices": DEVICES, "distributed": True},
+}
 
 
 def _export(layers: int, devices: int) -> tuple[Path, float]:
@@ -73,3 +83,45 @@ def at_scale(arguments: Namespace) -> dict[str, Any]:
         sys.exit("they disagree")
     seconds = {f"{layers} layers, {devices} devices": each[1] for (layers, devices), each in exports.items()}
     return {"export": seconds, "mean KL": kl, "tokens": _by_length(exports[LAYERS, 1][0], arguments.threads)}
+
+
+def _cpu_seconds_to_export(heads: tuple[int, int], layers: int, options: dict[str, Any]) -> float:
+    """Of this process and the compilers that it starts. The model is tiny, so its weights cost nothing."""
+    model = wide(
+        "llama-3-8b-widths",
+        WORK,
+        num_hidden_layers=layers,
+        num_attention_heads=heads[0],
+        num_key_value_heads=heads[1],
+        head_dim=16,
+        hidden_size=16 * heads[0],
+        intermediate_size=512,
+        vocab_size=1024,
+        max_position_embeddings=128,
+    )
+    shutil.rmtree(folder := WORK / "tiny", ignore_errors=True)
+    start = sum(os.times()[:4])
+    kvpass.export_model(model, folder, **options)
+    return sum(os.times()[:4]) - start
+
+
+def _cost_of_a_layer(heads: tuple[int, int], options: dict[str, Any]) -> float:
+    few, many = (_cpu_seconds_to_export(heads, layers, options) for layers in (FEW_LAYERS, MANY_LAYERS))
+    return (many - few) / (MANY_LAYERS - FEW_LAYERS)
+
+
+def export_scaling(arguments: Namespace) -> dict[str, Any]:
+    _cpu_seconds_to_export(HEADS[0], FEW_LAYERS, {})  # the first export also imports torch and the compiler
+    found = {}
+    for heads in HEADS:
+        costs: dict[str, list[float]] = {name: [] for name in PLACEMENTS}
+        for _ in range(arguments.rounds):
+            for name, options in PLACEMENTS.items():
+                costs[name].append(_cost_of_a_layer(heads, options))
+        found[title := f"{heads[0]}/{heads[1]} heads"] = costs
+        print(f"{title:20}{'CPU-s a layer':>14}{'ratio':>8}  quartiles of the rounds' ratios")
+        for name, own in costs.items():
+            print(
+                f"  {name:18}{statistics.median(own):14.2f}{ratio_of(own, costs['one device'])}", flush=True
+            )
+    return found

@@ -34,7 +34,11 @@ def rebuild(folder: Path) -> None:
     with writing_to(folder), scratch_in(folder) as new:
         for name in kernels:  # this installation's own may take other arguments
             shutil.copyfile(folder / name, new / name)
+        compiled: dict[bytes, str] = {}  # by their IR, which equal ranks share
         for name in modules:
+            if (first := compiled.setdefault(source_of(folder / name).read_bytes(), name)) != name:
+                shutil.copyfile(new / first, new / name)
+                continue
             try:
                 with stage(f"compiling {name}"):
                     compile_again(folder / name, target, new / name, is_decoder=name != VISION_MODULE_FILE)

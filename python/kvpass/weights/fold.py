@@ -23,6 +23,7 @@ from kvpass.ir.builder import DEVICE, Builder
 from kvpass.ir.evaluate import TORCH_DTYPES, evaluate
 from kvpass.ir.graph import ancestors, functions, name_of, ops_in, producer, users
 from kvpass.ir.parameters import PARAMETER, build_parameter, key_of, stored_dtype
+from kvpass.ir.ranks import RANK
 from kvpass.ir.tensors import TensorType, carries_tokens, is_tensor, shape_of, type_of
 from kvpass.ir.unpacking import build_unpacking, part_types, parts_of
 from kvpass.quantisation.config import CODE_BITS
@@ -87,6 +88,13 @@ def constant_roots(among: list[ir.Operation]) -> dict[str, list[ir.Value]]:
     return roots
 
 
+def _numbered(roots: dict[str, list[ir.Value]]) -> dict[str, list[ir.Value]]:
+    """Keys that do not tell which rows a rank has, so that equal ranks get equal modules."""
+    return {
+        f"{key.rpartition('.')[0]}.{number}": values for number, (key, values) in enumerate(roots.items())
+    }
+
+
 def _results_in(module: ir.Operation) -> list[ir.Value]:
     return [result for function in functions(module) for op in ops_in(function) for result in op.results]
 
@@ -110,6 +118,8 @@ class FoldWeights:
 
     def run(self, module: ir.Operation) -> None:
         roots, unfolded = constant_roots(functions(module)), module.clone(ip=False).operation
+        if RANK in module.attributes:
+            roots = _numbered(roots)
         twins = dict(zip(_results_in(module), _results_in(unfolded), strict=True))
         for key, (first, *_) in roots.items():
             found = self._arrangement(first)
