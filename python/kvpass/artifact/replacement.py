@@ -2,20 +2,47 @@
 
 The new files are made in a scratch folder inside it, and one rename marks them as ready. Whoever finds
 ready files, writer or reader, moves them into place before doing anything else.
+
+A lock on a folder does not cross NFS, so a scratch folder's name says which host's locks tell of its life.
 """
 
 import fcntl
 import os
 import shutil
+import socket
 import tempfile
+import time
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 _SCRATCH = ".kvpass-partial-"
 _READY = ".kvpass-ready"
 # In the ready folder, in the order of their use: marks for the files to delete, the new files, their index.
 _STEPS = ("obsolete", "new", "last")
+_HOST_MARK = "@"  # before the host, in a scratch folder's name and in that of an empty file in it
+# How long another host's work may stand still before it counts as abandoned.
+_SECONDS_TO_WRITE, _SECONDS_TO_FINISH = 24 * 3600, 90
+
+
+@cache
+def _this_host() -> str:
+    """Locks belong to a running kernel: containers share them, and machines may share a name."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return f"{zlib.crc32(os.fsencode(socket.gethostname())):08x}"
+
+
+def _is_another_hosts(path: Path) -> bool:
+    return path.name.partition(_HOST_MARK)[2] not in ("", _this_host())
+
+
+def _is_stale(scratch: Path) -> bool:
+    latest = max(path.lstat().st_mtime for path in (scratch, *scratch.rglob("*")))
+    return time.time() - latest > _SECONDS_TO_WRITE
 
 
 def is_unfinished(path: Path) -> bool:
@@ -53,7 +80,11 @@ def has_ready_files(folder: Path) -> bool:
 
 def _finish(folder: Path) -> None:
     """Each step can be made again, so this too may be killed."""
-    ready = folder / _READY
+    ready, deadline = folder / _READY, time.monotonic() + _SECONDS_TO_FINISH
+    # Two hosts that took the same steps could delete each other's new files as obsolete.
+    with suppress(FileNotFoundError):
+        while any(map(_is_another_hosts, ready.glob(f"{_HOST_MARK}*"))) and time.monotonic() < deadline:
+            time.sleep(0.05)
     if not has_ready_files(folder):
         return
     if any(path.is_symlink() for path in (ready, *(ready / step for step in _STEPS))):
@@ -92,18 +123,21 @@ def remove_abandoned(folder: Path) -> None:
     """Removes the scratch folders of processes that have died. Call it with the folder locked."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
         with suppress(OSError), _locked(scratch, fcntl.LOCK_EX | fcntl.LOCK_NB):
-            shutil.rmtree(scratch)
+            if not _is_another_hosts(scratch) or _is_stale(scratch):
+                shutil.rmtree(scratch)
 
 
 @contextmanager
 def scratch_in(folder: Path) -> Iterator[Path]:
     """An empty folder for new files, which is removed afterwards."""
+    mark = _HOST_MARK + _this_host()
     with ExitStack() as stack:
         with _locked(folder, fcntl.LOCK_EX):  # not `changing`: in /tmp, ready files may be anyone's
             remove_abandoned(folder)
-            scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
+            scratch = Path(tempfile.mkdtemp(mark, _SCRATCH, folder))
             stack.enter_context(_locked(scratch, fcntl.LOCK_SH))
             stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        (scratch / mark).touch()
         for step in _STEPS:
             (scratch / step).mkdir()
         yield scratch / "new"
