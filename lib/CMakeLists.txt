@@ -49,6 +49,9 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   install(FILES $<TARGET_FILE:pack_bf12> DESTINATION kvpass/ir/native RENAME pack_bf12.so)
   add_library(exchange MODULE exchange.c heartbeat.c)
   install(FILES $<TARGET_FILE:exchange> DESTINATION kvpass/runtime/native RENAME exchange.so)
+  add_library(channels MODULE channels.c)
+  target_link_options(channels PRIVATE "LINKER:-soname,libmpi.so")
+  install(FILES $<TARGET_FILE:channels> DESTINATION kvpass/runtime/native RENAME channels.so)
 endif()
 
 # IREE links ELF objects only. Elsewhere the package has no kernels, and exports use generated code.

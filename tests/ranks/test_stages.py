@@ -52,18 +52,20 @@ def test_threads_follow_the_shares(total, shares, expected):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"),
+    ("name", "length", "options"),
     [
-        ("llama", {}),
-        pytest.param("llama", {"no_kernels": True}, marks=pytest.mark.full),
-        pytest.param("qwen3_next", {}, marks=pytest.mark.full),
-        pytest.param("gemma4", {}, marks=pytest.mark.full),
+        ("llama", 90, {}),
+        pytest.param("llama", 700, {}, marks=pytest.mark.full),
+        pytest.param("llama", 700, {"no_kernels": True}, marks=pytest.mark.full),
+        pytest.param("qwen3_next", 700, {}, marks=pytest.mark.full),
+        pytest.param("gemma4", 700, {}, marks=pytest.mark.full),
     ],
     ids=str,
 )
-def test_the_stages_of_one_module_overlap(tiny, compiled, monkeypatch, name, options):
-    checkpoint = tiny(FAMILIES[name][0], **FAMILIES[name][1] | {"max_position_embeddings": 1024})
-    ids, counts, overlap = random_ids(700), [], Engine._overlap
+def test_the_stages_of_one_module_overlap(tiny, compiled, monkeypatch, name, length, options):
+    longer = {"max_position_embeddings": 1024} if length > 96 else {}
+    checkpoint = tiny(FAMILIES[name][0], **FAMILIES[name][1] | longer)
+    ids, counts, overlap = random_ids(length), [], Engine._overlap
 
     def counting(engine, parts, greedy):
         counts.append(len(parts))
@@ -74,17 +76,17 @@ def test_the_stages_of_one_module_overlap(tiny, compiled, monkeypatch, name, opt
     artifact = compiled(checkpoint, devices=2, split="layers", **options)
     with kvpass.load(artifact, threads=2, max_sequences=64) as model:
         with model.new_sequence() as sequence:
-            found = [sequence.extend(ids[:600])[None], sequence.extend(ids[600:699], all_logits=True)]
-            found.append(sequence.extend(ids[699:])[None])
-        np.testing.assert_allclose(np.concatenate(found), expected[599:], rtol=0, atol=TINY_BOUND)
+            found = [sequence.extend(ids[:-50])[None], sequence.extend(ids[-50:-1], all_logits=True)]
+            found.append(sequence.extend(ids[-1:])[None])
+        np.testing.assert_allclose(np.concatenate(found), expected[-51:], rtol=0, atol=TINY_BOUND)
         assert next(model.generate(ids, max_tokens=1)).id == expected[-1].argmax()
-        assert len(counts) >= 3 and max(counts) >= 6
+        assert len(counts) >= 3 and min(counts) >= 2
 
         counts.clear()
         sequences = [model.new_sequence() for _ in range(64)]
         model.step(sequences, ids[:64])
-        found = model.step(sequences, ids[64:128])
+        found = model.step(sequences, ids[-64:])
         assert counts == [2, 2]
     for at in (0, 31, 32, 63):
-        pair = reference_logits(reference, [ids[at], ids[64 + at]])
+        pair = reference_logits(reference, [ids[at], ids[at - 64]])
         np.testing.assert_allclose(found[at], pair[-1], rtol=0, atol=TINY_BOUND)

@@ -1,12 +1,16 @@
 """Starts MPI jobs, and leaves none of their processes behind."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
+import time
 import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from kvpass.artifact.manifest import read_manifest
 
 MPIEXEC = Path(sys.executable).parent / "mpiexec"
 KVPASS = [sys.executable, "-m", "kvpass"]
@@ -53,3 +57,32 @@ def launch(commands, **environment):
         out, err = job.communicate(timeout=PATIENCE)
     print(err, file=sys.stderr)  # for the report of a test that expected success
     return job.returncode, out, err
+
+
+def on_separate_hosts(artifact, folder):
+    """A folder for each rank, with only what the manual says to copy there."""
+    manifest = read_manifest(artifact)
+    folders = [folder / f"host{rank}" for rank in range(manifest.interface.devices)]
+    for rank, own in enumerate(folders):
+        own.mkdir()
+        common = [name for name in manifest.files if not name.startswith("rank")] if rank == 0 else []
+        for name in ["manifest.json", f"rank{rank}.vmfb", f"rank{rank}.irpa", *common]:
+            os.link(artifact / name, own / name)
+    return folders
+
+
+def url_of_server(job):
+    line = next(each for each in job.stderr if each.startswith(("serving", "kvpass:")))
+    assert line.startswith("serving"), line
+    return re.search(r"http://[\d.:]+", line)[0]
+
+
+def assert_ends(job, seconds):
+    """With a failure, and with no rank left. Gives all that it has printed since."""
+    out, err = job.communicate(timeout=seconds)
+    assert job.returncode != 0
+    deadline = time.monotonic() + seconds
+    while job.ranks():
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    return out + err

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kvpass.artifact.checksum import BY_PAGES, file_checksum
 from kvpass.artifact.manifest import MODULE_FILE, Manifest, source_of
+from kvpass.artifact.ranks import rank_files
 from kvpass.errors import KVPassError
 
 
@@ -28,7 +29,8 @@ def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...]
 
 
 def way_to_a_module(folder: Path, manifest: Manifest) -> str:
-    if is_intact(folder, manifest, source_of(Path(MODULE_FILE)).name):
+    module = rank_files(0)[0] if manifest.is_distributed else MODULE_FILE
+    if is_intact(folder, manifest, source_of(Path(module)).name):
         return f"run, where IREE's compiler is installed: kvpass rebuild {shlex.quote(_as_argument(folder))}"
     return f"export the model again: {export_command(folder, manifest)}"
 
@@ -58,4 +60,5 @@ def check_files(folder: Path, manifest: Manifest, names: list[str]) -> None:
                 if name.endswith(".vmfb")
                 else f"export the model again: {export_command(folder, manifest)}"
             )
-            raise KVPassError(f"{folder / name} {fault}; {way_out}")
+            copy = "copy it from where it was exported, or " if manifest.is_distributed else ""
+            raise KVPassError(f"{folder / name} {fault}; {copy}{way_out}")

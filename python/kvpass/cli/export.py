@@ -62,7 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--compile-to", default="vmfb", metavar="|".join(STAGES), help="stop early, and write the IR"
     )
     parser.add_argument(
-        "--distributed", action="store_true", help="a module for each device, to run on CPUs under mpiexec"
+        "--distributed", action="store_true", help="a module for each device, to run under mpiexec"
     )
     add_export_options(parser)
 

@@ -18,9 +18,11 @@ from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.count_collectives import CountCollectives
 from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
+from kvpass.targets.lower_collectives import LowerCollectives
 from kvpass.targets.offload import OffloadToKernels
 from kvpass.targets.read_in_place import ReadInPlace
 from kvpass.targets.replay_batches import ReplayBatches
@@ -32,6 +34,8 @@ PASSES |= {
     for each in (
         OffloadToKernels,
         LowerExchanges,
+        LowerCollectives,
+        CountCollectives,
         ReadInPlace,
         AwaitWrites,
         ElideStaging,

@@ -4,11 +4,12 @@ from iree.compiler import ir
 
 from kvpass.exporter.options import ExportOptions
 from kvpass.frontend.stored_weights import StoredWeights
-from kvpass.ir.pass_manager import run_passes
-from kvpass.passes.insert_crossings import InsertCrossings
+from kvpass.ir.pass_manager import Pass, run_passes
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.targets.arithmetic import Arithmetic
+from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.kernels.packing import WeightPacker
+from kvpass.targets.lower_collectives import LowerCollectives
 from kvpass.targets.offload import OffloadWithWeights
 from kvpass.weights.fold import FoldWeights
 
@@ -25,5 +26,7 @@ def lower(
     packer = WeightPacker(target, weights.read, arithmetic, head_keys)
     offload = [OffloadWithWeights(target.name, target.arch, weights=packer)] if options.kernels else []
     fold = FoldWeights(weights.read, widens_late=target.widens_weights)
-    run_passes(module, [InsertCrossings(), *offload, fold, LowerAttention()])
+    by_target = LowerExchanges if target.description.is_host else LowerCollectives
+    exchanges: list[Pass] = [by_target()] if options.distributed else []
+    run_passes(module, [*offload, fold, LowerAttention(), *exchanges])
     return fold

@@ -18,6 +18,7 @@ ACTIVATION_TYPES = ("auto", "int8", "int16", "f32")
 STAGES = ("torch", "passes", "vmfb")
 
 _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler", "iree-base-runtime")
+_WITH_COLLECTIVES = ("cpu", "cuda", "hip")
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class ExportOptions:
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
         check_choice("--activations", self.activations, ACTIVATION_TYPES)
-        if self.distributed and not self.target.description.is_host:
+        if self.distributed and self.target.name not in _WITH_COLLECTIVES:
             raise KVPassError(
-                f"--distributed is only for CPUs, not for --target {self.target.name}; "
+                f"--distributed is for {', '.join(_WITH_COLLECTIVES)}, not --target {self.target.name}; "
                 "without it, --devices spreads the model over the GPUs of one host"
             )
         if self.distributed and self.placement.devices < 2:

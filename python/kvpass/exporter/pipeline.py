@@ -62,6 +62,7 @@ from kvpass.passes.inject_kv_cache import InjectKVCache, check_position_tables
 from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.inject_state import InjectState
+from kvpass.passes.insert_crossings import InsertCrossings
 from kvpass.passes.raise_attention import UNDERSTOOD_OPS, RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
@@ -136,6 +137,7 @@ def _add_caches(module: ir.Operation, plan: Plan) -> None:
             Shard(*layout),
             InjectKVCache(plan.usable_context, placement.max_sequences, placement.assumed_dtype, rings=True),
             InjectState(),
+            InsertCrossings(),
         ],
     )
 
@@ -220,6 +222,7 @@ def run_pipeline(
                 interface, caches = compile_ranks(
                     module, lowered, plan, interface, {SIZES_PARAMETER: defaults}, options.target, new
                 )
+                check_reach([*caches, *states], sizes, options.target)
             else:
                 with stage("lowering"):
                     write_weights = partial(

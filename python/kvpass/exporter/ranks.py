@@ -21,7 +21,6 @@ from kvpass.passes.extract_rank import ExtractRank
 from kvpass.planning.plan import Plan
 from kvpass.targets.cache_access import describe_caches
 from kvpass.targets.compile import compile_module, copy_module
-from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.entry_points import add_entry_points
 from kvpass.targets.offload import step_weight_bytes
 from kvpass.targets.target import Target
@@ -59,7 +58,6 @@ def compile_ranks(
             run_passes(own, [ExtractRank(rank)])
             _store_first_ids(own)
             write_weights = partial(lower(own).write_archive, folder / weights_file, parameters)
-            run_passes(own, [LowerExchanges()])
             weight_bytes += step_weight_bytes(own)
             caches += describe_caches(own, plan, rank)
             del own.attributes[RANK]

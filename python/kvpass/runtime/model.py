@@ -26,7 +26,7 @@ from kvpass.runtime.decoding.scheduler import Scheduler
 from kvpass.runtime.decoding.scoring_request import ScoringRequest
 from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.device.engine import Engine
-from kvpass.runtime.device.launcher import follow_unless_first
+from kvpass.runtime.device.launcher import follow_unless_first, launcher_hidden
 from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.runtime.device.turns import Turns
 from kvpass.runtime.drafting import model_drafter, speculation
@@ -84,7 +84,8 @@ class Model:
             self._files = SmallFiles(folder, self.manifest)
             if expects_text:  # while the weights are checked; a fault is met again at the first use
                 beside.submit(lambda: self.tokenizer.render_chat([{"role": "user", "content": ""}]))
-            self._engine = _engine_type(self.manifest)(folder, self.manifest, sizes, threads, uris)
+            with launcher_hidden():
+                self._engine = _engine_type(self.manifest)(folder, self.manifest, sizes, threads, uris)
         self.cache = Cache(self._engine, self.manifest, sizes)
         self.scheduler = Scheduler(self.cache)
         self._close_engine = weakref.finalize(self, _close, self._engine, self.cache.turns)

@@ -21,6 +21,7 @@ from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.count_collectives import CountCollectives
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.read_in_place import ReadInPlace
@@ -150,7 +151,8 @@ def _compile_decoder(
 ) -> None:
     scheduled, step = _schedule(module, target, flags, output, meanwhile), target.step_function
     run_passes(
-        scheduled.operation, [AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)]
+        scheduled.operation,
+        [CountCollectives(), AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)],
     )
     if not target.description.is_host:
         _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)

@@ -15,6 +15,7 @@ from kvpass.artifact.manifest import Manifest, reading
 from kvpass.artifact.ranks import manifest_of_rank, rank_files
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.device.batch import Lists
+from kvpass.runtime.device.channels import card_of, with_channels
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.job import Job
 from kvpass.runtime.device.sizes import Sizes
@@ -41,12 +42,15 @@ class _AbandonedError(KVPassError):
 
 def open_rank(job: Job, folder: Path, manifest: Manifest, load: Load, agree: Callable[[], None]) -> Engine:
     """Calls `agree` once nothing is left to refuse. On GPUs, the load after it waits for all other ranks."""
-    threads = load.threads
+    own, target = manifest_of_rank(manifest, job.rank), manifest.target
+    sizes, files, threads = Sizes(*load.sizes), rank_files(job.rank), load.threads
+    if not target.is_host:
+        with with_channels(job):
+            return Engine(folder, own, sizes, threads, [card_of(job, target.name, load.uris)], files, agree)
     if threads is None:
         counts = threads_by_shares(default_threads(), [manifest.shares[rank] for rank in job.on_these_cores])
         threads = counts[job.on_these_cores.index(job.rank)]
-    own = manifest_of_rank(manifest, job.rank)
-    return Engine(folder, own, Sizes(*load.sizes), threads, load.uris, rank_files(job.rank), agree)
+    return Engine(folder, own, sizes, threads, load.uris, files, agree)
 
 
 class _Follower:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from kvpass.artifact.iree_runtime import rt
-from kvpass.artifact.manifest import WEIGHTS_FILE, Manifest
+from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError, one_line
 
 _NEEDS = {
@@ -71,7 +71,7 @@ def try_allocating(devices: Sequence[Any], manifest: Manifest, pages: Sequence[i
     """If a load runs out of memory, IREE frees what its queued copies still use, and the driver crashes."""
     needs = [(devices[each.device], each.byte_size * pages[each.pool]) for each in manifest.paged]
     if all(each is devices[0] for each in devices):  # otherwise their shares of the weights are not known
-        needs.append((devices[0], manifest.files[WEIGHTS_FILE]))
+        needs.append((devices[0], manifest.weight_bytes))
     memory, usage = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
     held = [
         device.allocator.allocate_buffer(memory, usage, min(size - at, _TRIAL_BYTES))

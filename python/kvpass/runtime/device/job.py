@@ -22,8 +22,6 @@ _YIELD = 0.005  # a wait first yields its core for that long, and then sleeps be
 _SHARE_ASLEEP, _LONGEST_SLEEP = 0.005, 0.002  # of the wait so far
 _TIMEOUTS_TO_JOIN = 4
 
-_MAKE_IREE_LOAD_MPI = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")  # and it knows only Open MPI
-
 
 def _timeout() -> int:
     text = os.environ.get("KVPASS_RANK_TIMEOUT", str(_DEFAULT_TIMEOUT))
@@ -81,8 +79,6 @@ class Job:
         for each in (self._messages, beats, exchanges):
             each.Set_errhandler(self._mpi.ERRORS_RETURN)
         self._plugin.use(self._mpi, exchanges, beats)
-        for name in _MAKE_IREE_LOAD_MPI:
-            os.environ.pop(name, None)
         self.peers = [0] if self.rank else list(range(1, self.size))
         self.is_leaving = False
         self._heart = threading.Thread(

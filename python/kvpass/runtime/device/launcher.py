@@ -1,17 +1,29 @@
 """Whether this process is one of an MPI job's. Every load asks, so this imports nothing of MPI."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvpass.artifact.manifest import read_manifest
 from kvpass.errors import KVPassError
 
 _SET_BY_LAUNCHERS = ("PMI_RANK", "PMI_ID", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")
+_MAKE_IREE_LOAD_MPI = ("PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MPIEXEC_HOSTNAME")
 
 
 def is_launched() -> bool:
     return any(name in os.environ for name in _SET_BY_LAUNCHERS)
+
+
+@contextmanager
+def launcher_hidden() -> Iterator[None]:
+    """While devices are made: under a launcher IREE would load MPI, and it knows only Open MPI."""
+    hidden = {name: os.environ.pop(name) for name in _MAKE_IREE_LOAD_MPI if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
 
 
 def follow_unless_first(folder: Path) -> None:
@@ -25,4 +37,5 @@ def follow_unless_first(folder: Path) -> None:
         from kvpass.runtime.device.job import join_job
 
         if (job := join_job(folder)).rank:
-            follow(job)
+            with launcher_hidden():
+                follow(job)
