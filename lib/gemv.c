@@ -1,8 +1,8 @@
 // One row's projection, straight from the packed weights.
 //
-// A core reads a few long streams, which its own prefetcher follows, a third faster than one. So each panel is cut into
-// STREAMS pieces, each stream takes a run of them, and the streams take turns at short slabs. The pieces' sums are kept
-// apart, and meet in one order however the panels were dealt out.
+// A Zen 3 core reads four long streams, which its own prefetcher follows, a third faster than one; a Zen 5 does best with one.
+// So each panel is cut into STREAMS pieces, each stream takes a run of them, and the streams take turns at short slabs. The
+// pieces' sums are kept apart, and meet in one order however the panels were dealt out.
 #include "linear.h"
 
 #define SLAB_ROWS INT8_GROUP
