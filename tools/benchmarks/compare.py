@@ -14,10 +14,9 @@ from against_limits import against_limits
 from against_peers import against_peers
 from conversions import peers_python
 from peers import PEERS
-from ranks import on_two_ranks
 from results import WEIGHTS, Results, read, row_name, write
 from rounds import DECODED_TOKENS
-from scale import at_scale
+from scale import at_scale, export_scaling
 from scheduling import scheduling
 from serving import serving
 from systems import HERE, LARGE, MEDIUM, SMALL, WORK, SystemFailedError
@@ -25,6 +24,7 @@ from tables import markdown
 from untrained import WIDE_MODELS
 
 from kvpass.errors import KVPassError
+from ranks import on_two_ranks
 
 # Each with its default model.
 SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
@@ -45,6 +45,7 @@ SUITES: dict[str, tuple[Callable[[argparse.Namespace], Results], str]] = {
     "release": (throughput.against_a_release, SMALL),
     "release-batch": (throughput.batch_against_a_release, SMALL),
     "export": (processes.exporting, SMALL),
+    "export-scale": (export_scaling, "llama-3-8b-widths"),
     "quantise": (processes.quantising, "llama-3-8b-widths"),
     "first-token": (processes.first_token, SMALL),
     "memory": (processes.memory, LARGE),

@@ -13,6 +13,7 @@ _PAIRED = {
     "first-token": ("s", False),
     "export": ("s", False),
 }
+_WAITS = ("first token", "gaps")
 
 
 def _table(header: Sequence[str], rows: list[list[str]]) -> str:
@@ -72,6 +73,15 @@ def _against_limits(rows: Results) -> Iterator[list[str]]:
             yield [model, weights, work, _number(median(rates[OWN])), shown, str(len(rates[OWN]))]
 
 
+def _serving(rows: Results) -> Iterator[list[str]]:
+    for model, weights, row in in_order(rows):
+        for work, servers in row.items():
+            for name, found in servers.items() if OWN in servers else ():
+                ratio = "" if name == OWN else _ratio(servers[OWN]["rates"], found["rates"])
+                times = (" / ".join(f"{1000 * each:.0f}" for each in found[what]) for what in _WAITS)
+                yield [model, weights, work, name, _number(median(found["rates"])), ratio, *times]
+
+
 def _paired(results: Results) -> Iterator[list[str]]:
     for suite, (unit, is_more_better) in _PAIRED.items():
         for model, weights, row in in_order(results.get(suite, {})):
@@ -103,6 +113,11 @@ def markdown(results: Results) -> str:
         parts += _against_peers(results["peers"])
     if rows := list(_against_limits(results.get("limits", {}))):
         parts.append(_table(["model", "weights", "work", OWN, "of the limit", "rounds"], rows))
+    if rows := list(_serving(results.get("serving", {}))):
+        waits = [f"{what}, ms: median / p99" for what in _WAITS]
+        parts.append(
+            _table(["model", "weights", "16 clients", "server", "tokens/s", "ours over it", *waits], rows)
+        )
     if rows := list(_paired(results)):
         parts.append(_table(["model", "weights", "measure", OWN, "against", "its", "ratio", "rounds"], rows))
     if rows := list(_losses(results.get("loss", {}))):
