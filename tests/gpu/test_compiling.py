@@ -27,8 +27,8 @@ MARKS = {
     ("hip", "gfx1100"): b"amd-amdhsa-unknown-gfx1100",
     ("metal", "generic"): b"#include <metal_stdlib>",
 }
-# The quick run has each architecture once, and each target on one device and on two.
-SLOWER = {("sm_80", 2), ("sm_89", 1), ("gfx942", 2), ("gfx1100", 1)}
+# The quick run has each target on one device and on two. CUDA's modules are run, in test_cuda.py.
+SLOWER = {("sm_80", 1), ("sm_80", 2), ("sm_89", 1), ("sm_89", 2), ("gfx942", 2), ("gfx1100", 1)}
 
 
 def assert_compiles(model, folder, target, arch, **options):
@@ -113,6 +113,8 @@ def stream_ir(request, tiny, tmp_path_factory):
             folder = kvpass.export_model(model, tmp_path_factory.mktemp("stream"), target=request.param)
             module = ir.Module.parse(text := (folder / "model.vmfb").read_text())
             texts[layers] = {symbol_name(op): str(op) for op in ops_in(module.operation)} | {"": text}
+            own = [text for text in texts[layers].values() if "no_pipeline" in text]
+            texts[layers]["kernels"] = "".join(text for text in own if text.startswith("stream.executable"))
             texts[layers]["sizes"] = [
                 (each / name).stat().st_size
                 for each, name in ((folder, "model.irpa"), (model, "model.safetensors"))
@@ -158,6 +160,12 @@ def test_attention_loops_to_an_index_that_it_reads(stream_ir):
     kernels = stream_ir[2]["kernels"]
     attend = re.search(r"(?s)func\.func @attend_.*?\n +return\n", kernels)[0]
     assert re.search(r"scf\.for %\w+ = %\w+ to %\d+ step %c128_i32 iter_args", attend)
+
+
+def test_each_kernel_has_an_executable_of_its_own(stream_ir):
+    """IREE would give each entry of one the shared memory of them all."""
+    executables = stream_ir[2]["kernels"].split("stream.executable private")[1:]
+    assert len(executables) > 8 and {each.count("stream.executable.export") for each in executables} == {1}
 
 
 def test_no_binding_has_an_offset(stream_ir):

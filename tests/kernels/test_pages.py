@@ -12,7 +12,7 @@ from kvpass.cache_spec import ceil_div
 from kvpass.cache_types import STORAGE, encode
 from kvpass.errors import KVPassError
 from kvpass.runtime.device.engine import Engine
-from kvpass.runtime.device.gpus import open_gpus
+from kvpass.runtime.device.gpus import Gpus
 from kvpass.runtime.device.sizes import Sizes
 from support.matching import TINY_BOUND
 from support.tiny_models import load_reference, random_ids, reference_logits, save_tiny_model
@@ -74,7 +74,7 @@ INT8_BY_TOKENS = {"devices": 2, "split": "tokens", "kv_dtype": "int8"}
 def back_end(request):
     if "target" in request.param:
         try:
-            open_gpus("vulkan", 1, [])
+            Gpus("vulkan", 1, [])
         except KVPassError as error:
             (pytest.fail if os.environ.get("KVPASS_REQUIRE_VULKAN") else pytest.skip)(str(error))
     return request.param

@@ -21,6 +21,10 @@ from kvpass.targets.await_writes import AwaitWrites
 from kvpass.targets.count_collectives import CountCollectives
 from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.elide_staging import ElideStaging
+from kvpass.targets.gpu.await_other_cards import AwaitOtherCards
+from kvpass.targets.gpu.place_transfers import PlaceTransfers
+from kvpass.targets.gpu.record_step import RecordStep
+from kvpass.targets.gpu.select_contexts import SelectContexts
 from kvpass.targets.hoist_sizes import HoistSizes
 from kvpass.targets.lower_collectives import LowerCollectives
 from kvpass.targets.offload import OffloadToKernels
@@ -42,6 +46,10 @@ PASSES |= {
         HoistSizes,
         PreallocateScratch,
         ReplayBatches,
+        PlaceTransfers,
+        RecordStep,
+        SelectContexts,
+        AwaitOtherCards,
     )
 }
 

@@ -150,17 +150,16 @@ def _compile_decoder(
     meanwhile: Callable[[], None] = _nothing,
 ) -> None:
     scheduled, step = _schedule(module, target, flags, output, meanwhile), target.step_function
-    run_passes(
-        scheduled.operation,
-        [CountCollectives(), AwaitWrites(), ElideStaging(), HoistSizes(step), PreallocateScratch(step)],
-    )
-    if not target.description.is_host:
+    passes = [*target.stream_passes(), CountCollectives(), AwaitWrites(), ElideStaging()]
+    run_passes(scheduled.operation, [*passes, HoistSizes(step), PreallocateScratch(step)])
+    passes, indirect = target.hal_passes(device_count(module)), []
+    if target.description.is_host:
+        passes, indirect = [ReplayBatches("embed"), ReplayBatches("forward_embeddings")], [INDIRECT_COMMANDS]
+    if not passes:
         _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
         return
-    recording = _compile_to(
-        "hal", scheduled.operation, [*flags, INDIRECT_COMMANDS, "--compile-from=stream"], output
-    )
-    run_passes(recording.operation, [ReplayBatches("embed"), ReplayBatches("forward_embeddings")])
+    recording = _compile_to("hal", scheduled.operation, [*flags, *indirect, "--compile-from=stream"], output)
+    run_passes(recording.operation, passes)
     _iree_compile(recording.operation, [*flags, "--compile-from=hal"], output)
 
 

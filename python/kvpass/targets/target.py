@@ -75,3 +75,11 @@ class Target(ABC):
     @abstractmethod
     def decoder_calls(self, module: ir.Operation, interface: Interface, values: dict[str, Any]) -> str:
         """The text of the entry points that run the decoder."""
+
+    def stream_passes(self) -> list[Any]:
+        """What it needs done to a decoder in IREE's `stream` IR, besides what every target does."""
+        return []
+
+    def hal_passes(self, devices: int) -> list[Any]:
+        """Likewise in the `hal` IR."""
+        return []

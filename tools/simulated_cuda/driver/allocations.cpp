@@ -43,13 +43,17 @@ API(cuMemHostAlloc, (uint64_t* address, size_t bytes, unsigned flags), {
   *address = allocate_noted(Residence::PINNED, current_context().card, bytes);
   note(format(" write_combined=%d", bool(flags & WRITE_COMBINED)));
 })
-API(cuMemFree_v2, (uint64_t address), release(address))
-API(cuMemFreeHost, (uint64_t address), release(address))
+API(cuMemFree_v2, (uint64_t address), current_card(), release(address))
+API(cuMemFreeHost, (uint64_t address), current_card(), release(address))
 API(cuMemHostRegister_v2, (void* data, size_t bytes, unsigned flags), {
   note(format(" card=%d bytes=%zu", current_context().card, bytes));
   register_host_memory(data, bytes, flags & READ_ONLY);
 })
-API(cuMemHostUnregister, (uint64_t address), release(address))
+API(cuMemHostUnregister, (uint64_t address), {
+  const Allocation* found = allocation_before(address);
+  if (!found || found->address != address) fail(HOST_MEMORY_NOT_REGISTERED, "no range starts at %#lx", address);
+  release(address);
+})
 API(cuMemHostGetDevicePointer_v2, (uint64_t* address, uint64_t host, unsigned),
     allocation_for_kernel(*address = host, 1, current_context().card))
 API(cuMemPrefetchAsync, (uint64_t address, size_t bytes, int card, Stream* stream),

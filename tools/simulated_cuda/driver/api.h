@@ -32,6 +32,7 @@ int driver_call(const char* name, const std::function<void()>& body);
 void note(const std::string& detail);
 
 Context& current_context();
+int current_card();  // also after a fault, so that a test can free its memory
 Context& context_of(Stream* stream);  // the default streams are the current context's
 void check_card(int card);
 

@@ -20,6 +20,13 @@ const char* name_of(int code) {
   return code ? "CUDA_ERROR_UNKNOWN" : "CUDA_SUCCESS";
 }
 
+// Other errors are printed too, as IREE ignores some results. It registers a file once for each card, and
+// copies through a buffer of its own where that fails.
+bool is_routine(Code code) {
+  return code == OUT_OF_MEMORY || code == NO_DEVICE || code == HOST_MEMORY_ALREADY_REGISTERED ||
+         code == HOST_MEMORY_NOT_REGISTERED;
+}
+
 int unknown_function() {
   return driver_call("unknown", [] { fail(NOT_SUPPORTED, "a driver function that is not simulated was called"); });
 }
@@ -47,9 +54,8 @@ int driver_call(const char* name, const std::function<void()>& body) {
   } catch (Error& error) {
     code = error.code;
     snprintf(last_message, sizeof last_message, "%s", error.message.c_str());
-    note(format("\nerror %s %s", name_of(code), last_message));
-    // IREE ignores some results. Running out of memory is the caller's to report.
-    if (code != OUT_OF_MEMORY && code != NO_DEVICE) fprintf(stderr, "simulated CUDA: %s: %s\n", name, last_message);
+    note(format("\n%s %s %s", is_routine(code) ? "refused" : "error", name_of(code), last_message));
+    if (!is_routine(code)) fprintf(stderr, "simulated CUDA: %s: %s\n", name, last_message);
   }
   if (settings.log) {
     fprintf(settings.log, "%.*s%s\n", int(strcspn(name, "_")), name, details.c_str());

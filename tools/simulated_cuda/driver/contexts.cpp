@@ -54,6 +54,8 @@ int attribute_of(int attribute) {
 
 Context& current_context() { return usable(top_context()); }
 
+int current_card() { return (top_context() ? *top_context() : current_context()).card; }
+
 Context& context_of(Stream* stream) { return uintptr_t(stream) <= 2 ? current_context() : usable(stream->context); }
 
 void check_card(int card) {
@@ -86,7 +88,7 @@ API(cuCtxSetCurrent, (Context* context), {
   if (context) push_context(context), note(format(" card=%d", context->card));
 })
 API(cuCtxGetCurrent, (Context** context), *context = top_context())
-API(cuCtxGetDevice, (int* card), *card = current_context().card)
+API(cuCtxGetDevice, (int* card), *card = current_card())
 API(cuCtxPushCurrent_v2, (Context* context), push_context(context))
 API(cuCtxPopCurrent_v2, (Context** context), {
   if (!stack_depth) fail(INVALID_CONTEXT, "this thread has no current context");

@@ -85,7 +85,8 @@ class Scalar:
         return self.cast(arith.bitcast, name)
 
     def as_index(self) -> ir.Value:
-        return self.cast(arith.index_castui, "index").value
+        is_index = isinstance(self.value.type, ir.IndexType)
+        return self.value if is_index else self.cast(arith.index_castui, "index").value
 
     def apply(self, function: str) -> "Scalar":
         return Scalar(getattr(math, function)(self.value))

@@ -25,9 +25,10 @@ from kvpass.cache_types import STORAGE
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.device.batch import Batch
-from kvpass.runtime.device.gpus import open_gpus, try_allocating
+from kvpass.runtime.device.gpus import Gpus
 from kvpass.runtime.device.sizes import Sizes
 from kvpass.runtime.device.stages import MicroBatch, Stages
+from kvpass.runtime.device.step_graph import StepGraph, has_step_graph
 from kvpass.runtime.device.workers import Workers, wake_politely
 
 _LISTS = 5  # that `forward` takes
@@ -47,6 +48,8 @@ def _contained(method: Callable[_Arguments, _Result]) -> Callable[_Arguments, _R
             raise KVPassError("the model is closed")
         callers_own = sys.exception()
         try:
+            if gpus := getattr(arguments[0], "_gpus", None):
+                gpus.select()
             return method(*arguments, **keywords)
         except BaseException as error:
             link: BaseException | None = error
@@ -78,6 +81,10 @@ def _check_buffers(manifest: Manifest, sizes: Sizes) -> None:
             f"a layer's cache takes {largest / 2**30:.1f} GiB, which this target's kernels cannot reach; "
             "give a smaller --context, --max-sequences or --cache-memory, or export with more --devices"
         )
+
+
+def _is_step(lists: Sequence[Sequence[int]]) -> bool:
+    return len(lists[0]) == len(lists[-1]) == 1 and not isinstance(lists[0][0], ImageToken)
 
 
 def _variants(values: Sequence[Any]) -> Any:
@@ -125,11 +132,13 @@ class Engine:
     ) -> None:
         # In the order in which they must be freed, also if the engine is dropped half made.
         self._step: _StepArguments | None = None
+        self._graph: StepGraph | None = None
         self._tower: Any = None
         self._forward: Any = None
         self._context: Any = None
         self._module: Any = None
         self._devices: list[Any] = []
+        self._gpus: Gpus | None = None
         tower_files = [VISION_MODULE_FILE, VISION_WEIGHTS_FILE] if VISION_FILE in manifest.files else []
         check_files(folder, manifest, [*reversed(files), *tower_files])
         self._folder, self._manifest, self._is_gpu = folder, manifest, not manifest.target.is_host
@@ -139,9 +148,10 @@ class Engine:
             self._open(VISION_MODULE_FILE, VISION_WEIGHTS_FILE) if tower_files else None
         )  # loaded with the first image
         if self._is_gpu:
-            workers, self._devices = None, open_gpus(manifest.target.name, manifest.interface.devices, uris)
+            workers, self._gpus = None, Gpus(manifest.target.name, manifest.interface.devices, uris)
+            self._devices = self._gpus.devices
             try:
-                try_allocating(self._devices, manifest, sizes.pages)
+                self._gpus.try_allocating(manifest, sizes.pages)
             except (RuntimeError, ValueError) as error:
                 raise self._failure("IREE cannot allocate memory on the device", error) from error
         else:
@@ -157,6 +167,8 @@ class Engine:
         self._forward = self._module.lookup_function("forward")
         self._logit_count, self._width = manifest.interface.logit_count, manifest.interface.embedding_width
         self._step = None if self._is_gpu else _StepArguments(self._upload_lists([[0]] * _LISTS))
+        if self._gpus and has_step_graph(self._module) and not manifest.is_distributed:
+            self._graph = StepGraph(self._module, self._call, self._gpus, self._logit_count)
 
     @_contained
     def cache_bytes(self) -> list[int]:
@@ -172,12 +184,16 @@ class Engine:
     @_contained
     def forward(self, *lists: Sequence[int]) -> np.ndarray:
         """Tokens, slots, indices, positions and rows give [rows, vocabulary] logits."""
+        if self._graph and _is_step(lists):
+            return self._graph.logits(self._call, lists)
         return self._download(self._run(lists), [len(lists[-1]), self._logit_count], _F32)
 
     @_contained
     def choose(self, *lists: Sequence[int]) -> np.ndarray:
         """As `forward`, but gives each row's greedy token, or -1 if its logits are not numbers."""
-        if self._is_gpu and len(lists[0]) == 1 and not isinstance(lists[0][0], ImageToken):
+        if self._graph and _is_step(lists):
+            return self._graph.token(self._call, lists)
+        if self._is_gpu and _is_step(lists):
             results = self._call(self._module.lookup_function("step"), *self._upload_lists(lists))
             return self._download(results, [1], _I64, at=1)
         return self._greedy_tokens(self._run(lists), len(lists[-1]))
@@ -293,7 +309,7 @@ class Engine:
         self._call(self._module.lookup_function("write_table"), slot, *views)
 
     def _run(self, lists: Sequence[Sequence[int]]) -> Any:
-        if self._step and len(lists[0]) == len(lists[-1]) == 1 and not isinstance(lists[0][0], ImageToken):
+        if self._step and _is_step(lists):
             return self._invoke(self._context, self._forward, self._step.holding(lists))
         if ImageToken in map(type, lists[0]):
             function = self._module.lookup_function("forward_embeddings")
@@ -318,8 +334,11 @@ class Engine:
             module = rt.VmModule.copy_buffer(instance, files.code)
             provider = files.weights.create_provider(PARAMETER_SCOPE)
             parameters = rt.create_io_parameters_module(instance, provider)
+            imports = self._gpus.imports() if self._gpus else []
+            if self._gpus and has_step_graph(module):
+                devices = [*devices, self._gpus.open_for_graphs()]
             hal = rt.create_hal_module(instance, devices=devices)
-            return module, rt.VmContext(instance, [parameters, hal, module])
+            return module, rt.VmContext(instance, [parameters, hal, *imports, module])
         except (RuntimeError, ValueError, IndexError, OSError) as error:
             built_by = self._manifest.tool_versions.get("iree-base-compiler")
             raise self._failure(
@@ -354,16 +373,9 @@ class Engine:
             raise KVPassError(
                 f"the manifest in {self._folder} does not fit its module; export the model again"
             )
-        if self._is_gpu:  # its memory may not be mapped
+        if self._gpus:  # its memory may not be mapped
             source, on = view.get_buffer(), self._devices[device]
-            memory, usage = (
-                rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE,
-                rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING,
-            )
-            view, copied = (
-                on.allocator.allocate_buffer(int(memory), int(usage), source.byte_length()),
-                on.create_semaphore(0),
-            )
+            view, copied = self._gpus.host_buffer(device, source.byte_length()), on.create_semaphore(0)
             on.queue_copy(source, view, [], [(copied, 1)])
             rt.HalFence.create_at(copied, 1).wait()
         return view.map().asarray(shape, dtype)
@@ -405,8 +417,10 @@ class Engine:
     def close(self) -> None:
         """In this order: workers that outlive their buffers can crash the process."""
         self.is_closed = True
-        del self._step, self._tower, self._forward, self._context, self._module, self._devices
-        del self._tower_files
+        if self._gpus:
+            self._gpus.select()
+        del self._step, self._graph, self._tower, self._forward, self._context, self._module, self._devices
+        del self._gpus, self._tower_files
 
     def abandon(self) -> None:
         """For a forked process, where freeing the devices would wait for workers that are not there."""

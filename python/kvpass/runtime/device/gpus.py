@@ -6,6 +6,7 @@ from typing import Any
 from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError, one_line
+from kvpass.runtime.device import cuda
 
 _NEEDS = {
     "vulkan": "a Vulkan driver",
@@ -44,7 +45,7 @@ def _open(driver: Any, target: str, uri: str) -> Any:
         raise KVPassError(f"cannot open {uri}; there is {present}: {one_line(error)}") from error
 
 
-def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
+def _check_uris(target: str, count: int, uris: Sequence[str]) -> None:
     if target not in _NEEDS:
         raise KVPassError(f"the artifact is for the target {target!r}, which needs a newer kvpass")
     if uris and len(uris) != count:
@@ -55,27 +56,61 @@ def open_gpus(target: str, count: int, uris: Sequence[str]) -> list[Any]:
         raise KVPassError(
             f"the artifact is for {target}, so --device must be like {target}://0, not {wrong[0]!r}"
         )
-    try:
-        driver = rt.create_hal_driver(target)
-        uris = uris or _default_uris(target, driver, count)
-    except (RuntimeError, ValueError) as error:
-        raise KVPassError(
-            f"the artifact is for {target}, which needs {_NEEDS[target]}: {one_line(error)}"
-        ) from error
-    # Once each: two Vulkan devices wake each other's queues in a race, which Mesa reports as a lost device.
-    opened = {uri: _open(driver, target, uri) for uri in dict.fromkeys(uris)}
-    return [opened[uri] for uri in uris]
 
 
-def try_allocating(devices: Sequence[Any], manifest: Manifest, pages: Sequence[int]) -> None:
-    """If a load runs out of memory, IREE frees what its queued copies still use, and the driver crashes."""
-    needs = [(devices[each.device], each.byte_size * pages[each.pool]) for each in manifest.paged]
-    if all(each is devices[0] for each in devices):  # otherwise their shares of the weights are not known
-        needs.append((devices[0], manifest.weight_bytes))
-    memory, usage = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT)
-    held = [
-        device.allocator.allocate_buffer(memory, usage, min(size - at, _TRIAL_BYTES))
-        for device, size in needs
-        for at in range(0, size, _TRIAL_BYTES)
-    ]
-    held.clear()
+class Gpus:
+    """An artifact's devices. On CUDA, whatever allocates or frees must first `select` one."""
+
+    def __init__(self, target: str, count: int, uris: Sequence[str]) -> None:
+        _check_uris(target, count, uris)
+        self._is_cuda = target == "cuda"
+        try:
+            driver = cuda.create_driver() if self._is_cuda else rt.create_hal_driver(target)
+            self._uris = uris or _default_uris(target, driver, count)
+        except (RuntimeError, ValueError, OSError) as error:
+            raise KVPassError(
+                f"the artifact is for {target}, which needs {_NEEDS[target]}: {one_line(error)}"
+            ) from error
+        # Once each: two Vulkan devices wake each other's queues in a race, and Mesa reports a lost device.
+        opened = {
+            uri: (_open(driver, target, uri), cuda.Context() if self._is_cuda else None)
+            for uri in dict.fromkeys(self._uris)
+        }
+        self.devices = [opened[uri][0] for uri in self._uris]
+        self._contexts = [context for uri in self._uris if (context := opened[uri][1])]
+        for context in self._contexts if len(opened) > 1 else []:
+            context.check_pools()
+
+    def select(self, device: int = 0) -> None:
+        """For this thread."""
+        if self._contexts:
+            self._contexts[device].make_current()
+
+    def imports(self) -> list[Any]:
+        """The modules that the artifact's may call, besides IREE's own."""
+        return [cuda.context_module(self._contexts)] if len(self._contexts) > 1 else []
+
+    def open_for_graphs(self) -> Any:
+        """The first card again. IREE makes graphs of all of a device's command buffers or of none."""
+        return _open(cuda.create_driver(with_graphs=True), "cuda", self._uris[0])
+
+    def host_buffer(self, device: int, size: int) -> Any:
+        """Which the host maps, and the device copies to and from."""
+        memory = rt.MemoryType.HOST_LOCAL | rt.MemoryType.DEVICE_VISIBLE
+        cached = rt.MemoryType.HOST_CACHED if self._is_cuda else 0  # or it is slow to read
+        usage = rt.BufferUsage.TRANSFER | rt.BufferUsage.MAPPING
+        return self.devices[device].allocator.allocate_buffer(int(memory) | int(cached), int(usage), size)
+
+    def try_allocating(self, manifest: Manifest, pages: Sequence[int]) -> None:
+        """If a load runs out of memory, IREE frees what queued copies still use, and the driver crashes."""
+        needs = [(each.device, each.byte_size * pages[each.pool]) for each in manifest.paged]
+        if len(set(self._uris)) == 1:  # otherwise their shares of the weights are not known
+            needs.append((0, manifest.weight_bytes))
+        memory, usage, held = int(rt.MemoryType.DEVICE_LOCAL), int(rt.BufferUsage.DEFAULT), []
+        for device, size in needs:
+            self.select(device)
+            allocate = self.devices[device].allocator.allocate_buffer
+            held += [
+                allocate(memory, usage, min(size - at, _TRIAL_BYTES)) for at in range(0, size, _TRIAL_BYTES)
+            ]
+        held.clear()

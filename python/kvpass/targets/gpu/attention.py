@@ -23,6 +23,11 @@ _SLICES = THREADS // PANEL
 Elements = Callable[[Scalar], Scalar]  # of a head, by their column
 
 
+def _wide(number: Scalar | int) -> Scalar:
+    """As wide as the device's addresses: a cache may have more than 2**32 elements."""
+    return Scalar(scalar(number).as_index())
+
+
 class _Row(NamedTuple):
     """Where a sequence's row is. Without a page, it reads as page 0."""
 
@@ -52,30 +57,26 @@ class _Token:
         self._head_elements = given.page_rows * (self.key_columns + self.value_columns)
         element = {Element.F32: "f32", Element.INT8: "i8"}.get(given.cache_type, "i16")
         self._cache = group.sized_buffer(
-            "cache", element, self._pages * (given.kv_heads * self._head_elements)
+            "cache", element, _wide(self._pages) * _wide(given.kv_heads * self._head_elements)
         )
 
     def find(self, row: Scalar) -> _Row:
         page = self._table[self._first_entry + (row // self.given.page_rows).at_most(self._stride - 1)]
         has_page = page < self._pages
         head = has_page.select(page, 0) * self.given.kv_heads + self._kv_head
-        return _Row(has_page, head * self._head_elements, row % self.given.page_rows)
+        return _Row(has_page, _wide(head) * _wide(self._head_elements), row % self.given.page_rows)
 
     def key_at(self, row: _Row, column: Scalar) -> Scalar:
         in_block = row.in_page % PANEL
-        return row.head_start + (row.in_page - in_block) * self.key_columns + column * PANEL + in_block
+        return row.head_start + _wide((row.in_page - in_block) * self.key_columns + column * PANEL + in_block)
 
     def value_at(self, row: _Row, column: Scalar) -> Scalar:
         given, panel = self.given, column - column % PANEL
         if given.latent:
             return self.key_at(row, column)
         columns = (self.value_columns - panel).at_most(PANEL)
-        return (
-            row.head_start
-            + (panel + self.key_columns) * given.page_rows
-            + row.in_page * columns
-            + column % PANEL
-        )
+        in_head = (panel + self.key_columns) * given.page_rows + row.in_page * columns + column % PANEL
+        return row.head_start + _wide(in_head)
 
     def load(self, row: _Row, column: Scalar, *, is_key: bool) -> Scalar:
         given, place = self.given, self.key_at if is_key else self.value_at

@@ -6,9 +6,8 @@ from iree.compiler import ir
 
 from kvpass.artifact.manifest import Interface
 from kvpass.ir.dispatch import Binding
-from kvpass.ir.graph import ops_in
-from kvpass.ir.symbols import render, symbol_name
-from kvpass.targets.gpu.executable import define_kernels
+from kvpass.ir.symbols import render
+from kvpass.targets.gpu.executable import define_kernel
 from kvpass.targets.kernels.dispatch import Entry
 
 
@@ -25,18 +24,13 @@ def _define_step_kernels(module: ir.Operation, interface: Interface, converts_f1
     lists |= {"safe_slots": per_token, "safe_positions": per_token, "safe_rows": per_row, "flaw": Binding(4)}
     limits = {"tokens": interface.vocab_size, "largest_shift": interface.largest_shift}
     row = {"logits": Binding(4 * interface.logit_count, per=0), "token": per_token}
-    # Apart, because the entries of one SPIR-V executable must take the same number of sizes.
-    executables = {
-        "screening": [
-            Entry("screen", "screen", lists, limits, sizes=2),
-            Entry("screen_with_tokens", "screen", {"tokens": per_token} | lists, limits, sizes=2),
-        ],
-        "choosing": [Entry("greedy", "greedy", row, {"count": interface.logit_count})],
-    }
-    for name, entries in executables.items():
-        define_kernels(module, name, entries, converts_f16)
+    entries = [
+        Entry("screen", "screen", lists, limits, sizes=2),
+        Entry("screen_with_tokens", "screen", {"tokens": per_token} | lists, limits, sizes=2),
+        Entry("greedy", "greedy", row, {"count": interface.logit_count}),
+    ]
     return "\n".join(
-        op.get_asm(use_local_scope=True) for op in ops_in(module) if symbol_name(op) in executables
+        define_kernel(module, each, converts_f16).get_asm(use_local_scope=True) for each in entries
     )
 
 

@@ -1,4 +1,4 @@
-"""Builds the kernels that a module calls into one executable, for any of the GPU targets."""
+"""Builds the kernels that a module calls, for any of the GPU targets."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,28 +9,30 @@ from kvpass.cache_spec import ceil_div
 from kvpass.errors import KVPassError
 from kvpass.ir.attention import ATTENTION
 from kvpass.ir.diagnostics import RefusalError
-from kvpass.ir.graph import functions, name_of, ops_in, terminator
+from kvpass.ir.graph import functions, name_of, nested_ops, ops_in, terminator
 from kvpass.ir.loops.recurrence import lanes_of
 from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.ir.tensors import carries_tokens, type_of
 from kvpass.targets.gpu import attention, linear, recurrence, steps
 from kvpass.targets.gpu.workgroup import THREADS, Workgroup
-from kvpass.targets.kernels.abi import LARGEST_BUFFER, MAX_HEAD_WIDTH
+from kvpass.targets.kernels.abi import MAX_HEAD_WIDTH
 from kvpass.targets.kernels.dispatch import Entry
+
+_Grid = tuple[int | str, ...]
 
 
 def _panels(given: Any) -> int:
     return linear.panels_of(given["width"], given["gated"])
 
 
-def _across_lanes(given: Any) -> tuple[int, str]:
+def _across_lanes(given: Any) -> _Grid:
     return ceil_div(lanes_of(given), THREADS), "1"
 
 
-# Each kernel's body, and its workgroups along x and y, where `n` is the number of tokens.
-_KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], tuple[int, str]]]] = {
+# Each kernel's body, and its workgroups along each axis, where `n` is the number of tokens.
+_KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], _Grid]]] = {
     "linear": (linear.linear, lambda given: (_panels(given), f"n ceildiv {linear.TILE_TOKENS}")),
-    "expert_linear": (linear.expert_linear, lambda given: (_panels(given), f"n * {given['choices']}")),
+    "expert_linear": (linear.expert_linear, lambda given: (_panels(given), "n", given["choices"])),
     "embedding": (linear.embedding, lambda given: (1, "n")),
     "write_cache": (attention.write_cache, lambda given: (given["kv_heads"], "n")),
     "attend": (attention.attend, lambda given: (given["query_heads"], "n")),
@@ -52,16 +54,31 @@ def check_what_is_left(module: ir.Operation) -> None:
             raise RefusalError(op, "the model computes in 16 bits, which only the CPU target does")
 
 
-def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], converts_f16: bool) -> None:
+def check_weights(entries: Sequence[Entry], limit: int) -> None:
     largest = max(binding.size for entry in entries for binding in entry.bindings.values())
-    if largest >= LARGEST_BUFFER:
+    if largest >= limit:
         raise KVPassError(
-            f"a weight takes {largest / 2**30:.1f} GiB, but a GPU kernel reaches under 2; use more --devices"
+            f"a weight takes {largest / 2**30:.1f} GiB, but a GPU kernel reaches under {limit / 2**30:g}; "
+            "use more --devices"
         )
-    grids = [_KERNELS[entry.kernel][1](entry.constants) for entry in entries]
-    values = {"name": name, "entries": list(zip(entries, grids, strict=True)), "threads": THREADS}
-    append_symbols(module, render(__package__, "kernels.mlir.j2", **values))
-    executable = next(op for op in ops_in(module) if symbol_name(op) == name)
-    for function, entry in zip(functions(ops_in(executable, "builtin.module")[0]), entries, strict=True):
-        with ir.InsertionPoint(terminator(function)):
-            _KERNELS[entry.kernel][0](Workgroup(function, entry.bindings, entry.constants, converts_f16))
+
+
+def define_kernel(module: ir.Operation, entry: Entry, converts_f16: bool) -> ir.Operation:
+    """In an executable of its own: IREE gives each entry of one the shared memory of them all."""
+    build, grid = _KERNELS[entry.kernel]
+    values = {"entry": entry, "grid": grid(entry.constants), "threads": THREADS}
+    append_symbols(module, render(__package__, "kernel.mlir.j2", **values))
+    executable = ops_in(module)[-1]
+    (function,) = functions(ops_in(executable, "builtin.module")[0])
+    with ir.InsertionPoint(terminator(function)):
+        build(Workgroup(function, entry.bindings, entry.constants, converts_f16))
+    return executable
+
+
+def define_kernels(module: ir.Operation, name: str, entries: Sequence[Entry], converts_f16: bool) -> None:
+    """For the dispatches that name those entries of the executable `name`."""
+    defined = {symbol_name(define_kernel(module, entry, converts_f16)) for entry in entries}
+    for dispatch in nested_ops(module, "flow.dispatch"):
+        executable, entry = ir.SymbolRefAttr(dispatch.attributes["entry_points"][0]).value
+        if executable == name and entry in defined:
+            dispatch.attributes["entry_points"] = ir.ArrayAttr.get([ir.SymbolRefAttr.get([entry, entry])])

@@ -156,8 +156,9 @@ def linear(group: Workgroup) -> None:
 
 
 def expert_linear(group: Workgroup) -> None:
-    given, row = group.constants, group.y
-    expert = group.listed("experts", row) if group.has("experts") else row % given.choices
+    given, choice = group.constants, group.z
+    row = group.y * given.choices + choice
+    expert = group.listed("experts", row) if group.has("experts") else choice
     with only_if(expert < given.matrices):
         _Tile(group, row, row + 1, 1, 1).project(expert, given.choices // given.input_rows)
 
@@ -174,9 +175,10 @@ def embedding(group: Workgroup) -> None:
                 group.buffer("out")[token * given.depth + column] = (own < given.rows).select(value, 0.0)
         return
     with each_of(group.thread, given.depth, THREADS) as at:
-        place = (row // PANEL * given.depth + at) * PANEL + _place_of(row % PANEL, given.weight_type)
+        line, place = row // PANEL * given.depth + at, _place_of(row % PANEL, given.weight_type)
         if given.weight_type == Element.F32:
-            value = words[place].bits_as("f32")
+            value = words[line * PANEL + place].bits_as("f32")
         else:
-            value = widen(words[place // 2] >> place % 2 * 16 & 0xFFFF, given.weight_type, group.converts_f16)
+            word = words[line * (PANEL // 2) + place // 2]
+            value = widen(word >> place % 2 * 16 & 0xFFFF, given.weight_type, group.converts_f16)
         group.buffer("out")[token * given.depth + at] = (own < given.rows).select(value, 0.0)

@@ -60,7 +60,12 @@ class GpuTarget(Target):
     def description(self) -> TargetDescription:
         # IREE's other drivers name a device by an id that differs from host to host.
         uri = f"{self.name}://{{}}" if self.name in ("cuda", "hip") else self.name
-        return TargetDescription(self.name, self.arch, "", [], uri, LARGEST_BUFFER)
+        return TargetDescription(self.name, self.arch, "", [], uri, self.largest_buffer)
+
+    @property
+    def largest_buffer(self) -> int:
+        """The kernels count words in 32 bits. Only CUDA's addresses are known to have more."""
+        return 2**34 if self.name == "cuda" else LARGEST_BUFFER
 
     @property
     def hal_device(self) -> str:
@@ -81,8 +86,9 @@ class GpuTarget(Target):
         return True
 
     def define_kernels(self, module: ir.Operation, name: str, entries: Sequence[Entry]) -> None:
-        from kvpass.targets.gpu.executable import define_kernels
+        from kvpass.targets.gpu.executable import check_weights, define_kernels
 
+        check_weights(entries, self.largest_buffer)
         define_kernels(module, name, entries, self.converts_f16)
 
     def check_generated_code(self, module: ir.Operation) -> None:
@@ -94,6 +100,20 @@ class GpuTarget(Target):
         from kvpass.targets.gpu.entry_points import decoder_calls
 
         return decoder_calls(module, interface, values, self.converts_f16)
+
+    def stream_passes(self) -> list[Any]:
+        from kvpass.targets.gpu.place_transfers import PlaceTransfers
+
+        return [PlaceTransfers()] if self.name == "cuda" else []
+
+    def hal_passes(self, devices: int) -> list[Any]:
+        from kvpass.targets.gpu.await_other_cards import AwaitOtherCards
+        from kvpass.targets.gpu.record_step import RecordStep
+        from kvpass.targets.gpu.select_contexts import SelectContexts
+
+        if self.name != "cuda":
+            return []
+        return [RecordStep()] if devices == 1 else [SelectContexts(), AwaitOtherCards()]
 
     @property
     def flags(self) -> list[str]:

@@ -26,6 +26,7 @@ class Workgroup(Buffers):
     ) -> None:
         self.converts_f16 = converts_f16
         self.thread = query("gpu.thread_id", ir.Attribute.parse("#gpu.dim<x>"))
+        self.z = query("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), 2))
         super().__init__(function, bindings, constants)
 
     def shared(self, name: str, count: int) -> Array:
