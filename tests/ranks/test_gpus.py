@@ -43,7 +43,7 @@ def test_hip_ranks_compile(tiny, compiled):
 def nccl_folder(tmp_path_factory):
     folder, source = tmp_path_factory.mktemp("nccl"), Path(__file__).with_name("stand_in_nccl.c")
     subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", folder / "libnccl.so", source, driver()._name], check=True
+        ["cc", "-shared", "-fPIC", "-o", folder / "libnccl.so.2", source, driver()._name], check=True
     )
     return folder
 

@@ -3,18 +3,20 @@
 import ctypes
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.runtime.device.job import Job
+from kvpass.runtime.device.library_alias import load_with_alias
 from kvpass.runtime.device.plugin import native_library
 
 _VISIBLE_CARDS = {
     "cuda": ("CUDA_VISIBLE_DEVICES",),
     "hip": ("HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"),
 }
+_COLLECTIVES = {"cuda": ("libnccl.so.2", "libnccl.so"), "hip": ("librccl.so.1", "librccl.so")}
 _Broadcast = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 
 
@@ -49,9 +51,11 @@ def _provide(job: Job) -> tuple[Any, Any]:
 
 
 @contextmanager
-def with_channels(job: Job) -> Iterator[None]:
+def with_channels(job: Job, target: str) -> Iterator[None]:
     """The devices that are opened in the block can join the job's default channel."""
     _provide(job)
+    with suppress(KeyError, OSError):  # IREE then says what is missing
+        load_with_alias(*_COLLECTIVES[target])
     os.environ["PMI_SIZE"] = str(job.size)  # IREE's sign to look for MPI
     try:
         yield

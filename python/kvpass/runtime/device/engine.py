@@ -87,6 +87,15 @@ def _is_step(lists: Sequence[Sequence[int]]) -> bool:
     return len(lists[0]) == len(lists[-1]) == 1 and not isinstance(lists[0][0], ImageToken)
 
 
+def _best_of(logits: np.ndarray) -> np.ndarray:
+    """Each row's greedy token, or -1 if its logits are not numbers."""
+    tokens: np.ndarray = logits.argmax(-1)
+    for row in range(len(tokens)):
+        if not math.isfinite(logits.item(row, tokens.item(row))):  # argmax stops at a NaN
+            tokens[row] = -1
+    return tokens
+
+
 def _variants(values: Sequence[Any]) -> Any:
     variants = rt.VmVariantList(len(values))
     for value in values:
@@ -217,7 +226,11 @@ class Engine:
     def output_head(self, hidden: np.ndarray, greedy: bool) -> np.ndarray:
         """On the first of such ranks."""
         view = self._upload(hidden, rt.HalElementType.FLOAT_32)
-        return self._read(self._call(self._module.lookup_function(OUTPUT_HEAD), view), len(hidden), greedy)
+        results = self._call(self._module.lookup_function(OUTPUT_HEAD), view)
+        logits = self._download(results, [len(hidden), self._logit_count], _F32)
+        return (
+            _best_of(logits) if greedy else logits
+        )  # a GPU's `greedy_tokens` takes only what `forward` gives
 
     @_contained
     def _overlap(self, parts: list[MicroBatch], greedy: bool) -> np.ndarray:
@@ -263,12 +276,7 @@ class Engine:
             return self._download(
                 self._call(self._module.lookup_function("greedy_tokens"), view), [rows], _I64
             )
-        logits = self._map(results, [rows, self._logit_count], _F32)
-        tokens = logits.argmax(-1)
-        for row in range(len(tokens)):
-            if not math.isfinite(logits.item(row, tokens.item(row))):  # argmax stops at a NaN
-                tokens[row] = -1
-        return tokens
+        return _best_of(self._map(results, [rows, self._logit_count], _F32))
 
     @_contained
     def encode_tile(self, pixels: np.ndarray, tokens: int) -> np.ndarray:

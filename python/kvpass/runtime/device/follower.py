@@ -45,7 +45,7 @@ def open_rank(job: Job, folder: Path, manifest: Manifest, load: Load, agree: Cal
     own, target = manifest_of_rank(manifest, job.rank), manifest.target
     sizes, files, threads = Sizes(*load.sizes), rank_files(job.rank), load.threads
     if not target.is_host:
-        with with_channels(job):
+        with with_channels(job, target.name):
             return Engine(folder, own, sizes, threads, [card_of(job, target.name, load.uris)], files, agree)
     if threads is None:
         counts = threads_by_shares(default_threads(), [manifest.shares[rank] for rank in job.on_these_cores])
