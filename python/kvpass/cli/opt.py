@@ -18,6 +18,7 @@ from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.copy_gathered_slices import CopyGatheredSlices
 from kvpass.targets.count_collectives import CountCollectives
 from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.elide_staging import ElideStaging
@@ -43,6 +44,7 @@ PASSES |= {
         ReadInPlace,
         AwaitWrites,
         ElideStaging,
+        CopyGatheredSlices,
         HoistSizes,
         PreallocateScratch,
         ReplayBatches,

@@ -21,6 +21,7 @@ from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.copy_gathered_slices import CopyGatheredSlices
 from kvpass.targets.count_collectives import CountCollectives
 from kvpass.targets.elide_staging import ElideStaging
 from kvpass.targets.hoist_sizes import HoistSizes
@@ -134,6 +135,8 @@ def _compile_to(
 def _schedule(
     module: ir.Operation, target: Target, flags: list[str], output: Path, meanwhile: Callable[[], None]
 ) -> ir.Module:
+    if not target.description.is_host:
+        run_passes(module, [CopyGatheredSlices()])
     # With two devices the copies are few, and not worth starting the compiler once more.
     if not target.description.is_host or device_count(module) <= 2:
         return _compile_to("stream", module, flags, output, meanwhile)
