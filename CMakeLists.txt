@@ -9,3 +9,6 @@ if(KVPASS_SANITIZE)
 endif()
 
 add_subdirectory(lib)
+if(NOT KVPASS_TESTING AND NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(lib/cuda)
+endif()

@@ -105,12 +105,14 @@ def stream_ir(request, tiny, tmp_path_factory):
         flags = [*compile_flags(hardware, 1), "--compile-to=stream"]
         assert run_tool("iree-compile", "-", *flags, "-o", output, input=module.get_asm()).returncode == 0
 
-    texts = {}
+    texts, portable = {}, {"arch": "sm_75"} if request.param == "cuda" else {}
     with pytest.MonkeyPatch.context() as patch, mlir_context():
         patch.setattr(pipeline, "compile_module", stop_at_stream)
         for layers in (2, 3):
             model = tiny(num_hidden_layers=layers, dtype=torch.float16)
-            folder = kvpass.export_model(model, tmp_path_factory.mktemp("stream"), target=request.param)
+            folder = kvpass.export_model(
+                model, tmp_path_factory.mktemp("stream"), target=request.param, **portable
+            )
             module = ir.Module.parse(text := (folder / "model.vmfb").read_text())
             texts[layers] = {symbol_name(op): str(op) for op in ops_in(module.operation)} | {"": text}
             own = [text for text in texts[layers].values() if "no_pipeline" in text]

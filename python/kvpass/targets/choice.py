@@ -2,6 +2,7 @@
 
 from kvpass.errors import KVPassError
 from kvpass.targets.cpu.target import find_architecture
+from kvpass.targets.cuda.target import find_cuda
 from kvpass.targets.gpu.target import GPU_TARGETS, find_gpu
 from kvpass.targets.target import Target
 
@@ -13,4 +14,6 @@ def find_target(target: object, arch: object) -> Target:
         raise KVPassError(f"--target must be one of {', '.join(TARGETS)}, not {target!r}")
     if not isinstance(arch, str | None):
         raise KVPassError(f"--arch must be a name, not {arch!r}")
-    return find_architecture(arch) if target == "cpu" else find_gpu(target, arch)
+    if target == "cpu":
+        return find_architecture(arch)
+    return find_cuda(arch) if target == "cuda" else find_gpu(target, arch)

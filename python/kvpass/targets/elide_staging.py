@@ -15,7 +15,7 @@ from iree.compiler import ir
 from kvpass.ir.graph import nested_ops, produced_by
 from kvpass.targets.kernels.dispatch import EXECUTABLE
 
-_STAGE = f"@{EXECUTABLE}::@stage_"
+_STAGE = (f"@{EXECUTABLE}::@stage_", "@stage_")  # on CUDA, each has an executable of its own
 
 
 def _stages_one_token(dispatch: ir.Operation) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -25,9 +25,9 @@ class Target(ABC):
     step_function: ClassVar[str]  # the entry point whose commands are replayed
     divides_keys: ClassVar[bool]  # a short call's attention shares out each token's keys
     counts_workers: ClassVar[bool]  # a kernel's workgroups depend on the device's workers
-    stages_rows: ClassVar[bool]  # a kernel of its own prepares a projection's input
     reads_bf12: ClassVar[bool]  # the kernels take bf16 weights in 12 bits
     widens_weights: ClassVar[bool]  # generated code may be given 16-bit weights
+    reads_slabs: ClassVar[bool] = False  # the kernels take 16-bit weights as the tensor cores' fragments
 
     @property
     @abstractmethod
@@ -61,6 +61,10 @@ class Target(ABC):
     def dot_for(self, dtype: str, codes: str) -> Dot:
         """How inputs of that type meet a quantised weight."""
         return DOTS[dtype]
+
+    def staged_bytes(self, constants: Mapping[str, float]) -> int:
+        """For each token, if a kernel of its own prepares that projection's input; else 0."""
+        return 0
 
     @abstractmethod
     def uses_kernels(self, no_kernels: bool) -> bool: ...

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -13,7 +13,7 @@ from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.artifact.manifest import Interface, TargetDescription
 from kvpass.errors import KVPassError
 from kvpass.targets.arithmetic import Arithmetic
-from kvpass.targets.kernels.abi import DOTS, Dot
+from kvpass.targets.kernels.abi import DOTS, Dot, staged_row_bytes
 from kvpass.targets.target import Target
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class CpuTarget(Target):
     name: str = "cpu"
 
     step_function = "forward_one"
-    divides_keys = counts_workers = stages_rows = reads_bf12 = widens_weights = True
+    divides_keys = counts_workers = reads_bf12 = widens_weights = True
 
     @property
     def description(self) -> TargetDescription:
@@ -75,6 +75,9 @@ class CpuTarget(Target):
     def dot_for(self, dtype: str, codes: str) -> Dot:
         has_short_sums = "avx2" in self.features and "avx512_vnni" not in self.features
         return Dot.I8_SCALED if dtype == codes == "int8" and has_short_sums else DOTS[dtype]
+
+    def staged_bytes(self, constants: Mapping[str, float]) -> int:
+        return int(constants.get("choices", 1)) * staged_row_bytes(constants)
 
     @property
     def object_name(self) -> str:

@@ -26,6 +26,12 @@ LINE_ROWS = 8  # a group or a chunk has a multiple of them
 INT8_GROUP = 32  # the inputs that share a unit in int8; a weight's groups must be multiples of it
 PLACE_BYTES = 8  # of a staged row's number and expert
 
+# The CUDA kernels.
+SLAB = 32  # the rows of a panel that a warp multiplies at once
+BATCH_ROWS, PREFILL_ROWS = 16, 128  # the most that a block projects together, of a few tokens and of many
+BLOCK_HEADS = 8  # the most queries of a token for which a block reads a KV head
+CUDA_HEAD_WIDTH = 256  # the widest that they take
+
 
 class Element(IntEnum):
     F32 = 0

@@ -8,7 +8,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.dispatch import Binding, Dispatch
 from kvpass.ir.tensors import TensorType
-from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, STAGE, Kernel, staged_row_bytes
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, STAGE, Kernel
 from kvpass.targets.kernels.packing import WeightPacker
 
 EXECUTABLE = "kernels"
@@ -63,12 +63,10 @@ class KernelCalls:
         out: TensorType,
     ) -> ir.Value:
         """A projection, after any kernel that stages its rows."""
-        if self.target.stages_rows:
+        if staged_bytes := self.target.staged_bytes(constants):
             read = ["input", "norm_weights", "experts", *["weight"] * bool(constants["has_order"])]
             tokens = out.shape[: -2 if kernel == EXPERT_LINEAR else -1]
-            staged = TensorType(
-                (*tokens, int(constants.get("choices", 1)) * staged_row_bytes(constants)), "si8"
-            )
+            staged = TensorType((*tokens, staged_bytes), "si8")
             (rows,) = self.call(
                 builder, STAGE, {name: inputs.get(name) for name in read}, constants, {"staged": staged}
             )

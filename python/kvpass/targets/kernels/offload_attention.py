@@ -1,5 +1,7 @@
 """Hands cached attention to the kernels, with RoPE and per-head norms, after one fused projection."""
 
+from collections import Counter
+
 from iree.compiler import ir
 
 from kvpass.cache_spec import stored_width
@@ -61,6 +63,7 @@ def _attend(
         "sinks": attention.sinks,
     }
     constants = constants | {
+        "most_queries": max(Counter(attention.head_map).values()),  # of one KV head
         "window": attention.window or 0,
         "chunked": attention.chunked,
         "dot": abi.DOTS[calls.packer.arithmetic.attention],

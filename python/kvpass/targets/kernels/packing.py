@@ -24,6 +24,7 @@ from kvpass.targets.kernels.abi import (
     DOTS,
     INT8_GROUP,
     PANEL,
+    SLAB,
     WEIGHT_ELEMENTS,
     Dot,
     Element,
@@ -73,6 +74,20 @@ def _in_panels(builder: Builder, parts: Sequence[ir.Value], trailing: int) -> ir
     return builder.cat([builder.view(part, shape) for part in parts], 1)
 
 
+def _in_slabs(builder: Builder, panels: ir.Value) -> ir.Value:
+    """As lib/cuda/slabs.cuh has them, with the depth padded to whole slabs."""
+    count, *_, depth = shape_of(panels)
+    if extra := -depth % SLAB:
+        padded = type_of(panels).with_size(-1, depth + extra)
+        panels = builder.aten("constant_pad_nd", padded, panels, [0, extra], 0.0)
+    slabs = builder.permute(builder.view(panels, (count, PANEL, (depth + extra) // SLAB, SLAB)), [0, 2, 1, 3])
+    # One permutation of all these short axes would take three times as long.
+    order = np.arange(PANEL * SLAB).reshape(8, 2, 2, 4, 2, 2, 2).transpose(4, 1, 0, 3, 5, 2, 6)
+    return builder.take(
+        builder.view(slabs, (prod(shape_of(slabs)[:2]), order.size)), 1, order.ravel().tolist()
+    )
+
+
 def format_of(layout: Layout, dot: Dot) -> dict[str, Any]:
     codes, scales = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
     flags = layout.has_zeros, layout.has_order, dot
@@ -110,6 +125,9 @@ class WeightPacker:
         dot = DOTS[self.arithmetic.floats] if dtype == stored_dtype(panels) else Dot.F32
         if dtype == "bf16" and (packed := self._in_12_bits(builder, panels, bf12_format(depth, dot))):
             return packed
+        if dtype != "f32" and self.target.reads_slabs:
+            slabs = WeightFormat(Element[dtype.upper()], SLAB, -(-depth // SLAB), dot=dot)
+            return builder.convert(_in_slabs(builder, panels), dtype), asdict(slabs)
         element = WEIGHT_ELEMENTS[dtype]
         order = [0, 3, 2, 1] if element == Element.BF16_PAIRS else [0, 3, 1, 2]
         weight = builder.permute(panels, order)

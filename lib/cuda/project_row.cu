@@ -1,0 +1,72 @@
+// The projection of decoding. A block takes one panel for one row, and its warps divide the depth.
+//
+// Weights go from memory straight into fragments. A warp takes eight slabs at a time, and quad i splits the inputs of
+// slab i into terms. Only that one of a slab's eight products is of use, but the tensor cores have the time, and so
+// the inputs need neither shared memory nor a barrier.
+#include "linear.cuh"
+
+template <class F> INLINE void project_row() {
+  using Half = typename F::Half;
+  constexpr u32 RUN = 8, AT_ONCE = RUN / F::PIECES;  // slabs; a lane has eight loads in flight
+  const Linear p;
+  const Weights<F> weights;
+  float *warp_sums = (float *)shared_memory, *warp_squares = warp_sums + p.warps * PANEL;
+
+  const u32 row = blockIdx.y;
+  const u64 matrix = p.has_experts ? p.experts[row] : row % p.choices;
+  if (matrix >= p.matrices) return;
+  const char *panel = weights.panel_at((u32)matrix * p.panels + blockIdx.x);
+  Input input(p, p.input_of(row), warp_squares);
+
+  const u32 share = ceil_div(p.slabs, p.warps), end = min((warp() + 1) * share, p.slabs);
+  float sums[4] = {};
+  ROLLED for (u32 run = warp() * share; run < end; run += RUN) {
+    uint4 terms[Half::TERMS];
+    float factors[2][4];  // for the two slabs whose products this lane gets
+    UNROLLED for (u32 first = 0; first < RUN; first += AT_ONCE) {
+      if (run + first >= end) break;
+      uint4 pieces[AT_ONCE][F::PIECES];
+      u32 zeros[AT_ONCE];
+      UNROLLED for (u32 i = 0; i < AT_ONCE; ++i) {
+        u32 slab = run + first + i;
+        UNROLLED for (u32 j = 0; j < F::PIECES; ++j)
+          pieces[i][j] = load_once(weights.first_piece(panel, j) + weights.slab_offset(run, first + i), slab < end);
+        zeros[i] = weights.load_zeros(panel, min(slab, end - 1));
+      }
+      if (first == 0) {  // while those loads are on their way
+        uint4 scales[2];
+        UNROLLED for (u32 i = 0; i < 2; ++i) scales[i] = weights.load_scales(panel, min(run + 2 * in_quad() + i, end - 1));
+        float values[8], size = 1;
+        input.load(run * SLAB + lane() * 8, end * SLAB, values);
+        if (Half::IS_NARROW) {
+          Unit unit(reduce_lanes<Max>(peak_bits(values)));
+          UNROLLED for (float &value : values) value *= unit.inverse;
+          size = unit.size;
+        }
+        UNROLLED for (uint4 &term : terms) term = take_term<Half>(values);
+        UNROLLED for (u32 i = 0; i < 8; ++i) factors[i / 4][i % 4] = weights.scale_of(scales[i / 4], i % 4) * size;
+      }
+      UNROLLED for (u32 i = 0; i < AT_ONCE; ++i) {
+        const auto fragment = weights.unpack(pieces[i], zeros[i]);
+        float products[8] = {};
+        UNROLLED for (u32 term = Half::TERMS; term--;) fragment.multiply(products, terms[term]);
+        const u32 in_run = first + i;
+        if (in_quad() == in_run / 2)
+          UNROLLED for (u32 column = 0; column < 4; ++column)
+            sums[column] += products[2 * column + in_run % 2] * factors[in_run % 2][column];
+      }
+    }
+  }
+
+  UNROLLED for (float &sum : sums) sum = reduce_lanes<Sum, 4>(sum);
+  const float squares = reduce_lanes<Sum>(input.squares);
+  if (in_quad() == 0) ((float4 *)(warp_sums + warp() * PANEL))[quad()] = {sums[0], sums[1], sums[2], sums[3]};
+  if (lane() == 0) warp_squares[warp()] = squares;
+  __syncthreads();
+  if (warp()) return;
+  float product = 0, all_squares = 0;
+  for (u32 each = 0; each < p.warps; ++each) product += warp_sums[each * PANEL + lane()], all_squares += warp_squares[each];
+  finish<1>(p, matrix, blockIdx.x, {row}, {product * input.late_factor(all_squares)});
+}
+
+FOR_EACH_FORMAT(project_row)

@@ -1,0 +1,27 @@
+// Normalises the inputs of a projection of several tokens, and splits them into terms. A block takes one.
+#include "linear.cuh"
+
+template <class Half> INLINE void stage() {
+  const Linear p;
+  Input input(p, blockIdx.x, shared_memory);
+  const u32 step = p.warps * WARP * 8, end = p.slabs * SLAB;
+  float values[8];
+  u32 peak = 0;
+  ROLLED for (u32 at = threadIdx.x * 8; at < end; at += step) {
+    input.load(at, end, values);
+    peak = peak_bits(values, peak);
+  }
+  const Unit unit(reduce_block<Max>(peak, shared_memory, p.warps));
+  const float factor = input.late_factor(reduce_block<Sum>(input.squares, shared_memory, p.warps));
+  if (threadIdx.x == 0) p.staged_factor(blockIdx.x) = factor * unit.size;
+
+  ROLLED for (u32 at = threadIdx.x * 8; at < end; at += step) {
+    input.load(at, end, values);
+    UNROLLED for (float &value : values) value *= unit.inverse;
+    UNROLLED for (u32 term = 0; term < Half::TERMS; ++term)
+      if (term < p.terms) *(uint4 *)(p.staged_input(blockIdx.x) + p.term_at(at / SLAB, term)) = take_term<Half>(values);
+  }
+}
+
+KERNEL stage_bf16() { stage<Bf16>(); }
+KERNEL stage_f16() { stage<Fp16>(); }

@@ -1,0 +1,1 @@
+"""The CUDA target, which links the PTX of lib/cuda."""

@@ -1,0 +1,137 @@
+"""Which projections the CUDA kernels take, and in what blocks. No size here has been tuned on a GPU."""
+
+from dataclasses import asdict, dataclass
+
+from kvpass.cache_spec import ceil_div
+from kvpass.targets.cuda.launch import (
+    FOR_EACH_TOKEN,
+    MOST_SHARED_BYTES,
+    MULTIPROCESSORS,
+    ONE,
+    WARP,
+    Constants,
+    Extent,
+    Launch,
+    Launches,
+)
+from kvpass.targets.kernels.abi import BATCH_ROWS, PANEL, PREFILL_ROWS, SLAB, STAGE, Dot, Element
+
+# The ends of the functions' names, and the bits of a weight.
+_FORMATS = {
+    Element.BF16: ("bf16", 16),
+    Element.F16: ("f16", 16),
+    Element.INT8: ("8bit", 8),
+    Element.FP8: ("8bit", 8),
+    Element.INT4: ("4bit", 4),
+    Element.FP4: ("4bit", 4),
+}
+_ROWS_BYTES = 4 * (2 * PREFILL_ROWS + WARP)  # struct Rows
+_SUMS_BYTES = 4 * (PANEL + 4)  # of a row of a panel
+_TERM_BYTES = 2 * SLAB
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """As lib/cuda/project_tile.cu has it."""
+
+    warps: int
+    warps_across: int
+    warp_panels: int
+    warp_eights: int
+
+    @property
+    def panels(self) -> int:
+        return self.warps_across * self.warp_panels
+
+    @property
+    def rows(self) -> int:
+        return self.warps // self.warps_across * self.warp_eights * 8
+
+
+SMALL_TILES, EXPERT_TILES = Tiling(4, 2, 1, 4), Tiling(4, 4, 1, 8)
+# A warp with more rows unpacks each weight less often, and one with more panels reads each input less often.
+LARGE_TILES, LARGE_QUANTISED_TILES = Tiling(8, 2, 2, 4), Tiling(8, 4, 1, 8)
+
+
+def takes_weights(given: Constants) -> bool:
+    return given["weight_type"] in _FORMATS and given["group"] % SLAB == 0 and not given["has_order"]
+
+
+class Projection:
+    def __init__(self, given: Constants, terms: int | None = None) -> None:
+        self._given = given = {**STAGE.defaults, **given}
+        self._format, self._bits = _FORMATS[Element(int(given["weight_type"]))]
+        self._matrices, self._choices = int(given["matrices"]), int(given["choices"])
+        self._slabs = int(given["group"] * given["groups"]) // SLAB
+        self._panels = ceil_div(int(given["width"]), PANEL // 2 if given["gated"] else PANEL)
+        self._terms = terms or (1 if given["dot"] == Dot.BF16 else 3 if self._format == "bf16" else 2)
+
+    @property
+    def staged_bytes(self) -> int:
+        """For each token."""
+        return int(self._given["input_rows"]) * (self._slabs * self._terms + 1) * _TERM_BYTES
+
+    def launches(self) -> Launches:
+        """By the rows that meet each matrix. Large tiles wait until they fill most of a card."""
+        alone, batch = max(self._tokens_for(1) // 2, 1), self._tokens_for(2 * BATCH_ROWS)
+        few: Launches = [(alone, self.row()), (batch, self.batch())]
+        if self._matrices > 1:
+            return [*few, (None, self.tile(EXPERT_TILES))]
+        large = LARGE_TILES if self._bits == 16 else LARGE_QUANTISED_TILES
+        tiles_to_fill = ceil_div(MULTIPROCESSORS * 2 // 3, ceil_div(self._panels, large.panels))
+        small = (tiles_to_fill - 1) * large.rows + (tiles_to_fill == 1) * SMALL_TILES.rows
+        return [*few, (small, self.tile(SMALL_TILES)), (None, self.tile(large))]
+
+    def stage(self) -> Launch:
+        warps = min(ceil_div(self._slabs * SLAB, 8 * WARP), 16)
+        function = "stage_bf16" if self._format == "bf16" else "stage_f16"
+        grid = Extent(times=int(self._given["input_rows"])), ONE, ONE
+        return Launch(function, warps, grid, 4 * warps, self._constants)
+
+    def row(self, warps: int | None = None) -> Launch:
+        warps = warps or self._warps_for_depth()
+        grid = Extent(self._panels), Extent(times=self._choices), ONE
+        return Launch(f"project_row_{self._format}", warps, grid, 4 * warps * (PANEL + 1), self._constants)
+
+    def batch(self, warps: int | None = None) -> Launch:
+        warps = warps or self._warps_for_depth()
+        grid = self._across_rows(BATCH_ROWS), Extent(self._panels), Extent(self._matrices)
+        shared = _ROWS_BYTES + warps * BATCH_ROWS * _SUMS_BYTES
+        return Launch(f"project_batch_{self._format}", warps, grid, shared, self._constants)
+
+    def tile(self, tiling: Tiling) -> Launch:
+        stage = tiling.panels * SLAB * PANEL * self._bits // 8 + tiling.rows * self._terms * _TERM_BYTES
+        stages = 4 if _ROWS_BYTES + 4 * stage <= MOST_SHARED_BYTES else 3
+        shared = _ROWS_BYTES + max(stages * stage, tiling.panels * tiling.rows * _SUMS_BYTES)
+        across_panels = Extent(ceil_div(self._panels, tiling.panels))
+        grid = self._across_rows(tiling.rows), across_panels, Extent(self._matrices)
+        constants = {**self._constants, **asdict(tiling), "stages": stages}
+        return Launch(f"project_tile_{self._format}", tiling.warps, grid, shared, constants)
+
+    @property
+    def _constants(self) -> Constants:
+        """A division is made cheap only if its divisor is one of these."""
+        sizes = {"slabs": self._slabs, "group_slabs": self._given["group"] // SLAB, "panels": self._panels}
+        return {**self._given, **sizes, "terms": self._terms}
+
+    def _tokens_for(self, rows: int) -> int:
+        """That give a matrix so many, on average."""
+        return max(rows * self._matrices // self._choices, rows)
+
+    def _across_rows(self, rows: int) -> Extent:
+        """Experts get blocks for twice their share. Those of one that is chosen still more take turns."""
+        if self._choices >= self._matrices:
+            return Extent(times=1, over=rows)
+        return Extent(times=2 * self._choices, over=self._matrices * rows)
+
+    def _warps_for_depth(self) -> int:
+        """Few blocks need many warps each, to keep enough loads in flight."""
+        wanted = ceil_div(16 * MULTIPROCESSORS, self._panels * self._choices)
+        return min(max(1 << (wanted - 1).bit_length(), 4), 16, ceil_div(self._slabs, 2))
+
+
+def embedding(given: Constants) -> Launches:
+    """The portable kernel reads quantised tables."""
+    if not takes_weights(given) or _FORMATS[Element(int(given["weight_type"]))][1] < 16:
+        return []
+    return [(None, Launch("embedding", 8, (FOR_EACH_TOKEN, ONE, ONE), 0, {**given, "group_slabs": 1}))]
