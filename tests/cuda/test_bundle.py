@@ -1,0 +1,85 @@
+"""The bundle, rehearsed on the stand-in driver."""
+
+import json
+import shutil
+import subprocess
+import sys
+import tarfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support.simulated_cuda import TOOL
+
+pytestmark = pytest.mark.full
+
+
+@pytest.fixture(scope="module")
+def bundle(made_once):
+    def prepare(folder):
+        script = Path(__file__).parents[2] / "tools/cuda_bundle/prepare.py"
+        subprocess.run([sys.executable, script, folder, "--rehearsal", "--no-wheels"], check=True)
+
+    return made_once("bundle", (), prepare)
+
+
+def run(bundle, folder, *flags):
+    """The status, the output and the figures."""
+    command = [
+        sys.executable,
+        TOOL,
+        "--arch",
+        "sm_90",
+        "--ptx",
+        "8.0",
+        sys.executable,
+        bundle / "run.py",
+        *flags,
+    ]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    lines = path.read_text().splitlines() if (path := folder / "results.jsonl").exists() else []
+    return done.returncode, done.stdout + done.stderr, list(map(json.loads, lines))
+
+
+def test_every_part_gives_its_figures(bundle, tmp_path):
+    status, output, results = run(bundle, tmp_path)
+    assert status == 0 and "its times mean nothing" in output, output
+    assert [each["matches"] for each in results if each["part"] == "tiny"] == [True, True]
+    for part in ("bf16", "int4", "pytorch"):
+        timed = {each["name"] for each in results if each["part"] == part and each.get("tokens/s", 0) > 0}
+        assert timed == {"decode at depth 8", "decode at depth 140", "prefill of 40"}
+    variants = [each for each in results if each["part"] == "kernels"]
+    assert all(each["agrees"] and each["microseconds"] > 0 for each in variants)
+    assert len(variants) >= 3 * len({each["name"] for each in variants}) > 0
+
+
+def test_wrong_logits_and_a_wrong_variant_fail_it(bundle, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "copy")
+    with tarfile.open(bundle / "artifacts.tar.xz") as archive:
+        archive.extraction_filter = getattr(tarfile, "data_filter", None)
+        archive.extractall(tmp_path / "artifacts")
+    with np.load(path := tmp_path / "artifacts/tiny/bf16/reference.npz") as file:
+        stored = dict(file)
+    stored["logits"][-1, 0] += 3e-4
+    np.savez(path, **stored)
+    with tarfile.open(copy / "artifacts.tar.xz", "w:xz", preset=0) as archive:
+        archive.add(tmp_path / "artifacts", ".")
+    with zipfile.ZipFile(bundle / "variants.zip") as old, zipfile.ZipFile(copy / "variants.zip", "w") as new:
+        case = next(each for each in json.loads(old.read("cases.json")) if each["name"].startswith("qkv"))
+        list(case["variants"].values())[-1][-1]["grid"][0] -= 1
+        for name in old.namelist():
+            new.writestr(name, json.dumps([case]) if name == "cases.json" else old.read(name))
+
+    status, output, results = run(copy, tmp_path, "--only", "tiny", "kernels")
+    assert status == 1 and "tiny: failed" in output and "kernels: failed" in output
+    assert [each["name"] for each in results if each.get("matches") is False] == ["bf16"]
+    assert [each["agrees"] for each in results if "agrees" in each] == [True] * (
+        len(case["variants"]) - 1
+    ) + [False]
+
+
+def test_it_ends_on_time(bundle, tmp_path):
+    status, output, _ = run(bundle, tmp_path, "--seconds", "0.01")
+    assert status == 1 and output.count("ran out of time") == 5
