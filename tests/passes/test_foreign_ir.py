@@ -150,7 +150,7 @@ def test_attention_without_a_cache_matches(tmp_path, mask, injected):
             "is_causal",
             "from the end",
             ["--inject-positions", MASK, CACHE],
-            "kvpass has no support for aten.slice",
+            "no support for .* of the token count",
         ),
         (
             "is_causal",

@@ -75,6 +75,8 @@ CHANGES = {
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    # YaRN's factor of 2048 sharpens its attention until f32 itself is off by 1e-4.
+    "mistral_large4": {"text_config": {"rope_parameters": {"factor": 2.0}}},
     "molmo2": _MOLMO,
     "molmo3": _MOLMO,
     "ovis2": {"hidden_size": 512},

@@ -117,8 +117,10 @@ def _slice_scatter(op: ir.Operation) -> Replacement:
     size = shape_of(target)[axis]
     if size == DYNAMIC and not start and step == 1 and (end is None or end >= _END_OF_ANY_AXIS):
         return [source]
-    written = range(max(size, 0))[start:end:step]
-    return [_written(Builder(op), target, source, axis, written)] if written else None
+    if size == DYNAMIC:
+        return None
+    written = range(size)[start:end:step]
+    return [_written(Builder(op), target, source, axis, written) if written else target]
 
 
 def _select_scatter(op: ir.Operation) -> Replacement:
