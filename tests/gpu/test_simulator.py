@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from support.commands import run_tool
 from support.simulated_cuda import TOOL, CudaError, call, launch, made_by, read_log, simulated
 
 
@@ -227,3 +228,23 @@ def test_the_tool_gives_a_command_its_cards_and_a_log(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert done.stdout.count("cuda://") == 3
     assert ("cuDeviceGetCount", {}) in read_log(tmp_path / "log")
+
+
+def test_irees_own_product_on_tensor_cores(tmp_path):
+    """Its layout of the fragments was made for real cards, so it checks the one here from outside."""
+    (tmp_path / "product.mlir").write_text("""
+        func.func @product(%a: tensor<64x128xf16>, %b: tensor<128x64xf16>) -> tensor<64x64xf32> {
+          %zeros = arith.constant dense<0.0> : tensor<64x64xf32>
+          %c = linalg.matmul ins(%a, %b : tensor<64x128xf16>, tensor<128x64xf16>)
+              outs(%zeros : tensor<64x64xf32>) -> tensor<64x64xf32>
+          return %c : tensor<64x64xf32>
+        }""")
+    flags = ["--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"]
+    run_tool("iree-compile", "product.mlir", *flags, "-o", "product.vmfb", cwd=tmp_path, check=True)
+    assert b"mma.sync.aligned.m16n8k16" in (tmp_path / "product.vmfb").read_bytes()
+    a, b = (np.random.default_rng(n).normal(size=(n, 192 - n)).astype(np.float16) for n in (64, 128))
+    np.save(tmp_path / "a.npy", a), np.save(tmp_path / "b.npy", b)
+    flags = ["--device=cuda", "--module=product.vmfb", "--input=@a.npy", "--input=@b.npy", "--output=@c.npy"]
+    done = run_tool("python", TOOL, f"{sys.prefix}/bin/iree-run-module", *flags, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(np.load(tmp_path / "c.npy"), a.astype(float) @ b.astype(float), atol=3e-5)
