@@ -3,6 +3,8 @@
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -227,7 +229,7 @@ def test_the_last_page_of_a_pool_of_15_gib(tiny, on_cuda, options):
 
 @full
 @pytest.mark.parametrize("kernels", [{}, PORTABLE], ids=str)
-def test_the_last_experts_of_a_weight_above_2_gib(tiny, made_once, on_cuda, kernels):
+def test_the_last_experts_of_a_weight_above_2_gib(tiny, on_cuda, kernels):
     """Four experts follow 1,096 of zeros. Two of the four always score above zero, so no other is chosen."""
     sizes = {"hidden_size": 768, "intermediate_size": 672, "num_hidden_layers": 1, "dtype": torch.bfloat16}
     few, experts, block = (
@@ -244,13 +246,16 @@ def test_the_last_experts_of_a_weight_above_2_gib(tiny, made_once, on_cuda, kern
             own = [tensors.pop(f"{block}.experts.{at}.{part}.weight") for at in range(4)]
             zeros = torch.from_numpy(np.zeros((count - 4, *own[0].shape), np.int16)).view(torch.bfloat16)
             tensors |= {f"{block}.experts.{at}.{part}.weight": each for at, each in enumerate([*zeros, *own])}
-        folder.mkdir(exist_ok=True)
+        folder.mkdir()
         safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         (folder / "config.json").write_bytes((few / "config.json").read_bytes())
         edit_config(folder, num_local_experts=count)
+        return folder
 
-    reference, many = (made_once("experts", each, lambda at, n=each: save(at, n)) for each in (4, experts))
     assert (experts - 4) * 2 * 768 * 672 * 2 > 2**31
     ids = random_ids(6)
-    with kvpass.load(on_cuda(many, **kernels)) as model:
-        assert_close(logits_in_phases(model, ids, 3, 2), reference_logits(load_reference(reference), ids))
+    with TemporaryDirectory() as name:  # of 6 GiB, which pytest would keep
+        expected = reference_logits(load_reference(save(Path(name, "few"), 4)), ids)
+        many, options = save(Path(name, "many"), experts), {"target": "cuda", "kv_dtype": "f32", **kernels}
+        with kvpass.load(kvpass.export_model(many, Path(name, "artifact"), **options)) as model:
+            assert_close(logits_in_phases(model, ids, 3, 2), expected)

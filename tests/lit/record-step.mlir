@@ -3,7 +3,9 @@
 // RUN: cat %s > %t
 // RUN: sed 's|// NEAR.MISS$|util.global.store %%out, @state : !hal.buffer|' %s >> %t
 // RUN: sed 's|// NEAR.MISS$|hal.buffer.load<%%out : !hal.buffer>[%%c0] : i32|' %s >> %t
-// RUN: sed '$d; s|^  %%in = .*|%%in = util.global.load @state : !hal.buffer|' %s >> %t
+// RUN: sed 's|^  %%in = .*|%%in = util.global.load @state : !hal.buffer|' %s >> %t
+// Last, one with 36 commands before a barrier.
+// RUN: sed '$d; /^  hal.command_buffer.copy_buffer/{s/.*/&&&&&&/; s/.*/&&&&&&/}' %s >> %t
 // RUN: kvpass-opt %t --split-input-file --record-step --record-step | FileCheck %s
 
 util.global private @d0 : !hal.device
@@ -69,5 +71,17 @@ util.func public @step(%tokens: !hal.buffer_view, %slots: !hal.buffer_view) -> !
 // CHECK-NOT: @record_step
 // CHECK: util.func public @step
 // CHECK-NOT: @record_step
+// CHECK: util.func public @step
+// CHECK-NOT: @record_step
+// CHECK: util.func public @step
+// CHECK-NOT: @record_step
+// CHECK: util.func public @step
+
+// CHECK: util.func private @record_step.0(
+// CHECK-COUNT-32: copy_buffer<%arg0
+// CHECK-NEXT: execution_barrier
+// CHECK-COUNT-4: copy_buffer<%arg0
+// CHECK-NEXT: execution_barrier
+// CHECK-NEXT: util.return
 
 // -----

@@ -11,6 +11,7 @@ IREE makes a graph only of a command buffer whose buffers are all bound as it is
 its own for the arguments and results. A step that does more than replay commands on one device is left alone.
 """
 
+import logging
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -19,6 +20,8 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.graph import block_of, nested_ops, ops_in, produced_by, terminator
 from kvpass.ir.symbols import append_symbols, find_function, render, symbol_name
+
+log = logging.getLogger(__name__)
 
 _EXECUTE, _ALLOCATE = "hal.device.queue.execute.indirect", "hal.device.queue.alloca"
 _COMMAND, _BARRIER = "hal.command_buffer.", "hal.command_buffer.execution_barrier"
@@ -148,6 +151,7 @@ class RecordStep:
         try:
             step = _Step(module, find_function(module, self.function))
         except _NotReplayedError:
+            log.info("%s: a step does more than replay commands, so it will not be one graph", self.name)
             return
         if "record_step" in step.symbols:
             return
