@@ -28,6 +28,7 @@ import kvpass
 CLIENTS, REQUESTS, OWN_TOKENS, ANSWER_TOKENS, CONTEXT = 16, 32, 64, 128, 2048
 WORKLOADS = {"no shared prompt": 0, "a shared system prompt": 1000}  # each with the tokens that it shares
 _MOST_START_SECONDS, _TRIAL_SHARE = 600, 8
+_SHORT_ROUNDS = 5  # of one client, for each round of many
 _seeds = count(1)  # no prompt comes twice, as every server remembers them
 
 
@@ -52,18 +53,7 @@ def _peers(arguments: Namespace) -> Iterator[Server]:
     model, threads = arguments.model, arguments.threads
     if arguments.llama_server:
         program, *choices = arguments.llama_server
-        sizes = [
-            "-t",
-            threads,
-            "-tb",
-            threads,
-            "-np",
-            CLIENTS,
-            "-c",
-            CLIENTS * CONTEXT,
-            "--host",
-            "127.0.0.1",
-        ]
+        sizes = f"-t {threads} -tb {threads} -np {CLIENTS} -c {CLIENTS * CONTEXT} --host 127.0.0.1".split()
         for kind in GGUF_FORMATS[arguments.weights]:
             for flags in choices or ["-fa off", "-fa on", "-fa on --kv-unified"]:
                 command = [program, "-m", gguf(model, kind), *sizes, *shlex.split(flags), "--port"]
@@ -194,4 +184,4 @@ def serving(arguments: Namespace) -> Results:
         # A shared prompt changes only attention, and takes minutes to warm up, so the weights' format stays.
         formats = {(each.engine, each.kind) for each in timed}
         servers = [each for each in servers if (each.engine, each.kind) in formats]
-    return results | {"one client": _one_client(own, folder, threads, arguments.rounds)}
+    return results | {"one client": _one_client(own, folder, threads, arguments.rounds * _SHORT_ROUNDS)}
