@@ -16,7 +16,7 @@ from kvpass.ir.pass_manager import mlir_context
 from kvpass.ir.symbols import find_function, symbol_name
 from kvpass.runtime.device.sizes import choose_sizes
 from kvpass.targets.compile import compile_flags
-from kvpass.targets.replay_batches import ReplayBatches
+from kvpass.targets.iree_passes.replay_batches import ReplayBatches
 from support.commands import run_tool
 
 LAYERS = 2

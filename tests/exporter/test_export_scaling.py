@@ -13,7 +13,7 @@ from kvpass.exporter import ranks
 from kvpass.exporter.rebuild import rebuild
 from kvpass.ir.graph import nested_ops
 from kvpass.ir.symbols import find_function
-from kvpass.targets.await_writes import AwaitWrites
+from kvpass.targets.iree_passes.await_writes import AwaitWrites
 from support.matching import TINY_BOUND
 from support.ranks import launch
 from support.tiny_models import load_reference, random_ids, reference_logits

@@ -9,7 +9,7 @@ from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import block_of, functions, terminator
 from kvpass.ir.pass_manager import mlir_context
 from kvpass.ir.tensors import TensorType
-from kvpass.passes.selection import Selector
+from kvpass.passes.sharding.selection import Selector
 
 
 @pytest.mark.parametrize(

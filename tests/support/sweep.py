@@ -65,7 +65,9 @@ def _reason(error, model_type):
     text = re.sub(r" \(at [^)]*\)", "", str(error).splitlines()[0].replace(f"; {WAY_OUT}", ""))
     text = re.sub(rf"^{re.escape(model_type)}\w* ", "it ", text)
     text = re.sub(r"the model's code takes another path .*", "its code branches on the length", text)
-    text = re.sub(r"^(cannot trace the model|found no attention|cannot show .* causal): (?!kvpass).*", r"\1", text)
+    text = re.sub(
+        r"^(cannot trace the model|found no attention|cannot show .* causal): (?!kvpass).*", r"\1", text
+    )
     return re.split(r", so |, whose |, which |, of which |; ", text)[0].replace("|", "/")[:110]
 
 

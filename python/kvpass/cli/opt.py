@@ -17,21 +17,21 @@ from kvpass.errors import KVPassError
 from kvpass.ir.diagnostics import RefusalError, source_line
 from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
 from kvpass.passes.registry import NEUTRAL_PASSES
-from kvpass.targets.await_writes import AwaitWrites
-from kvpass.targets.copy_gathered_slices import CopyGatheredSlices
-from kvpass.targets.count_collectives import CountCollectives
 from kvpass.targets.cpu.lower_exchanges import LowerExchanges
-from kvpass.targets.elide_staging import ElideStaging
-from kvpass.targets.gpu.await_other_cards import AwaitOtherCards
-from kvpass.targets.gpu.place_transfers import PlaceTransfers
-from kvpass.targets.gpu.record_step import RecordStep
-from kvpass.targets.gpu.select_contexts import SelectContexts
-from kvpass.targets.hoist_sizes import HoistSizes
-from kvpass.targets.lower_collectives import LowerCollectives
-from kvpass.targets.offload import OffloadToKernels
-from kvpass.targets.read_in_place import ReadInPlace
-from kvpass.targets.replay_batches import ReplayBatches
-from kvpass.targets.scratch import PreallocateScratch
+from kvpass.targets.cuda.await_other_cards import AwaitOtherCards
+from kvpass.targets.cuda.place_transfers import PlaceTransfers
+from kvpass.targets.cuda.record_step import RecordStep
+from kvpass.targets.cuda.select_contexts import SelectContexts
+from kvpass.targets.iree_passes.await_writes import AwaitWrites
+from kvpass.targets.iree_passes.copy_gathered_slices import CopyGatheredSlices
+from kvpass.targets.iree_passes.count_collectives import CountCollectives
+from kvpass.targets.iree_passes.elide_staging import ElideStaging
+from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
+from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
+from kvpass.targets.iree_passes.read_in_place import ReadInPlace
+from kvpass.targets.iree_passes.replay_batches import ReplayBatches
+from kvpass.targets.offload_to_kernels import OffloadToKernels
+from kvpass.targets.portable_gpu.lower_collectives import LowerCollectives
 
 PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
 PASSES |= {

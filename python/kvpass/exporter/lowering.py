@@ -9,8 +9,8 @@ from kvpass.passes.lower_attention import LowerAttention
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.kernels.packing import WeightPacker
-from kvpass.targets.lower_collectives import LowerCollectives
-from kvpass.targets.offload import OffloadWithWeights
+from kvpass.targets.offload_to_kernels import OffloadWithWeights
+from kvpass.targets.portable_gpu.lower_collectives import LowerCollectives
 from kvpass.weights.fold import FoldWeights
 
 

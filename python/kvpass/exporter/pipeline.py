@@ -57,6 +57,7 @@ from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.graph import functions
 from kvpass.ir.pass_manager import mlir_context, run_passes
 from kvpass.passes.absorb_latent import AbsorbLatent
+from kvpass.passes.analysis.token_locality import check_token_locality
 from kvpass.passes.inject_causal_mask import InjectCausalMask
 from kvpass.passes.inject_kv_cache import InjectKVCache, check_position_tables
 from kvpass.passes.inject_positions import InjectPositions
@@ -68,7 +69,6 @@ from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
 from kvpass.passes.shard import Shard
 from kvpass.passes.share_caches import ShareCaches
-from kvpass.passes.token_locality import check_token_locality
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
@@ -76,7 +76,7 @@ from kvpass.quantisation.scaled_activations import scale_activations_like
 from kvpass.targets.cache_access import describe_caches, describe_states
 from kvpass.targets.compile import compile_module
 from kvpass.targets.entry_points import add_entry_points
-from kvpass.targets.offload import step_weight_bytes
+from kvpass.targets.offload_to_kernels import step_weight_bytes
 
 log = logging.getLogger(__name__)
 

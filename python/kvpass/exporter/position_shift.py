@@ -11,12 +11,12 @@ from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.experts import is_head_projection
 from kvpass.ir.graph import LIST, name_of, ops_in, tensor_operands
-from kvpass.ir.layout import MOVES
+from kvpass.ir.index_maps import MOVES
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.recurrent import recurrent_ops
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import DYNAMIC, shape_of
-from kvpass.passes.lengths import is_size, known_at
+from kvpass.passes.analysis.lengths import is_size, known_at
 
 # An f32 angle is off by up to 0.008 there, as it is at the end of any model's context of that length.
 _LARGEST_SHIFT = 2**17

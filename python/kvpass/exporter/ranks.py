@@ -22,7 +22,7 @@ from kvpass.planning.plan import Plan
 from kvpass.targets.cache_access import describe_caches
 from kvpass.targets.compile import compile_module, copy_module
 from kvpass.targets.entry_points import add_entry_points
-from kvpass.targets.offload import step_weight_bytes
+from kvpass.targets.offload_to_kernels import step_weight_bytes
 from kvpass.targets.target import Target
 from kvpass.weights.fold import FoldWeights
 

@@ -9,7 +9,7 @@ from kvpass.artifact.manifest import Work
 from kvpass.ir.attention import Attention, cache_owners
 from kvpass.ir.experts import PROJECTIONS, is_head_projection
 from kvpass.ir.graph import ancestors, name_of
-from kvpass.ir.layout import per_token
+from kvpass.ir.index_maps import per_token
 from kvpass.ir.recurrent import recurrent_ops
 from kvpass.ir.tensors import carries_tokens, shape_of
 

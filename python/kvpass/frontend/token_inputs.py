@@ -14,7 +14,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import unsupported
 from kvpass.ir.graph import LIST, ancestors, name_of, ops_in, producer, terminator
-from kvpass.ir.layout import keeps_tokens_apart, per_token
+from kvpass.ir.index_maps import keeps_tokens_apart, per_token
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 

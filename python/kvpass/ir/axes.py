@@ -11,7 +11,7 @@ from kvpass.ir.attention import ATTENTION
 from kvpass.ir.devices import ALL_REDUCE, LOOKUP, SEND
 from kvpass.ir.experts import EXPERT_LINEAR
 from kvpass.ir.graph import UNKNOWN, literal, name_of, tensor_operands
-from kvpass.ir.layout import VIEWS, keeps_tokens_apart
+from kvpass.ir.index_maps import VIEWS, keeps_tokens_apart
 from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 

@@ -9,7 +9,7 @@ from iree.compiler import ir
 from kvpass.ir.bf12 import PACK_BF12, run_pack_bf12
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import LIST, UNKNOWN, ancestors, literal, name_of
-from kvpass.ir.layout import dense_array
+from kvpass.ir.index_maps import dense_array
 from kvpass.ir.packing import PACK, run_pack
 from kvpass.ir.parameters import COPYING_OPS, PARAMETER, key_of
 from kvpass.ir.recurrent import CAUSAL_CONV, DELTA_RULE, SCANS

@@ -6,7 +6,7 @@ from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
 from kvpass.ir.graph import LIST, ancestors, name_of, producer
-from kvpass.ir.layout import MOVES
+from kvpass.ir.index_maps import MOVES
 from kvpass.ir.tensors import TensorType, carries_tokens, is_tensor, type_of
 
 PARAMETER = "kvpass.parameter"

@@ -18,7 +18,7 @@ from iree.compiler import ir
 from kvpass.ir.attention import ATTENTION, Attention, decoder_function
 from kvpass.ir.builder import Builder
 from kvpass.ir.graph import ancestors, items_of, literal, name_of, ops_in, produced_by, producer, replace_op
-from kvpass.ir.layout import is_row_per_token, origin, origins
+from kvpass.ir.index_maps import is_row_per_token, origin, origins
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 

@@ -15,7 +15,7 @@ from iree.compiler import ir
 from kvpass.ir.attention import ATTENTION, Attention, decoder_function
 from kvpass.ir.graph import ops_in
 from kvpass.ir.signature import ensure_argument
-from kvpass.passes.masks import CausalMask, read_mask, terms_of
+from kvpass.passes.analysis.masks import CausalMask, read_mask, terms_of
 from kvpass.planning.placement import Placement
 
 log = logging.getLogger(__name__)

@@ -26,8 +26,8 @@ from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import literal, name_of, ops_in, produced_by
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import carries_tokens, shape_of, type_of
-from kvpass.passes.lengths import known_at
-from kvpass.passes.token_locality import check_token_locality
+from kvpass.passes.analysis.lengths import known_at
+from kvpass.passes.analysis.token_locality import check_token_locality
 from kvpass.planning.placement import Placement, check_choice
 
 log = logging.getLogger(__name__)

@@ -21,10 +21,10 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import ancestors, literal, name_of, ops_in, replace_op, terminator
-from kvpass.ir.layout import per_token
+from kvpass.ir.index_maps import per_token
 from kvpass.ir.signature import ensure_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
-from kvpass.passes.lengths import is_size, known_at
+from kvpass.passes.analysis.lengths import is_size, known_at
 
 log = logging.getLogger(__name__)
 

@@ -17,11 +17,11 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.devices import device_count
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import ancestors, erase_dead_ops, literal, name_of, ops_in, produced_by, producer
-from kvpass.ir.layout import MOVES
+from kvpass.ir.index_maps import MOVES
 from kvpass.ir.recurrent import RECURRENT
 from kvpass.ir.signature import ensure_argument, find_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
-from kvpass.passes.token_locality import check_token_locality
+from kvpass.passes.analysis.token_locality import check_token_locality
 
 log = logging.getLogger(__name__)
 

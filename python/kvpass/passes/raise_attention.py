@@ -19,12 +19,12 @@ from kvpass.ir.axes import KNOWN_OPS
 from kvpass.ir.builder import Builder
 from kvpass.ir.diagnostics import RefusalError, describe
 from kvpass.ir.graph import UNKNOWN, erase_dead_ops, functions, literal, name_of, ops_in, replace_op
-from kvpass.ir.layout import numbered, origins
+from kvpass.ir.index_maps import numbered, origins
 from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
-from kvpass.passes.scores import NoMatchError, match_sink_gate, match_softmax_attention
+from kvpass.passes.analysis.softmax_attention import NoMatchError, match_sink_gate, match_softmax_attention
+from kvpass.passes.analysis.token_locality import FILLS
+from kvpass.passes.patterns.data_movement import SPLITS
 from kvpass.passes.simplify import SIMPLIFIED_OPS, Simplify
-from kvpass.passes.spellings.moves import SPLITS
-from kvpass.passes.token_locality import FILLS
 
 log = logging.getLogger(__name__)
 

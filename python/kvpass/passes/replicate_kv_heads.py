@@ -18,7 +18,7 @@ from kvpass.ir.attention import ATTENTION, Attention, decoder_function
 from kvpass.ir.devices import device_count
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import ops_in
-from kvpass.passes.selection import Selector
+from kvpass.passes.sharding.selection import Selector
 from kvpass.planning.heads import place_heads, repeated_kv_heads
 from kvpass.planning.placement import Placement
 

@@ -8,7 +8,7 @@ Attention is split by heads or tokens, a scan by heads, a convolution by channel
 inner width, and the embedding and the output head by vocabulary. Everything else is computed on each device
 that needs it. With `shares`, each device's part of all these is in proportion.
 
-With `split=layers`, `shard_layers` gives each device whole layers instead.
+With `split=layers`, each device gets whole layers instead.
 """
 
 import logging
@@ -39,16 +39,16 @@ from kvpass.ir.graph import (
     terminator,
     users,
 )
-from kvpass.ir.layout import MOVES
+from kvpass.ir.index_maps import MOVES
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.recurrent import CAUSAL_CONV, SCANS, number_layers
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of, type_of
-from kvpass.passes.delay_reductions import delay_reductions
-from kvpass.passes.placing import place_ops
-from kvpass.passes.selection import Selector
-from kvpass.passes.shard_layers import split_layers
-from kvpass.passes.shard_recurrent import split_convolutions, split_scan
+from kvpass.passes.sharding.delay_reductions import delay_reductions
+from kvpass.passes.sharding.device_assignment import place_ops
+from kvpass.passes.sharding.pipeline_parallel import split_layers
+from kvpass.passes.sharding.recurrent import split_convolutions, split_scan
+from kvpass.passes.sharding.selection import Selector
 from kvpass.planning.heads import HeadShard, place_heads
 from kvpass.planning.placement import Placement
 from kvpass.planning.shares import Shares, listed_by_share, split_among

@@ -13,18 +13,18 @@ from iree.compiler import ir
 
 from kvpass.ir.graph import erase_dead_ops, functions, name_of, ops_in, producer, replace_op
 from kvpass.ir.tensors import is_tensor
-from kvpass.passes.spellings import (
+from kvpass.passes.patterns import (
     Pattern,
     arithmetic,
     broadcasts,
     complex_numbers,
-    delays,
+    convolutions,
+    data_movement,
     dense_experts,
-    moves,
     routing,
     token_axis,
 )
-from kvpass.passes.spellings.doubles import narrow_doubles
+from kvpass.passes.patterns.doubles import narrow_doubles
 
 _ANNOTATIONS = (
     "aten._assert_tensor_metadata",
@@ -36,9 +36,15 @@ _ANNOTATIONS = (
 # Each phase is one walk, in which an op takes the first pattern that applies. A dense mixture is known by
 # its router's own ops, so those are rewritten last.
 _PHASES: Sequence[Sequence[dict[str, Pattern]]] = (
-    (token_axis.PATTERNS, broadcasts.PATTERNS, moves.PATTERNS, arithmetic.PATTERNS, complex_numbers.PATTERNS),
-    (dense_experts.PATTERNS, delays.PATTERNS),
-    (routing.PATTERNS, {"aten.cat": moves.cat_after_tokens}),
+    (
+        token_axis.PATTERNS,
+        broadcasts.PATTERNS,
+        data_movement.PATTERNS,
+        arithmetic.PATTERNS,
+        complex_numbers.PATTERNS,
+    ),
+    (dense_experts.PATTERNS, convolutions.PATTERNS),
+    (routing.PATTERNS, {"aten.cat": data_movement.cat_after_tokens}),
 )
 SIMPLIFIED_OPS = frozenset(name for phase in _PHASES for patterns in phase for name in patterns)
 

@@ -3,7 +3,7 @@
 from kvpass.errors import KVPassError
 from kvpass.targets.cpu.target import find_architecture
 from kvpass.targets.cuda.target import find_cuda
-from kvpass.targets.gpu.target import GPU_TARGETS, find_gpu
+from kvpass.targets.portable_gpu.target import GPU_TARGETS, find_gpu
 from kvpass.targets.target import Target
 
 TARGETS = ("cpu", *GPU_TARGETS)

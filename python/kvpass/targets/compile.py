@@ -20,14 +20,14 @@ from kvpass.artifact.manifest import source_of
 from kvpass.errors import KVPassError, one_line
 from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import mlir_context, run_passes
-from kvpass.targets.await_writes import AwaitWrites
-from kvpass.targets.copy_gathered_slices import CopyGatheredSlices
-from kvpass.targets.count_collectives import CountCollectives
-from kvpass.targets.elide_staging import ElideStaging
-from kvpass.targets.hoist_sizes import HoistSizes
-from kvpass.targets.read_in_place import ReadInPlace
-from kvpass.targets.replay_batches import INDIRECT_COMMANDS, ReplayBatches
-from kvpass.targets.scratch import PreallocateScratch
+from kvpass.targets.iree_passes.await_writes import AwaitWrites
+from kvpass.targets.iree_passes.copy_gathered_slices import CopyGatheredSlices
+from kvpass.targets.iree_passes.count_collectives import CountCollectives
+from kvpass.targets.iree_passes.elide_staging import ElideStaging
+from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
+from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
+from kvpass.targets.iree_passes.read_in_place import ReadInPlace
+from kvpass.targets.iree_passes.replay_batches import INDIRECT_COMMANDS, ReplayBatches
 from kvpass.targets.target import Target
 
 _OBJECTS = "--iree-hal-executable-object-search-path"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.cuda.linear import Projection, takes_weights
 from kvpass.targets.cuda.ptx import ptx_file
-from kvpass.targets.gpu.target import GpuTarget, find_gpu
+from kvpass.targets.portable_gpu.target import GpuTarget, find_gpu
 
 if TYPE_CHECKING:
     from iree.compiler import ir

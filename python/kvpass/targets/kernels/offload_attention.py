@@ -15,9 +15,9 @@ from kvpass.ir.tensors import DYNAMIC, TensorType, type_of
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import CACHE_ELEMENTS, MAX_HEAD_WIDTH
 from kvpass.targets.kernels.dispatch import KernelCalls
+from kvpass.targets.kernels.matchers import Heads
 from kvpass.targets.kernels.offload_linear import fits_kernel
 from kvpass.targets.kernels.packing import biases_of, weight_of
-from kvpass.targets.kernels.patterns import Heads
 from kvpass.targets.kernels.prepared_heads import as_row, prepare_heads
 
 

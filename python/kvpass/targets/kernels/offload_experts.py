@@ -6,14 +6,14 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.experts import EXPERT_LINEAR, is_head_projection
 from kvpass.ir.graph import erase_if_dead, name_of, produced_by, producer, replace_op, users
-from kvpass.ir.layout import numbered, origin
+from kvpass.ir.index_maps import numbered, origin
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import Activation
 from kvpass.targets.kernels.dispatch import KernelCalls
+from kvpass.targets.kernels.matchers import both_orders, match_activation
 from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, weight_of
-from kvpass.targets.kernels.patterns import both_orders, match_activation
 
 
 def _columns(value: ir.Value, device: int | None) -> Columns | None:

@@ -8,14 +8,14 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.devices import LOOKUP
 from kvpass.ir.graph import name_of, produced_by, replace_op, users
-from kvpass.ir.layout import is_row_per_token, origin, origins
+from kvpass.ir.index_maps import is_row_per_token, origin, origins
 from kvpass.ir.parameters import are_quantised_alike, is_constant
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, is_tensor, shape_of, type_of
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import Activation, NormKind
 from kvpass.targets.kernels.dispatch import KernelCalls
+from kvpass.targets.kernels.matchers import both_orders, match_activation, match_norm, plain_row
 from kvpass.targets.kernels.packing import Columns, biases_of, norm_weights_of, pack_biases, weight_of
-from kvpass.targets.kernels.patterns import both_orders, match_activation, match_norm, plain_row
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from iree.compiler import ir
 
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.graph import name_of, replace_op, users
-from kvpass.ir.layout import MOVES
+from kvpass.ir.index_maps import MOVES
 from kvpass.ir.pools import Pools
 from kvpass.ir.recurrent import Convolution, read_recurrent
 from kvpass.targets.kernels import abi
 from kvpass.targets.kernels.abi import MAX_STATE_ROWS, Activation
 from kvpass.targets.kernels.dispatch import KernelCalls
-from kvpass.targets.kernels.patterns import match_activation
+from kvpass.targets.kernels.matchers import match_activation
 
 
 def _activations(op: ir.Operation) -> tuple[Activation, list[ir.Operation]]:

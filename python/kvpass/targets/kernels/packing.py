@@ -31,7 +31,7 @@ from kvpass.targets.kernels.abi import (
     WeightFormat,
     chunk_rows,
 )
-from kvpass.targets.kernels.patterns import Norm
+from kvpass.targets.kernels.matchers import Norm
 from kvpass.targets.target import Target
 
 log = logging.getLogger(__name__)

@@ -7,12 +7,12 @@ import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
-from kvpass.ir.layout import numbered
+from kvpass.ir.index_maps import numbered
 from kvpass.ir.tensors import DYNAMIC, shape_of
 from kvpass.targets.kernels.abi import NormKind
+from kvpass.targets.kernels.matchers import Heads, Norm, match_norm
 from kvpass.targets.kernels.packing import norm_weights_of
-from kvpass.targets.kernels.patterns import Heads, Norm, match_norm
-from kvpass.targets.kernels.rotation import Table, Turn, match_rotation
+from kvpass.targets.kernels.rope import Table, Turn, match_rotation
 
 log = logging.getLogger(__name__)
 

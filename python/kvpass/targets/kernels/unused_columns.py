@@ -8,7 +8,7 @@ from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
 from kvpass.ir.graph import erase_dead_ops, ops_in, users
-from kvpass.ir.layout import is_row_per_token, move, numbered
+from kvpass.ir.index_maps import is_row_per_token, move, numbered
 from kvpass.ir.tensors import DYNAMIC, shape_of
 from kvpass.targets.kernels.offload_linear import fits_kernel
 from kvpass.targets.kernels.packing import biases_of, weight_of

@@ -1,0 +1,1 @@
+"""What passes find out about the IR, and the matchers that they share."""
