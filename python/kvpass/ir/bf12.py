@@ -1,15 +1,17 @@
 """`kvpass.pack_bf12`: bf16 rows, [panels * PANEL, depth], exactly, in 12 bits. lib/bf12.h has the layout."""
 
+from __future__ import annotations
+
 import ctypes
 from functools import cache
 from importlib.resources import files
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.tensors import TensorType, shape_of
-from kvpass.quantisation.packing import PANEL
+from kvpass.quantisation.config import PANEL
 
 PACK_BF12 = "kvpass.pack_bf12"
 

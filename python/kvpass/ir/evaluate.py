@@ -1,31 +1,37 @@
 """Runs pieces of torch IR in PyTorch, whose schemas the dialect's ops follow operand for operand."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.bf12 import PACK_BF12, run_pack_bf12
 from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import LIST, UNKNOWN, ancestors, literal, name_of
 from kvpass.ir.index_maps import dense_array
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.packing import PACK, run_pack
 from kvpass.ir.parameters import COPYING_OPS, PARAMETER, key_of
 from kvpass.ir.recurrent import CAUSAL_CONV, DELTA_RULE, SCANS
 from kvpass.ir.recurrent_reference import convolve, scan
 from kvpass.ir.tensors import is_tensor, type_of
 
-TORCH_DTYPES = {
-    "si8": torch.int8,
-    "si32": torch.int32,
-    "si64": torch.int64,
-    "f16": torch.float16,
-    "f32": torch.float32,
-    "f64": torch.float64,
-    "i1": torch.bool,
-    "bf16": torch.bfloat16,
+_TORCH_NAMES = {
+    "si8": "int8",
+    "si32": "int32",
+    "si64": "int64",
+    "f16": "float16",
+    "f32": "float32",
+    "f64": "float64",
+    "i1": "bool",
+    "bf16": "bfloat16",
 }
+
+
+def torch_dtype(dtype: str) -> torch.dtype:
+    return getattr(torch, _TORCH_NAMES[dtype])
 
 
 def evaluate(
@@ -60,8 +66,8 @@ def evaluate_op(op: ir.Operation, arguments: list[Any]) -> Any:
 
 
 def _as_typed(value: ir.Value, data: Any) -> Any:
-    dtype = TORCH_DTYPES.get(type_of(value).dtype) if is_tensor(value) else None
-    return data if dtype is None else data.to(dtype)
+    is_known = is_tensor(value) and type_of(value).dtype in _TORCH_NAMES
+    return data.to(torch_dtype(type_of(value).dtype)) if is_known else data
 
 
 def _run(op: ir.Operation, arguments: list[Any]) -> Any:

@@ -1,15 +1,21 @@
 """`kvpass.pack`: a quantised weight, as the words that the kernels read."""
 
+from __future__ import annotations
+
 from dataclasses import asdict, fields
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder, from_attribute
 from kvpass.ir.tensors import TensorType, shape_of
-from kvpass.quantisation.packing import Arrangement, Layout, pack
-from kvpass.quantisation.tensor import QuantisedTensor
+
+if TYPE_CHECKING:  # these import torch, which most passes do without
+    import torch
+
+    from kvpass.quantisation.packing import Arrangement
+    from kvpass.quantisation.tensor import QuantisedTensor
 
 PACK = "kvpass.pack"
 
@@ -24,6 +30,8 @@ def build_pack(builder: Builder, matrices: ir.Value, arrangement: Arrangement) -
 
 
 def run_pack(op: ir.Operation, matrices: QuantisedTensor, order: torch.Tensor | None = None) -> torch.Tensor:
+    from kvpass.quantisation.packing import Arrangement, Layout, pack
+
     layout = Layout(*(from_attribute(op.attributes[field.name]) for field in fields(Layout)))
     in_order = np.tile(np.arange(layout.groups * layout.group), (len(matrices), 1))
     return pack(matrices, Arrangement(layout, in_order if order is None else order.numpy()))

@@ -1,8 +1,10 @@
 """What the ops of ir/recurrent.py compute for one whole sequence, in PyTorch."""
 
+from __future__ import annotations
+
 from typing import Any
 
-import torch
+from kvpass.ir.lazy_torch import torch
 
 
 def convolve(

@@ -13,7 +13,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.attention import ATTENTION, Attention, decoder_function
@@ -22,6 +21,7 @@ from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import ancestors, literal, name_of, ops_in, replace_op, terminator
 from kvpass.ir.index_maps import per_token
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.signature import ensure_argument
 from kvpass.ir.tensors import DYNAMIC, carries_tokens, shape_of, type_of
 from kvpass.passes.analysis.lengths import is_size, known_at

@@ -9,6 +9,7 @@ from kvpass.errors import KVPassError
 from kvpass.quantisation.module_targets import ModuleTargets, is_valid_target, target_within
 
 WEIGHT_TYPES = ("checkpoint", "f32", "f16", "bf16", "int8", "int4")
+PANEL = 32  # the rows that are packed together
 CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8, "fp4": 4}
 ZERO_STEPS = {"int4": 16, "int8": 1}  # a zero point is a byte, which counts in these parts of a code
 MX_GROUP = 32

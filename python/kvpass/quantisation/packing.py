@@ -10,11 +10,10 @@ import numpy as np
 import torch
 
 from kvpass.errors import KVPassError
-from kvpass.quantisation.config import CODE_BITS
+from kvpass.quantisation.config import CODE_BITS, PANEL
 from kvpass.quantisation.scale_groups import ScaleGroups
 from kvpass.quantisation.tensor import POWERS_OF_TWO, QuantisedTensor
 
-PANEL = 32
 GROUP_SIZES = range(8, 257, 8)
 
 _SCALE_DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16", POWERS_OF_TWO: "e8m0"}

@@ -20,7 +20,7 @@ from iree.compiler import ir
 from tqdm import tqdm
 
 from kvpass.ir.builder import DEVICE, Builder
-from kvpass.ir.evaluate import TORCH_DTYPES, evaluate
+from kvpass.ir.evaluate import evaluate, torch_dtype
 from kvpass.ir.graph import ancestors, functions, name_of, ops_in, producer, users
 from kvpass.ir.parameters import PARAMETER, build_parameter, key_of, stored_dtype
 from kvpass.ir.ranks import RANK
@@ -147,7 +147,7 @@ class FoldWeights:
                 assert tensor.shape == shape_of(folded.value), key
                 parts = parts_of(tensor, folded.arrangement) if folded.arrangement else {"": plain(tensor)}
                 for part, each in folded.types.items():
-                    stored = parts[part].to(TORCH_DTYPES[each.dtype]).reshape(-1).contiguous()
+                    stored = parts[part].to(torch_dtype(each.dtype)).reshape(-1).contiguous()
                     writer.write(key + part, stored.view(torch.uint8).numpy().data)
 
     def _sizes(self) -> dict[str, int]:

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.graph import ancestors, literal, name_of, ops_in, producer
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.signature import find_argument
 from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
 

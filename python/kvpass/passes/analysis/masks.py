@@ -1,15 +1,17 @@
 """Finds out what an attention mask does, by evaluating it at several lengths."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.attention import Attention
 from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import ancestors, literal, produced_by
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.tensors import is_tensor, shape_of, type_of
 from kvpass.passes.analysis.lengths import is_size, known_at
 from kvpass.passes.analysis.softmax_attention import HIDDEN

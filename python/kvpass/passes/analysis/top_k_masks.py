@@ -6,13 +6,13 @@ length the mask is evaluated with noise for scores. Beyond it the model is refus
 
 from typing import Any
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.diagnostics import TooLongError
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.experts import is_projected
 from kvpass.ir.graph import ancestors, literal, name_of
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.tensors import DYNAMIC, shape_of
 from kvpass.passes.analysis.lengths import is_size
 

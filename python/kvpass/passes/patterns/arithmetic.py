@@ -3,12 +3,13 @@
 import math
 from functools import reduce
 
-import torch
+import numpy as np
 from iree.compiler import ir
 
 from kvpass.ir.builder import Builder
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.graph import UNKNOWN, ancestors, literal, name_of, produced_by, producer, users
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, is_tensor, shape_of, type_of
 from kvpass.passes.patterns import Pattern, Replacement, for_each
@@ -17,7 +18,7 @@ from kvpass.passes.patterns import Pattern, Replacement, for_each
 _SMOOTH = {f"aten.{name}" for name in ("add.Scalar", "add.Tensor", "mul.Scalar", "mul.Tensor", "div.Scalar")}
 _SMOOTH |= {"aten.pow.Tensor_Scalar", "aten.tanh", "aten.erf"}
 _MOST_STREAMS = 8
-_LARGEST = torch.finfo(torch.float32).max
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def _times_one(op: ir.Operation) -> Replacement:

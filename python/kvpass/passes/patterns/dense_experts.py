@@ -6,7 +6,6 @@ sum (bmm (repeat %x * %g^T), %w), 0                =>    sum (expert_linear %x *
 
 from dataclasses import dataclass
 
-import torch
 from iree.compiler import ir
 
 from kvpass.ir.axes import POINTWISE
@@ -14,6 +13,7 @@ from kvpass.ir.builder import Builder
 from kvpass.ir.evaluate import evaluate
 from kvpass.ir.experts import EXPERT_LINEAR
 from kvpass.ir.graph import ancestors, literal, name_of, produced_by, producer, tensor_operands
+from kvpass.ir.lazy_torch import torch
 from kvpass.ir.parameters import is_constant
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 from kvpass.passes.patterns import Pattern, Replacement

@@ -1,10 +1,12 @@
 """Says, as operations on parameters, how weights are laid out for the kernels."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from math import prod
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from iree.compiler import ir
@@ -18,7 +20,6 @@ from kvpass.ir.packing import build_pack
 from kvpass.ir.parameters import parameter_keys, stored_dtype
 from kvpass.ir.tensors import TensorType, is_tensor, shape_of, type_of
 from kvpass.quantisation.config import CODE_BITS
-from kvpass.quantisation.packing import Layout, arrange
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.kernels.abi import (
     DOTS,
@@ -33,6 +34,9 @@ from kvpass.targets.kernels.abi import (
 )
 from kvpass.targets.kernels.matchers import Norm
 from kvpass.targets.target import Target
+
+if TYPE_CHECKING:
+    from kvpass.quantisation.packing import Arrangement, Layout
 
 log = logging.getLogger(__name__)
 
@@ -111,7 +115,12 @@ class WeightPacker:
         """Whether they are quantised in groups that a product along their last axis cuts across."""
         if self.read_parameter is None or stored_dtype(matrices) not in CODE_BITS:
             return False
-        return arrange(evaluate(matrices, read_parameter=self.read_parameter)) is None
+        return self._arrangement(matrices) is None
+
+    def _arrangement(self, matrices: ir.Value) -> Arrangement | None:
+        from kvpass.quantisation.packing import arrange  # here, as it imports torch
+
+        return arrange(evaluate(matrices, read_parameter=self.read_parameter))
 
     def pack(self, builder: Builder, parts: Sequence[ir.Value]) -> tuple[ir.Value, dict[str, Any]]:
         """The panels, in the type that the weights were stored in, and the constants that describe them."""
@@ -151,7 +160,7 @@ class WeightPacker:
             raise RefusalError(
                 producer(matrices), "quantised weights are packed from their checkpoint; use export"
             )
-        if (arrangement := arrange(evaluate(matrices, read_parameter=self.read_parameter))) is None:
+        if (arrangement := self._arrangement(matrices)) is None:
             log.info(
                 "a quantised weight at %s is used across its groups, so it is kept in f32",
                 describe(builder.location),
