@@ -1,6 +1,7 @@
 """Compiles Hugging Face language models to IREE, with a KV cache sized for each device.
 
-The names in `__all__` are the public interface, with those of `kvpass.hf`; other submodules are private.
+The names in `__all__` are the public interface, with those of `kvpass.hf` and `kvpass.rewrite`.
+Other submodules are private.
 """
 
 from importlib import import_module

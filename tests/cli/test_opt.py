@@ -60,7 +60,7 @@ def test_a_file_as_an_editor_saves_it(opt):
         (["missing.mlir"], b"", "cannot read missing.mlir"),
         (["--raise-attention"], b"", "found no attention"),
         (["--shard=pieces=2"], b"", "--shard has no option 'pieces'; it has devices, split"),
-        (["--shard=devices=two"], b"", "--devices must be a whole number"),
+        (["--shard=devices=two"], b"", "--shard's option devices must be a whole number"),
         (["--inject-causal-mask=context=0"], b"", "--context must be a whole number"),
         (
             ["--inject-rows"],

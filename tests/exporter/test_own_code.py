@@ -9,10 +9,12 @@ import pytest
 import safetensors.torch
 
 import kvpass
+from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.pipeline import rehearse
 from kvpass.frontend.find_checkpoint import find_checkpoint
 from kvpass.frontend.hollow_model import hollow_model
 from kvpass.planning.placement import Placement
+from kvpass.targets.choice import find_target
 from support.commands import run_kvpass, run_tool
 from support.matching import TINY_BOUND
 from support.own_code import modeling_fused
@@ -113,7 +115,7 @@ def test_names_and_paths_stay_text(folder, reference, tmp_path, capsys):
 def test_it_is_traced_before_its_weights_are_there(folder):
     checkpoint = find_checkpoint(folder, trust_remote_code=True)
     (folder / "model.safetensors").unlink()
-    rehearse(checkpoint, Placement())
+    rehearse(checkpoint, ExportOptions(Placement(), find_target("cpu", None), "checkpoint", kernels=True))
 
 
 @pytest.mark.parametrize("has_old_name", [False, True])

@@ -6,6 +6,7 @@ from typing import Any
 import kvpass
 from kvpass.cli.model_source import add_adapter_argument, add_revision_argument
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
+from kvpass.cli.plugin_flags import add_plugin_arguments
 from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
 from kvpass.targets.choice import TARGETS
 
@@ -41,14 +42,13 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--no-kernels", action="store_true", default=None, help="use IREE's generated code alone"
     )
+    add_plugin_arguments(group)
 
 
 def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The export options that the user gave."""
-    given = {
-        name: getattr(arguments, name)
-        for name in ("target", "arch", "weights", "activations", "no_kernels", "trust_remote_code", "adapter")
-    }
+    names = ["target", "arch", "weights", "activations", "no_kernels", "trust_remote_code", "adapter"]
+    given = {name: getattr(arguments, name) for name in (*names, "load_pass_plugin", "add_pass")}
     return placement_keywords(arguments) | {name: value for name, value in given.items() if value is not None}
 
 

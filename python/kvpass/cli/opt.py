@@ -1,10 +1,13 @@
 """`kvpass-opt`: runs passes on IR, with its flags spelled as `mlir-opt` spells them."""
 
 import argparse
+import logging
 import re
 import sys
+import textwrap
+import time
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +15,15 @@ from iree.compiler import ir
 
 from kvpass.artifact.folder import write_whole
 from kvpass.cli.expected_errors import Diagnostic, unmet_expectations
+from kvpass.cli.plugin_flags import add_plugin_arguments
 from kvpass.cli.reporting import Parser, run_command, standard_input
 from kvpass.errors import KVPassError
+from kvpass.exporter.added_passes import passes_by_point
 from kvpass.ir.diagnostics import RefusalError, source_line
-from kvpass.ir.pass_manager import Pass, mlir_context, run_passes
+from kvpass.ir.pass_manager import Pass, flattened, mlir_context, run_passes
+from kvpass.ir.pass_options import describe_options, summary_of
+from kvpass.ir.pass_plugins import PassCatalogue, PluginFile
+from kvpass.passes.pipeline import ExportPipeline
 from kvpass.passes.registry import NEUTRAL_PASSES
 from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.cuda.await_other_cards import AwaitOtherCards
@@ -33,50 +41,49 @@ from kvpass.targets.iree_passes.replay_batches import ReplayBatches
 from kvpass.targets.offload_to_kernels import OffloadToKernels
 from kvpass.targets.portable_gpu.lower_collectives import LowerCollectives
 
-PASSES: dict[str, Any] = {each.name: each for each in NEUTRAL_PASSES}
-PASSES |= {
-    each.name: each
-    for each in (
-        OffloadToKernels,
-        LowerExchanges,
-        LowerCollectives,
-        CountCollectives,
-        ReadInPlace,
-        AwaitWrites,
-        ElideStaging,
-        CopyGatheredSlices,
-        HoistSizes,
-        PreallocateScratch,
-        ReplayBatches,
-        PlaceTransfers,
-        RecordStep,
-        SelectContexts,
-        AwaitOtherCards,
-    )
-}
+PASSES: list[Any] = [
+    *NEUTRAL_PASSES,
+    OffloadToKernels,
+    LowerExchanges,
+    LowerCollectives,
+    CountCollectives,
+    ReadInPlace,
+    AwaitWrites,
+    ElideStaging,
+    CopyGatheredSlices,
+    HoistSizes,
+    PreallocateScratch,
+    ReplayBatches,
+    PlaceTransfers,
+    RecordStep,
+    SelectContexts,
+    AwaitOtherCards,
+]
 
 _SPLIT_MARKER = "// -----"
-_TRUTHS = {"": True, "true": True, "1": True, "false": False, "0": False}
 _BYTECODE_MAGIC = b"ML\xefR"
 
 
-def _options_of(each: Any) -> dict[str, Any]:
-    return {field.name.replace("_", "-"): field for field in fields(each)}
+def _listing(catalogue: PassCatalogue) -> str:
+    lines = []
+    for name, kind in catalogue.kinds.items():
+        lines += [
+            f"  --{name}",
+            *textwrap.wrap(summary_of(kind), 100, initial_indent=" " * 6, subsequent_indent=" " * 6),
+        ]
+        lines += [f"        {each}" for each in describe_options(kind)]
+    return "\n".join(lines)
 
 
-def _parser() -> argparse.ArgumentParser:
-    listing = [
-        f"  --{name}" + "".join(f" {option}={field.default}" for option, field in _options_of(each).items())
-        for name, each in PASSES.items()
-    ]
+def _parser(catalogue: PassCatalogue) -> argparse.ArgumentParser:
     parser = Parser(
         prog="kvpass-opt",
         description="Run kvpass's passes on torch IR, in the order given.",
-        epilog='passes, with their default options (write --shard="devices=2 split=tokens"):\n'
-        + "\n".join(listing),
+        epilog='passes, with their options (write --shard="devices=2 split=tokens"):\n' + _listing(catalogue),
         examples=[
-            "kvpass-opt model.torch.mlir --raise-attention --replicate-kv-heads=repeat=3",
+            "kvpass-opt model.torch.mlir --export-pipeline=context=2048 --lower-attention -o cached.mlir",
             "kvpass-opt model.torch.mlir --raise-attention --mlir-print-ir-after-all -o raised.mlir",
+            "kvpass-opt raised.mlir --load-pass-plugin my_pass.py --my-pass --mlir-timing",
         ],
         allow_abbrev=False,
     )
@@ -97,25 +104,34 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--mlir-print-debuginfo", action="store_true", help="keep source locations in the output"
     )
+    parser.add_argument("--mlir-timing", action="store_true", help="print each pass's time to stderr")
+    parser.add_argument("--list-passes", action="store_true", help="list the passes and their options")
+    add_plugin_arguments(parser)
     return parser
 
 
-def _make_pass(flag: str) -> Pass:
-    name, _, settings = flag.removeprefix("--").partition("=")
-    known = _options_of(PASSES[name])
-    values: dict[str, Any] = {}
-    for setting in filter(None, re.split(r" |,(?!\d)", settings)):  # shares=1,2,4 is one setting
-        option, _, text = setting.partition("=")
-        if option not in known:
-            raise KVPassError(f"--{name} has no option {option!r}; it has {', '.join(known) or 'none'}")
-        if known[option].type is bool:
-            if text not in _TRUTHS:
-                raise KVPassError(f"--{name}'s option {option} must be true or false, not {text!r}")
-            values[known[option].name] = _TRUTHS[text]
-        else:
-            is_number = known[option].type is not str and re.fullmatch(r"-?\d{1,18}", text)
-            values[known[option].name] = int(text) if is_number else text
-    return PASSES[name](**values)
+def _catalogue(words: Sequence[str]) -> PassCatalogue:
+    """Plugins are loaded before the other flags are read, as their passes are among those."""
+    parser = Parser(prog="kvpass-opt", add_help=False, allow_abbrev=False)
+    add_plugin_arguments(parser)
+    paths = parser.parse_known_args(words)[0].load_pass_plugin or []
+    return PassCatalogue(PASSES, list(map(PluginFile.read, paths)))
+
+
+def _make_passes(catalogue: PassCatalogue, flags: list[str], requests: list[str]) -> list[Pass]:
+    passes = [each for flag in flags for each in catalogue.make(flag.removeprefix("--"))]
+    if requests and not any(isinstance(each, ExportPipeline) for each in passes):
+        raise KVPassError("--add-pass adds to --export-pipeline; without that, give the pass as a flag")
+    added = passes_by_point(requests, catalogue)
+    return flattened(
+        [replace(each, added=added) if isinstance(each, ExportPipeline) else each for each in passes]
+    )
+
+
+def _timing_report(timings: list[tuple[str, float]], total: float) -> str:
+    rest = ("(parsing, verifying and printing)", total - sum(seconds for _, seconds in timings))
+    rows = [*timings, rest, ("total", total)]
+    return "\n".join(f"{seconds:9.4f} s {seconds / total:7.1%}  {name}" for name, seconds in rows)
 
 
 def _read_parts(name: str, split: bool) -> list[str | bytes]:
@@ -136,11 +152,15 @@ def _read_parts(name: str, split: bool) -> list[str | bytes]:
     return parts
 
 
-def _process(part: str | bytes, passes: list[Pass], arguments: argparse.Namespace) -> str | Diagnostic:
+def _process(
+    part: str | bytes, passes: list[Pass], arguments: argparse.Namespace, timings: list[tuple[str, float]]
+) -> str | Diagnostic:
     with mlir_context():
         try:
             module = ir.Module.parse(part)
-            run_passes(module.operation, passes, print_after_all=arguments.mlir_print_ir_after_all)
+            run_passes(
+                module.operation, passes, print_after_all=arguments.mlir_print_ir_after_all, timings=timings
+            )
         except RefusalError as error:
             return Diagnostic(error.source, error.reason)
         except ir.MLIRError as error:
@@ -151,16 +171,18 @@ def _process(part: str | bytes, passes: list[Pass], arguments: argparse.Namespac
         return str(module.operation.get_asm(enable_debug_info=arguments.mlir_print_debuginfo))
 
 
-def _run(arguments: argparse.Namespace, pass_flags: list[str]) -> int:
-    passes = list(map(_make_pass, pass_flags))
-    outputs, problems = [], []
-    for part in _read_parts(arguments.input, arguments.split_input_file):
-        result = _process(part, passes, arguments)
+def _run(arguments: argparse.Namespace, passes: list[Pass]) -> int:
+    parts = _read_parts(arguments.input, arguments.split_input_file)
+    outputs, problems, timings, start = [], [], list[tuple[str, float]](), time.perf_counter()
+    for part in parts:
+        result = _process(part, passes, arguments, timings)
         errors = [result] if isinstance(result, Diagnostic) else []
         outputs.append(result if isinstance(result, str) else "")
         problems += unmet_expectations(str(part), errors) if arguments.verify_diagnostics else errors
     for problem in problems:
         print(problem.describe("<stdin>" if arguments.input == "-" else arguments.input), file=sys.stderr)
+    if arguments.mlir_timing and not problems:
+        print(_timing_report(timings, time.perf_counter() - start), file=sys.stderr)
     if problems:
         return 1 if arguments.verify_diagnostics else 2
     text = f"\n{_SPLIT_MARKER}\n".join(outputs)
@@ -171,8 +193,19 @@ def _run(arguments: argparse.Namespace, pass_flags: list[str]) -> int:
     return 0
 
 
+def _main(words: list[str]) -> int:
+    logging.getLogger("kvpass").setLevel(logging.DEBUG)  # what each pass matched
+    catalogue = _catalogue(words)
+    flags = [
+        each for each in words if each.startswith("--") and each[2:].partition("=")[0] in catalogue.kinds
+    ]
+    arguments = _parser(catalogue).parse_args([each for each in words if each not in flags])
+    if arguments.list_passes:
+        print(_listing(catalogue))
+        return 0
+    return _run(arguments, _make_passes(catalogue, flags, arguments.add_pass or []))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    given = list(sys.argv[1:] if argv is None else argv)
-    pass_flags = [each for each in given if each.startswith("--") and each[2:].partition("=")[0] in PASSES]
-    arguments = _parser().parse_args([each for each in given if each not in pass_flags])
-    return run_command("kvpass-opt", lambda: _run(arguments, pass_flags), given)
+    words = list(sys.argv[1:] if argv is None else argv)
+    return run_command("kvpass-opt", lambda: _main(words), words)

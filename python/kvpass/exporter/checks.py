@@ -1,5 +1,6 @@
 """What an export warns of, refuses for its size, and tells the module's callers."""
 
+from dataclasses import replace
 from typing import Any
 
 from iree.compiler import ir
@@ -8,8 +9,11 @@ from kvpass.artifact.manifest import CacheTensor, Interface, StateTensor
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.ir.attention import decoder_function
-from kvpass.ir.cache import CacheSizes
+from kvpass.ir.builder import device_of
+from kvpass.ir.cache import CacheSizes, CacheWrite, write_ops
+from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import block_of, terminator
+from kvpass.ir.signature import roles
 from kvpass.ir.tensors import shape_of
 from kvpass.planning.plan import Plan
 from kvpass.targets.target import Target
@@ -24,6 +28,22 @@ def warnings_of(checkpoint: Checkpoint, plan: Plan) -> list[str]:
     if checkpoint.has_own_code and not checkpoint.is_trusted:
         warnings.append("the model comes with code of its own, which is not run without --trust-remote-code")
     return warnings
+
+
+def check_as_planned(module: ir.Operation, plan: Plan) -> None:
+    """After a user's passes: the manifest describes the module by the plan, and the runtime trusts it."""
+    if roles(decoder_function(module)) != ["embeddings", "positions", "indices", "rows", "slots"]:
+        raise KVPassError("an added pass changed the decoder's arguments, which the entry points need")
+    for op in write_ops(module):
+        cache = CacheWrite.read(op).cache
+        layer = int(cache.name.split(".")[1])
+        planned = plan.specs_of(layer)[device_of(op) or 0] if layer < len(plan.cached_layers) else None
+        if planned is None or replace(cache.spec, token_part=0) != replace(planned, token_part=0):
+            raise RefusalError(
+                op,
+                f"an added pass changed the type, heads or shape of layer {layer}'s cache; "
+                "in an export, --kv-dtype, --kv-repeat and --devices do that",
+            )
 
 
 def check_reach(caches: list[CacheTensor | StateTensor], sizes: CacheSizes, target: Target) -> None:

@@ -18,6 +18,7 @@ from kvpass.artifact.user_cache import (
     remove_leftovers,
 )
 from kvpass.errors import KVPassError
+from kvpass.exporter.added_passes import AddedPasses
 from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
 from kvpass.exporter.progress import warn
 from kvpass.frontend.checkpoint import Checkpoint
@@ -50,10 +51,10 @@ def _known_digests(model_name: str, output: Path | None) -> dict[str, str]:
     return known
 
 
-def _rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
+def _rehearse(checkpoint: Checkpoint, options: ExportOptions) -> None:
     from kvpass.exporter.pipeline import rehearse
 
-    rehearse(checkpoint, placement)
+    rehearse(checkpoint, options)
 
 
 def export_model(
@@ -73,6 +74,8 @@ def export_model(
     weights: str = "checkpoint",
     activations: str = "auto",
     no_kernels: bool = False,
+    load_pass_plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    add_pass: str | Sequence[str] = (),
     compile_to: str = "vmfb",
     trust_remote_code: bool = False,
     revision: str | None = None,
@@ -94,10 +97,11 @@ def export_model(
         compiled_for.uses_kernels(no_kernels),
         activations=activations,
         distributed=bool(distributed),
+        added_passes=AddedPasses.read(load_pass_plugin, add_pass),
     )
 
     checkpoint = find_checkpoint(
-        model, revision, trust_remote_code, adapter, before_download=partial(_rehearse, placement=placement)
+        model, revision, trust_remote_code, adapter, before_download=partial(_rehearse, options=options)
     )
     options = replace(
         options,

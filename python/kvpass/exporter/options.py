@@ -9,6 +9,7 @@ from typing import Any
 
 import kvpass
 from kvpass.errors import KVPassError
+from kvpass.exporter.added_passes import AddedPasses
 from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.quantisation.config import WEIGHT_TYPES
@@ -31,6 +32,7 @@ class ExportOptions:
     activations: str = "auto"  # the narrowest that a kernel may round its inputs to
     adapter: str | None = None  # as --adapter finds it again
     distributed: bool = False
+    added_passes: AddedPasses = AddedPasses()  # noqa: RUF009
 
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
@@ -54,6 +56,7 @@ class ExportOptions:
             "trust_remote_code": self.trust_remote_code,
             "adapter": self.adapter,
             **({"distributed": True} if self.distributed else {}),
+            **self.added_passes.as_dict(),
         }
 
 
@@ -72,7 +75,9 @@ def _own_code(kernel_object: Path | None) -> str:
 def export_hash(checkpoint_identity: str, options: ExportOptions) -> str:
     covered = [
         checkpoint_identity,
-        options.as_dict() | {"adapter": None},  # the identity covers its files, wherever they are
+        options.as_dict()
+        | {"adapter": None, "load_pass_plugin": None},  # their files count, wherever they are
+        options.added_passes.identity,
         tool_versions(),
         _own_code(options.target.kernel_object),
     ]

@@ -27,6 +27,7 @@ from kvpass.artifact.manifest import (
     Work,
 )
 from kvpass.exporter.checks import (
+    check_as_planned,
     check_reach,
     interface_of,
     warnings_of,
@@ -56,19 +57,11 @@ from kvpass.ir.cache import CacheSizes
 from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.graph import functions
 from kvpass.ir.pass_manager import mlir_context, run_passes
-from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.analysis.token_locality import check_token_locality
 from kvpass.passes.inject_causal_mask import InjectCausalMask
-from kvpass.passes.inject_kv_cache import InjectKVCache, check_position_tables
-from kvpass.passes.inject_positions import InjectPositions
-from kvpass.passes.inject_rows import InjectRows
-from kvpass.passes.inject_state import InjectState
-from kvpass.passes.insert_crossings import InsertCrossings
-from kvpass.passes.raise_attention import UNDERSTOOD_OPS, RaiseAttention
-from kvpass.passes.reduce_angles import ReduceAngles
-from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
-from kvpass.passes.shard import Shard
-from kvpass.passes.share_caches import ShareCaches
+from kvpass.passes.inject_kv_cache import check_position_tables
+from kvpass.passes.pipeline import ExportPipeline
+from kvpass.passes.raise_attention import UNDERSTOOD_OPS
 from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
@@ -113,45 +106,50 @@ def _as_far_as(check: Callable[[int], None], context: int, longest: int) -> int:
     return longest
 
 
-def _raise_attention(module: ir.Operation, plan: Plan, longest: int) -> int:
-    run_passes(module, [RaiseAttention(), *([AbsorbLatent()] if plan.kind == "mla" else [])])
-    run_passes(module, [InjectPositions()])
-    function, context = decoder_function(module), plan.usable_context
-    longest = _as_far_as(partial(check_position_tables, function), context, longest)
-    longest = _as_far_as(lambda length: run_passes(module, [InjectCausalMask(length)]), context, longest)
-    for each in functions(module):  # before the probe runs them
-        check_token_locality(each)
-    run_passes(module, [ShareCaches()])
-    return longest
-
-
-def _add_caches(module: ir.Operation, plan: Plan) -> None:
+def _pipeline(plan: Plan, added: dict[str, list[Any]]) -> ExportPipeline:
     placement = plan.placement
-    layout = placement.devices, placement.split, placement.shares_flag or ""
-    run_passes(
-        module,
-        [
-            ReduceAngles(),
-            InjectRows(),
-            ReplicateKVHeads(placement.kv_repeat, *layout),
-            Shard(*layout),
-            InjectKVCache(plan.usable_context, placement.max_sequences, placement.assumed_dtype, rings=True),
-            InjectState(),
-            InsertCrossings(),
-        ],
+    return ExportPipeline(
+        devices=placement.devices,
+        shares=placement.shares_flag or "",
+        split=placement.split,
+        kv_repeat=placement.kv_repeat,
+        context=plan.usable_context,
+        max_sequences=placement.max_sequences,
+        kv_dtype=placement.assumed_dtype,
+        latent=plan.kind == "mla",
+        added=added,
     )
 
 
-def rehearse(checkpoint: Checkpoint, placement: Placement) -> None:
+def _replace_masks(module: ir.Operation, context: int, longest: int) -> int:
+    """They are checked beyond the context, as a load may choose a longer one."""
+    longest = _as_far_as(partial(check_position_tables, decoder_function(module)), context, longest)
+    return _as_far_as(lambda length: run_passes(module, [InjectCausalMask(length)]), context, longest)
+
+
+def _raise_attention(module: ir.Operation, pipeline: ExportPipeline, longest: int) -> int:
+    for each in pipeline.to_attention():
+        if isinstance(each, InjectCausalMask):
+            longest = _replace_masks(module, each.context, longest)
+        else:
+            run_passes(module, [each])
+    for function in functions(module):  # before the probe runs them
+        check_token_locality(function)
+    return longest
+
+
+def rehearse(checkpoint: Checkpoint, options: ExportOptions) -> None:
     """Refuses what an export would, as far as that takes no weights. It is quicker than downloading them."""
-    plan, passes_log = _make_plan(checkpoint, placement), logging.getLogger("kvpass.passes")
+    plan, passes_log = _make_plan(checkpoint, options.placement), logging.getLogger("kvpass.passes")
+    pipeline = _pipeline(plan, options.added_passes.by_point())
     with mlir_context(), stage("checking the model before downloading its weights"), ExitStack() as stack:
         stack.callback(passes_log.setLevel, passes_log.level)
         passes_log.setLevel(logging.WARNING)  # the export itself reports
         hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
         owner, longest = _import(hollow, StoredWeights(hollow, "checkpoint"), plan)
-        _raise_attention(owner.operation, plan, longest)
-        _add_caches(owner.operation, plan)
+        run_passes(owner.operation, pipeline.after_import())
+        _raise_attention(owner.operation, pipeline, longest)
+        run_passes(owner.operation, pipeline.to_caches())
 
 
 def _probe_ids(plan: Plan, model: Any, text: TextFormat, work: Work) -> list[int]:
@@ -170,6 +168,7 @@ def run_pipeline(
     check_unchanged: Callable[[], None],
 ) -> None:
     plan = _make_plan(checkpoint, options.placement)
+    pipeline = _pipeline(plan, options.added_passes.by_point())
     model = load_model(checkpoint)
     text = load_text_format(checkpoint, model.config)
     if text.tokenizer is None and not text.refusal:
@@ -185,9 +184,10 @@ def run_pipeline(
             scale_activations_like(hollow, model)
             owner, longest = _import(hollow, weights, plan, takes_plain_positions(model))
             module = owner.operation
+            run_passes(module, pipeline.after_import())
         if last_stage != "torch":
             with stage("rewriting"):
-                longest = _raise_attention(module, plan, longest)
+                longest = _raise_attention(module, pipeline, longest)
                 plan, differences = with_traced_layers(module, plan, longest)
                 log.info("the export is valid for a context of up to %d tokens", longest)
                 work = count_work(module)
@@ -197,9 +197,11 @@ def run_pipeline(
                 warn(precision.warnings)
                 plan = replace(plan, layer_dtypes=precision.layer_dtypes)
                 shift = largest_shift(module, weights.read)
-                _add_caches(module, plan)
+                run_passes(module, pipeline.to_caches())
                 plan, of_state = with_traced_state(module, plan)
                 plan, of_stages = with_traced_stages(module, plan)
+                if pipeline.added:
+                    check_as_planned(module, plan)
                 warn(differences := differences + of_state + of_stages)
         if last_stage != "vmfb":
             write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))

@@ -1,6 +1,7 @@
 """Runs passes written in Python under MLIR's PassManager, which verifies the IR after each."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from types import ModuleType
@@ -20,6 +21,21 @@ class Pass(Protocol):
     def run(self, module: ir.Operation) -> None: ...
 
 
+class Pipeline(Protocol):
+    """Like a pass, but it stands for several."""
+
+    name: ClassVar[str]
+
+    def passes(self) -> Sequence["Pass | Pipeline"]: ...
+
+
+def flattened(passes: Sequence[Pass | Pipeline]) -> list[Pass]:
+    found: list[Any] = []
+    for each in passes:
+        found += flattened(each.passes()) if hasattr(each, "passes") else [each]
+    return found
+
+
 @contextmanager
 def mlir_context() -> Iterator[None]:
     # The bindings look for a dialect's Python module at every op they wrap, until they find one.
@@ -34,15 +50,25 @@ def mlir_context() -> Iterator[None]:
             forget_types()
 
 
-def run_passes(module: ir.Operation, passes: Sequence[Pass], *, print_after_all: bool = False) -> None:
+def run_passes(
+    module: ir.Operation,
+    passes: Sequence[Pass | Pipeline],
+    *,
+    print_after_all: bool = False,
+    timings: list[tuple[str, float]] | None = None,
+) -> None:
+    """Appends each pass's name and seconds to `timings`."""
     failures: list[BaseException] = []
 
     def adapt(each: Pass) -> Callable[[ir.Operation, Any], None]:
         def run(op: ir.Operation, state: Any) -> None:
             try:
+                start = time.perf_counter()
                 each.run(op.operation)
                 for function in functions(op.operation):
                     erase_dead_ops(function)
+                if timings is not None:
+                    timings.append((each.name, time.perf_counter() - start))
             except BaseException as error:  # it cannot unwind through MLIR's C++ frames
                 failures.append(error)
                 state.signal_pass_failure()
@@ -52,7 +78,7 @@ def run_passes(module: ir.Operation, passes: Sequence[Pass], *, print_after_all:
     manager = passmanager.PassManager("builtin.module")
     if print_after_all:
         manager.enable_ir_printing()
-    for each in passes:
+    for each in flattened(passes):
         manager.add(adapt(each), name=type(each).__name__, argument=each.name)
     try:
         manager.run(module)

@@ -1,6 +1,6 @@
-"""The target-neutral passes."""
+"""The target-neutral passes and pipelines."""
 
-from kvpass.ir.pass_manager import Pass
+from kvpass.ir.pass_manager import Pass, Pipeline
 from kvpass.passes.absorb_latent import AbsorbLatent
 from kvpass.passes.extract_rank import ExtractRank
 from kvpass.passes.inject_causal_mask import InjectCausalMask
@@ -10,6 +10,7 @@ from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.inject_state import InjectState
 from kvpass.passes.insert_crossings import InsertCrossings
 from kvpass.passes.lower_attention import LowerAttention
+from kvpass.passes.pipeline import ExportPipeline
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
 from kvpass.passes.replicate_kv_heads import ReplicateKVHeads
@@ -17,7 +18,7 @@ from kvpass.passes.shard import Shard
 from kvpass.passes.share_caches import ShareCaches
 from kvpass.passes.simplify import Simplify
 
-NEUTRAL_PASSES: list[type[Pass]] = [
+NEUTRAL_PASSES: list[type[Pass | Pipeline]] = [
     Simplify,
     RaiseAttention,
     AbsorbLatent,
@@ -33,4 +34,5 @@ NEUTRAL_PASSES: list[type[Pass]] = [
     InsertCrossings,
     ExtractRank,
     LowerAttention,
+    ExportPipeline,
 ]
