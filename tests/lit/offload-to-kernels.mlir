@@ -39,8 +39,8 @@
 // RUN:   | FileCheck %s --check-prefix=VULKAN
 // The same calls, of kernels that are MLIR and never hold an f16.
 // VULKAN-NOT: @stage_
-// VULKAN: flow.dispatch @kernels::@attend_
-// VULKAN: stream.executable private @kernels
+// VULKAN: flow.dispatch @attend_{{[0-9]+}}::@attend_
+// VULKAN: stream.executable private @write_cache_
 // VULKAN: memref<?xi16>
 // VULKAN-NOT: f16
 
