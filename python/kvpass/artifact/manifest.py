@@ -26,6 +26,7 @@ WEIGHTS_FILE = "model.irpa"
 TOKENIZER_FILE = "tokenizer.json"
 CHAT_TEMPLATE_FILE = "chat_template.jinja"
 IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
+IR_WEIGHTS_FILE = "model.mlir.irpa"  # for those, in a folder whose model.irpa is an artifact's
 
 _MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
 _MOST_DEVICES = 512
@@ -154,6 +155,7 @@ class TargetDescription:
     cpu_features: list[str]
     device_uri: str  # for stock tools; {} stands for a device's number
     largest_buffer: int = 0  # in bytes, if the kernels have a limit
+    kernels: str = ""  # on a CPU, their instruction set, which `arch` need not name
 
     @property
     def is_host(self) -> bool:
@@ -203,6 +205,8 @@ class Manifest:
     asked_activations: str = ""  # `options` has what came of it
     arithmetic: dict[str, str] = field(default_factory=dict)  # what inputs are rounded to, by what they meet
     states: list[StateTensor] = field(default_factory=list)
+    compile_commands: dict[str, list[list[str]]] = field(default_factory=dict)  # a pipe, for each module
+    changes: str = ""  # a digest of any added passes and edited IR, which make it another model
 
     @cached_property
     def paged(self) -> list[CacheTensor | StateTensor]:
