@@ -84,6 +84,20 @@ def test_a_saved_head_that_differs_from_the_embedding_is_used_as_transformers_us
     assert_matches(compiled, resaved(tiny(tie_word_embeddings=True), tmp_path, other_head))
 
 
+def in_several_types(tensors):
+    """As Qwen3.5 and others keep a few tensors in f32."""
+    tensors |= {key: each.bfloat16() for key, each in tensors.items() if "proj" in key or "embed" in key}
+    tensors |= {key: each.half() for key, each in tensors.items() if "k_proj" in key}
+
+
+def test_matrices_of_several_types_are_neither_widened_nor_rounded(tiny, changed, compiled):
+    folder = changed(tiny(num_hidden_layers=1), in_several_types)
+    loaded = load_model(find_checkpoint(folder)).state_dict()
+    for key, saved in safetensors.torch.load_file(folder / "model.safetensors").items():
+        assert loaded[key].dtype == saved.dtype and torch.equal(loaded[key], saved), key
+    assert_matches(compiled, folder)
+
+
 class Payload:
     def __init__(self, path):
         self.path = path

@@ -45,7 +45,7 @@ from kvpass.exporter.vision import export_vision_tower
 from kvpass.exporter.work import count_work
 from kvpass.frontend.adapter import merge_adapter
 from kvpass.frontend.checkpoint import Checkpoint
-from kvpass.frontend.hf_model import file_dtypes, load_model
+from kvpass.frontend.hf_model import load_model
 from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.importer import import_text_model
 from kvpass.frontend.stored_weights import StoredWeights
@@ -177,7 +177,7 @@ def run_pipeline(
     if checkpoint.adapter:
         with stage("merging the adapter"):
             model = merge_adapter(model, checkpoint.adapter)
-    weights = StoredWeights(model, options.weights, file_dtypes(checkpoint))
+    weights = StoredWeights(model, options.weights)
     with mlir_context():
         with stage("tracing"):
             hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model)

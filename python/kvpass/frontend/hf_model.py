@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
 from safetensors import safe_open
+from transformers import core_model_loading
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -70,7 +72,7 @@ def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
     return transformers.AutoModelForImageTextToText
 
 
-def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
+def _file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
     """What the config says need not be what the files hold."""
     dtypes = set()
     for path in checkpoint.weight_files:
@@ -80,6 +82,20 @@ def file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
         else:
             dtypes |= {tensor.dtype for tensor in torch.load(path, "meta", weights_only=True).values()}
     return [dtype for dtype in FLOAT_TYPES.values() if dtype in dtypes] or [torch.float32]
+
+
+@contextmanager
+def _matrices_as_saved() -> Iterator[None]:
+    """transformers casts all tensors to one type, so a few in f32 would bring a whole model into memory."""
+    spawn = core_model_loading.spawn_materialize
+
+    def materialize(pool: Any, tensor: Any, device: Any, dtype: Any, **options: Any) -> Any:
+        saved = tensor[...]
+        is_kept = saved.dim() > 1 and saved.dtype in FLOAT_TYPES.values()
+        return spawn(pool, saved, device, saved.dtype if is_kept else dtype, **options)
+
+    with patch.object(core_model_loading, "spawn_materialize", materialize):
+        yield
 
 
 def _load(checkpoint: Checkpoint, loader: Any, dtype: torch.dtype, source: Any, **keywords: Any) -> Any:
@@ -115,19 +131,23 @@ def _load_quantised(
         checkpoint, type(skeleton), dtype, None, config=config, state_dict=state, generation_config=generation
     )
     check_still_packed(model, packed)
-    scale_activations(model, activation_scales)
+    scale_activations(model, activation_scales, dtype)
     return model
 
 
 def load_model(checkpoint: Checkpoint, dtype: torch.dtype | None = None) -> Any:
-    """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied."""
+    """The eager model. In the files' own type, which is the default, its weights stay mapped, not copied.
+
+    If the files have several types, the model has the widest, but each matrix keeps its own.
+    """
     config, quantisation = load_config(checkpoint), read_quantisation(read_config(checkpoint.folder))
     with refusing(f"cannot load the weights of {checkpoint.name}"), without_unbuildable_towers(config):
-        dtype = dtype or reduce(torch.promote_types, file_dtypes(checkpoint))
-        if quantisation:
-            model = _load_quantised(checkpoint, config, quantisation, dtype)
-        else:
-            model = _load(
-                checkpoint, auto_class(checkpoint, config), dtype, checkpoint.plain_folder, config=config
-            )
+        dtypes = [dtype] if dtype else _file_dtypes(checkpoint)
+        widest = reduce(torch.promote_types, dtypes)
+        with _matrices_as_saved() if len(dtypes) > 1 else nullcontext():
+            if quantisation:
+                model = _load_quantised(checkpoint, config, quantisation, widest)
+            else:
+                loader = auto_class(checkpoint, config)
+                model = _load(checkpoint, loader, widest, checkpoint.plain_folder, config=config)
     return text_part(model.eval())

@@ -1,6 +1,5 @@
 """A loaded model's tensors by key, in the type that `--weights` asks for."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,10 +21,9 @@ def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 class StoredWeights:
-    def __init__(self, model: Any, weights: str, saved_dtypes: Sequence[torch.dtype] = ()) -> None:
+    def __init__(self, model: Any, weights: str) -> None:
         self._tensors = model.state_dict()
         self._matrix_dtype = FLOAT_TYPES.get(weights)
-        self._narrower = [dtype for dtype in saved_dtypes if dtype.itemsize < model.dtype.itemsize]
         first_keys: dict[tuple[Any, ...], str] = {}
         self._canonical = {
             key: first_keys.setdefault(_identity(tensor), key) for key, tensor in self._tensors.items()
@@ -55,11 +53,7 @@ class StoredWeights:
         tensor = self._tensors[key]
         if tensor.dim() < 2 or not tensor.is_floating_point():
             return tensor.dtype
-        # A checkpoint of mixed types is loaded in the widest.
-        lossless = (
-            dtype for dtype in self._narrower if torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
-        )
-        return self._matrix_dtype or next(lossless, tensor.dtype)
+        return self._matrix_dtype or tensor.dtype
 
     def description(self, key: str) -> dict[str, str]:
         """The attributes of its `kvpass.parameter`."""

@@ -25,10 +25,10 @@ def _takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
 
-def _noise_like(weight: Any) -> Any:
-    """Costs no memory, where unpacking every quantised weight would take minutes."""
+def _noise_like(weight: Any, dtype: torch.dtype) -> Any:
+    """Costs no memory, where unpacking or widening every weight would take minutes."""
     noise = torch.randn(sum(weight.shape), generator=torch.Generator().manual_seed(0)) / max(weight.shape)
-    return noise.to(weight.dtype).as_strided(weight.shape, [1] * weight.dim())
+    return noise.to(torch.promote_types(weight.dtype, dtype)).as_strided(weight.shape, [1] * weight.dim())
 
 
 def takes_plain_positions(model: Any) -> bool:
@@ -36,8 +36,11 @@ def takes_plain_positions(model: Any) -> bool:
     if not _takes(model, "position_ids"):
         return False
     ids = torch.full((1, 2), model.get_input_embeddings().weight.shape[0] // 2)
+    dtype = model.config.dtype  # a checkpoint of several types has matrices that are narrower
     noise = {
-        key: _noise_like(each) for key, each in model.named_parameters() if isinstance(each, QuantisedTensor)
+        key: _noise_like(each, dtype)
+        for key, each in model.named_parameters()
+        if isinstance(each, QuantisedTensor) or (each.dim() > 1 and each.itemsize < dtype.itemsize)
     }
     with torch.no_grad(), refusing("transformers cannot run the model"):
         own, counted = (

@@ -27,14 +27,14 @@ def take_activation_scales(tensors: dict[str, torch.Tensor], skeleton: Any) -> d
     return found
 
 
-def scale_activations(model: Any, scales: Mapping[str, torch.Tensor]) -> None:
+def scale_activations(model: Any, scales: Mapping[str, torch.Tensor], dtype: torch.dtype) -> None:
     for name, each in scales.items():
         module = model.get_submodule(name)
-        module.register_parameter(_NAME, torch.nn.Parameter(each.to(model.dtype), requires_grad=False))
+        module.register_parameter(_NAME, torch.nn.Parameter(each.to(dtype), requires_grad=False))
         module.register_forward_hook(_divide)
         module.kvpass_is_scaled = True
 
 
 def scale_activations_like(model: Any, loaded: Any) -> None:
     scaled = {name: each for name, each in loaded.named_modules() if hasattr(each, "kvpass_is_scaled")}
-    scale_activations(model, {name: getattr(each, _NAME).data for name, each in scaled.items()})
+    scale_activations(model, {name: getattr(each, _NAME).data for name, each in scaled.items()}, model.dtype)
