@@ -149,6 +149,28 @@ def test_the_plan_counts_each_weight_as_its_own_scheme_packs_it(name):
     assert planned_bytes(CHECKPOINTS / name) == pytest.approx(packed, abs=1)
 
 
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {
+            "quant_method": "gptq",
+            "dynamic": {"-:.*attn.*": {}, r"+:.*\.down_proj": {"bits": 8}, "(": {}, ".*visual": {"bits": 2}},
+        },
+        {
+            "quant_method": "auto-round",
+            "packing_format": "auto_round:auto_gptq",
+            "extra_config": {".*attn.*": {"bits": 16}, "model.layers.0.mlp.down_proj": {"bits": 8}},
+        },
+    ],
+    ids=lambda stated: stated["quant_method"],
+)
+def test_the_plan_counts_modules_with_settings_of_their_own(tmp_path, stated):
+    transformers.AutoConfig.for_model("llama", **TEXT, dtype="bfloat16").save_pretrained(tmp_path)
+    in_floats = planned_bytes(tmp_path)
+    edit_config(tmp_path, quantization_config=stated | {"bits": 4, "group_size": 32, "sym": True})
+    assert planned_bytes(tmp_path) == in_floats - 64 * 32 * (2 * (16 - 4.5) + (16 - 8.5)) / 8
+
+
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_vl_moe"])
 def test_a_layer_with_only_some_experts_quantised_is_refused(tmp_path, model_type):
     upload(tmp_path, model_type, IGNORED + r"|.*experts\.1\.")

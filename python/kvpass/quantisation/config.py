@@ -1,7 +1,9 @@
 """How weights are quantised: by `--weights`, or as a checkpoint's `quantization_config` says."""
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -111,7 +113,7 @@ def _block(block: object) -> tuple[int, int]:
     return rows, columns
 
 
-def _integers(values: Mapping[str, Any], packing: str) -> QuantisationConfig:
+def _integer_scheme(values: Mapping[str, Any], packing: str) -> Quantisation:
     name, bits = packing.removesuffix("_v2").upper(), values.get("bits", values.get("w_bit"))
     if bits not in ((4,) if packing == "awq" else (4, 8)):
         raise _refusal(f"{name} with {bits!r} bits")
@@ -120,8 +122,30 @@ def _integers(values: Mapping[str, Any], packing: str) -> QuantisationConfig:
     group = _size(values.get("group_size", values.get("q_group_size", 128)), "group_size")
     is_symmetric = values.get("sym", packing != "awq") is True
     is_reordered = values.get("desc_act") is True and not values.get("static_groups")
-    scheme = Quantisation(f"int{bits:.0f}", group, not is_symmetric, is_reordered=is_reordered)
-    return _one_scheme(values, packing, scheme)
+    return Quantisation(f"int{bits:.0f}", group, not is_symmetric, is_reordered=is_reordered)
+
+
+def _overrides(values: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Targets with settings of their own: GPTQModel's `dynamic`, and auto-round's `extra_config`."""
+    for key in ("dynamic", "extra_config"):
+        for name, own in listed.items() if isinstance(listed := values.get(key), dict) else ():
+            is_name = key == "extra_config" and re.fullmatch(r"[\w.]+", name)
+            target = target_within(name) if is_name else "re:" + re.sub("^[+-]:", "", name)
+            if isinstance(own, dict) and is_valid_target(target):
+                yield target, {"bits": 16} if name.startswith("-:") else own
+
+
+def _integers(values: Mapping[str, Any], packing: str) -> QuantisationConfig:
+    """Only a plan needs the overrides. An export goes by each weight's own shapes, and refuses by those."""
+    config = _one_scheme(values, packing, _integer_scheme(values, packing))
+    schemes, ignore = list(config.schemes), list(config.ignore)
+    for target, own in _overrides(values):
+        if own.get("bits") in (16, 32):
+            ignore.append(target)
+        else:
+            with suppress(KVPassError):
+                schemes.append(replace(_integer_scheme({**values, **own}, packing), targets=(target,)))
+    return QuantisationConfig(packing, tuple(schemes), tuple(ignore))
 
 
 def _compressed_scheme(weights: Mapping[str, Any], targets: tuple[str, ...]) -> Quantisation:
