@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kvpass
+from support.families import FAMILIES
 from support.matching import TINY_BOUND
 from support.tiny_models import load_reference, random_ids, reference_logits
 
@@ -67,3 +68,11 @@ def test_a_rope_switch_is_not_crossed_and_the_context_changes_no_logit(tiny, com
     np.testing.assert_allclose(logits, reference_logits(load_reference(folder), ids), rtol=0, atol=TINY_BOUND)
     plan = kvpass.plan(folder, context=context).as_dict(weights=False)
     assert (plan["context"], "RoPE" in str(plan["warnings"])) == (context or 48, context is not None)
+
+
+def test_a_context_beyond_a_sparse_indexers_keys_is_refused_with_its_cause(tiny):
+    indexer = {"index_topk": 48, "index_n_heads": 2, "index_head_dim": 8, "num_hidden_layers": 1}
+    folder = tiny("deepseek_v32", **FAMILIES["deepseek_v3"][1] | indexer)
+    assert "sparse indexer" in str(kvpass.plan(folder).as_dict(weights=False)["warnings"])
+    with pytest.raises(kvpass.KVPassError, match=r"use --context 47 or less.*no cache for a sparse indexer"):
+        kvpass.export_model(folder)

@@ -51,7 +51,7 @@ from kvpass.frontend.importer import import_text_model
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import TextFormat, load_text_format
 from kvpass.frontend.text_files import save_text_files
-from kvpass.frontend.trace import takes_plain_positions, trace
+from kvpass.frontend.trace import LengthBranchError, takes_plain_positions, trace
 from kvpass.ir.attention import decoder_function
 from kvpass.ir.cache import CacheSizes
 from kvpass.ir.diagnostics import RefusalError, TooLongError
@@ -88,9 +88,14 @@ def _import(
 ) -> tuple[ir.Module, int]:
     """The module, and the longest context that its trace allows."""
     own = min(plan.model_context or _LONGEST_UNSTATED, plan.rope_switch or MAX_CONTEXT, _LONGEST_CONTEXT)
-    program, longest = trace(
-        hollow, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS, gives_positions
-    )
+    try:
+        program, longest = trace(
+            hollow, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS, gives_positions
+        )
+    except LengthBranchError as error:
+        if plan.sparse_limit:
+            raise LengthBranchError(f"{error} ({plan.sparse_limit})") from error
+        raise
     return import_text_model(program, weights), longest
 
 

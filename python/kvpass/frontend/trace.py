@@ -21,6 +21,10 @@ ARGUMENT_ROLES = ("embeddings", "positions", "tokens")
 _EXAMPLE_LENGTH = 7
 
 
+class LengthBranchError(KVPassError):
+    """The model's code branches on the length, within the context."""
+
+
 def _takes(model: Any, argument: str) -> bool:
     return argument in inspect.signature(model.forward).parameters
 
@@ -119,9 +123,9 @@ def _longest_traced(program: Any, context: int, longest: int) -> int:
             if length > context:
                 longest = min(longest, max(each for each in candidates if each < length))
             else:
-                raise KVPassError(
+                raise LengthBranchError(
                     f"the model's code takes another path for {length} tokens than for {_EXAMPLE_LENGTH}"
-                    + _asked_at(guard)
+                    + f"{_asked_at(guard)}, and kvpass follows only one"
                     + (
                         f"; use --context {length - 1} or less"
                         if length > _EXAMPLE_LENGTH

@@ -92,6 +92,13 @@ class Plan:
         """The length beyond which the model changes its RoPE table. No sequence may cross it."""
         return self._topology.rope_switch
 
+    @property
+    def sparse_limit(self) -> str | None:
+        """Why a model with sparse attention is exported only for a short context."""
+        if "sparse-index" not in self._topology.uncached:
+            return None
+        return "kvpass has no cache for a sparse indexer, and needs a context in which every key is kept"
+
     def check_exportable(self, *, is_trusted: bool, has_adapter: bool) -> None:
         check_exportable(
             self._config, self._topology, self.context, is_trusted=is_trusted, has_adapter=has_adapter
@@ -232,13 +239,12 @@ class Plan:
         for kind, what in _NOT_COUNTED.items():
             if kind in self._topology.uncached and not (kind == "recurrent" and self.state_bytes):
                 warnings.append(f"{what} not counted")
-        return warnings
+        return [*warnings, *filter(None, [self.sparse_limit])]
 
 
 _NOT_COUNTED = {
     "recurrent": "the recurrent layers' state, whose size only an export can find, is",
     "cross-attention": "the cross-attention cache, which grows with images or other input, is",
-    "sparse-index": "the keys that the sparse attention's index keeps for each token are",
 }
 
 
