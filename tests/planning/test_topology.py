@@ -35,7 +35,7 @@ FALCON = UNKNOWN | {"model_type": "falcon"}
         (UNKNOWN | {"model_type": "deepseek_v2", "use_mla": False, "kv_lora_rank": None}, 12),
     ],
 )
-def test_spellings_of_the_kv_head_count(tmp_path, values, kv_heads):
+def test_aliases_of_the_kv_head_count(tmp_path, values, kv_heads):
     assert shapes(plan_of(tmp_path, values).cached_layers) == [(12, kv_heads, 16, 16, None)] * 4
 
 

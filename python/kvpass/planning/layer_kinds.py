@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from kvpass.errors import KVPassError
-from kvpass.planning import spellings
+from kvpass.planning import aliases
 from kvpass.planning.config_classes import windows_every_layer
 from kvpass.planning.limits import MAX_LAYERS
 from kvpass.planning.settings import Setting, Settings
@@ -41,7 +41,7 @@ def read_layer_kinds(settings: Settings, layers: int) -> tuple[list[LayerKind], 
     pattern, kinds = _listed_kinds(settings, layers) or _periodic_kinds(settings, layers) or (None, [])
     if settings.config is not None:
         kinds = kinds or [FULL] * layers
-        if windows_every_layer(type(settings.config)) and settings.find(*spellings.WINDOW):
+        if windows_every_layer(type(settings.config)) and settings.find(*aliases.WINDOW):
             kinds = [SLIDING if kind == FULL else kind for kind in kinds]
     elif pattern is None:
         pattern, kinds = _windowed_kinds(settings, layers)
@@ -120,7 +120,7 @@ def _periodic_kinds(settings: Settings, layers: int) -> tuple[Setting, list[Laye
 
 def _windowed_kinds(settings: Settings, layers: int) -> tuple[Setting | None, list[LayerKind]]:
     """Where nothing gives the layers' types, all attend, and a window may cover some or all of them."""
-    window = settings.find(*spellings.WINDOW)
+    window = settings.find(*aliases.WINDOW)
     if window is None or window.value in (0, -1, []) or settings.value("use_sliding_window") is False:
         return None, [FULL] * layers
 

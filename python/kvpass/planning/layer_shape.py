@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from kvpass.errors import KVPassError
-from kvpass.planning import spellings
+from kvpass.planning import aliases
 from kvpass.planning.layer_kinds import LayerKind, attention_block
 from kvpass.planning.limits import MAX_CONTEXT, MAX_HEADS, MAX_WIDTH
 from kvpass.planning.settings import Setting, Settings
@@ -49,7 +49,7 @@ class LayerReader:
         self.sources: dict[str, str] = {}
 
     def read(self) -> CachedLayer:
-        queries = self._require("query head count", spellings.QUERY_HEADS, "swa_num_attention_heads")
+        queries = self._require("query head count", aliases.QUERY_HEADS, "swa_num_attention_heads")
         query_heads = self._take("query_heads", queries, MAX_HEADS)
         rank = self._find(("kv_lora_rank",), "swa_kv_lora_rank")
         if rank is not None and rank.value != 0 and self._settings.value("use_mla") is not False:
@@ -92,12 +92,12 @@ class LayerReader:
             if queries.value % group.count(MAX_HEADS):
                 raise group.refusal(f"a divisor of the {queries.value} query heads")
             return Setting(queries.value // group.value, f"{queries.source} / {group.source}")
-        if own := self._block.find(*spellings.KV_HEADS):
+        if own := self._block.find(*aliases.KV_HEADS):
             return own
         flag, groups = settings.find("multi_query_attention"), settings.find("multi_query_group_num")
         if flag and _is_on(flag) and groups:
             return groups
-        stated = self._find(spellings.KV_HEADS, "swa_num_key_value_heads", "num_global_key_value_heads")
+        stated = self._find(aliases.KV_HEADS, "swa_num_key_value_heads", "num_global_key_value_heads")
         if single := self._multi_query_flag():
             # Files saved by transformers repeat the query heads beside the flag. Any other count is meant.
             meant = settings.config is None and stated is not None and stated.value != queries.value
@@ -121,13 +121,13 @@ class LayerReader:
         return name if name and str(name.value).startswith("multiquery") else None
 
     def _key_width(self, queries: Setting) -> Setting:
-        if found := self._find(spellings.HEAD_WIDTH, "swa_head_dim", "global_head_dim"):
-            hidden = self._find(spellings.HIDDEN_WIDTH)
+        if found := self._find(aliases.HEAD_WIDTH, "swa_head_dim", "global_head_dim"):
+            hidden = self._find(aliases.HIDDEN_WIDTH)
             # Name the keys that the class divided, as one of them may be a default in turn.
             divided = hidden is not None and hidden.value == found.count(MAX_WIDTH) * queries.value
             if not (found.derived and divided):
                 return found
-        hidden = self._require("model width", spellings.HIDDEN_WIDTH)
+        hidden = self._require("model width", aliases.HIDDEN_WIDTH)
         width, rest = divmod(hidden.count(MAX_WIDTH), queries.value)
         if rest and self._settings.config is None:  # transformers' own models round down
             raise hidden.refusal(f"a multiple of {queries.source} ({queries.value}) if there is no head_dim")
@@ -144,7 +144,7 @@ class LayerReader:
             return self._take("window", own, MAX_CONTEXT)
         if self._span == "full":
             return None
-        keys = (*spellings.WINDOW, "window_size") if self._span == "sliding" else ("attention_chunk_size",)
+        keys = (*aliases.WINDOW, "window_size") if self._span == "sliding" else ("attention_chunk_size",)
         found = self._settings.find(*keys)
         if found is None:
             raise KVPassError(f"layer {self._index} has {self._span} attention, but {keys[0]} is not set")

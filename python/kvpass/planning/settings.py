@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvpass.errors import KVPassError
+from kvpass.planning.aliases import SIZE_LIMITS
 from kvpass.planning.config_classes import attention_reads
-from kvpass.planning.spellings import SIZE_LIMITS
 
 _HEAD_SHARING_FLAGS = ("multi_query", "attention_head_type")
 
@@ -50,13 +50,13 @@ class Settings:
     consulted: dict[str, None] = field(default_factory=dict)
 
     def find(self, *keys: str) -> Setting | None:
-        """The first of these spellings that has a value. Null counts as absent."""
+        """The first of these aliases that has a value. Null counts as absent."""
         self.consulted.update(dict.fromkeys(keys))
         if self.config is None:
             return next(filter(None, map(self.in_file, keys)), None)
         found = next(filter(None, map(self._in_config, keys)), None)
         if self.has_own_code and (found is None or found.source.removeprefix(self.prefix) not in self.stated):
-            # The checkpoint was written for other code, so its own spelling beats the class's default.
+            # The checkpoint was written for other code, so its own alias beats the class's default.
             sizes = [key for key in keys if key in SIZE_LIMITS or key in _HEAD_SHARING_FLAGS]
             return next(iter(self.ignored(*sizes)), found)
         return found

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvpass.planning import spellings
+from kvpass.planning import aliases
 from kvpass.planning.limits import MAX_WIDTH
 from kvpass.planning.settings import Settings
 from kvpass.planning.shares import Shares, split_by_shares
@@ -58,7 +58,7 @@ def read_state_layer(settings: Settings) -> StateLayer | None:
         is_whole = key_width and value_width and heads % key_heads == 0
         return StateLayer(taps, heads, key_heads, key_width, value_width, True) if is_whole else None
 
-    taps, hidden = number(_TAPS), number(" ".join(spellings.HIDDEN_WIDTH))
+    taps, hidden = number(_TAPS), number(" ".join(aliases.HIDDEN_WIDTH))
     if not taps:
         return None
     if heads := number("linear_num_value_heads"):  # the gated delta rule

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvpass.errors import KVPassError
-from kvpass.planning import config_classes, spellings
+from kvpass.planning import aliases, config_classes
 from kvpass.planning.settings import Settings
 
 # These have head counts, widths and layers like any decoder's; only their names give them away.
@@ -45,7 +45,7 @@ def find_text_model(values: Mapping[str, Any], prefix: str = "") -> TextModel:
         return _read_without_class(values, prefix, f"{known.__name__} does not know use_mla")
     if model_type in _OTHER_CACHES:
         raise KVPassError(f"{model_type} {_OTHER_CACHES[model_type]}")
-    if not config_classes.generates_text(known) and not known.sub_configs.keys() & spellings.TEXT_MODEL:
+    if not config_classes.generates_text(known) and not known.sub_configs.keys() & aliases.TEXT_MODEL:
         raise _encoder_decoder(model_type) if known.is_encoder_decoder else _no_decoder(model_type)
 
     try:
@@ -66,7 +66,7 @@ def find_text_model(values: Mapping[str, Any], prefix: str = "") -> TextModel:
 
 def _nested_key(values: Mapping[str, Any]) -> str | None:
     return next(
-        (key for key in spellings.TEXT_MODEL if values.get(key) and isinstance(values[key], dict)), None
+        (key for key in aliases.TEXT_MODEL if values.get(key) and isinstance(values[key], dict)), None
     )
 
 
@@ -76,7 +76,7 @@ def _innermost(values: Mapping[str, Any], prefix: str) -> Settings:
 
 
 def _check_sizes(settings: Settings) -> None:
-    for key, limit in spellings.SIZE_LIMITS.items():
+    for key, limit in aliases.SIZE_LIMITS.items():
         if found := settings.in_file(key):
             for entry in found.entries() if isinstance(found.value, list) else [found]:
                 entry.count(limit)

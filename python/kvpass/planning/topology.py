@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kvpass.errors import KVPassError
-from kvpass.planning import spellings
+from kvpass.planning import aliases
 from kvpass.planning.layer_kinds import RECURRENT, cache_order, read_layer_kinds
 from kvpass.planning.layer_shape import CachedLayer, LayerReader
 from kvpass.planning.limits import MAX_CONTEXT, MAX_LAYERS
@@ -54,15 +54,15 @@ class Topology:
 def read_topology(values: Mapping[str, Any]) -> Topology:
     model = find_text_model(values)
     settings = model.settings
-    layer_count = settings.find(*spellings.LAYERS)
+    layer_count = settings.find(*aliases.LAYERS)
     if layer_count is None:
         raise KVPassError(
-            f"the config gives no layer count (looked for {', '.join(spellings.LAYERS)}); "
+            f"the config gives no layer count (looked for {', '.join(aliases.LAYERS)}); "
             "is it a language model's config.json?"
         )
     layers = layer_count.count(MAX_LAYERS)
     if settings.config is None:
-        _check_spellings_agree(settings)
+        _check_aliases_agree(settings)
 
     kinds, kind_sources = read_layer_kinds(settings, layers)
     sources = {"layers": [layer_count.source], "layer_kinds": kind_sources}
@@ -81,7 +81,7 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
         )
 
     context = None
-    limit = settings.find(*spellings.CONTEXT)
+    limit = settings.find(*aliases.CONTEXT)
     # -1 and 1e30 are both in use for "no limit".
     if (
         limit
@@ -109,9 +109,9 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
     )
 
 
-def _check_spellings_agree(settings: Settings) -> None:
-    """With no class to say which spelling the model's code reads, two that differ cannot be settled."""
-    for keys in (spellings.LAYERS, spellings.QUERY_HEADS, spellings.KV_HEADS):
+def _check_aliases_agree(settings: Settings) -> None:
+    """With no class to say which alias the model's code reads, two that differ cannot be settled."""
+    for keys in (aliases.LAYERS, aliases.QUERY_HEADS, aliases.KV_HEADS):
         stated = [found for key in keys if (found := settings.in_file(key)) and isinstance(found.value, int)]
         for other in stated[1:]:
             if other.value != stated[0].value:
@@ -122,9 +122,9 @@ def _check_spellings_agree(settings: Settings) -> None:
 
 def _doubts(settings: Settings, layers: int, cached: Sequence[CachedLayer]) -> Iterator[str]:
     if settings.config is None:
-        if not settings.find(*spellings.KV_HEADS) and all(x.kv_heads == x.query_heads for x in cached):
+        if not settings.find(*aliases.KV_HEADS) and all(x.kv_heads == x.query_heads for x in cached):
             yield "no KV head count is given: assumed one for each query head"
-        if not settings.find(*spellings.HEAD_WIDTH) and not cached[0].latent:
+        if not settings.find(*aliases.HEAD_WIDTH) and not cached[0].latent:
             yield "no head width is given: assumed the model's width / query heads"
         read = {key.partition(".")[0] for key in settings.consulted}
         unread = [key for key, value in settings.stated.items() if value and key not in read]
@@ -132,10 +132,10 @@ def _doubts(settings: Settings, layers: int, cached: Sequence[CachedLayer]) -> I
             yield f"assumed that these keys do not change the cache: {', '.join(suspects):.400}"
         return
     for keys, used in (
-        (spellings.LAYERS, [layers]),
-        (spellings.QUERY_HEADS, [layer.query_heads for layer in cached]),
-        (spellings.KV_HEADS, [layer.kv_heads for layer in cached if not layer.latent]),
-        (spellings.HEAD_WIDTH, [layer.key_width for layer in cached if not layer.latent]),
+        (aliases.LAYERS, [layers]),
+        (aliases.QUERY_HEADS, [layer.query_heads for layer in cached]),
+        (aliases.KV_HEADS, [layer.kv_heads for layer in cached if not layer.latent]),
+        (aliases.HEAD_WIDTH, [layer.key_width for layer in cached if not layer.latent]),
     ):
         for found in settings.ignored(*keys):
             if used and found.value not in used:

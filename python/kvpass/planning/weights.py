@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from kvpass.planning.aliases import TEXT_MODEL
 from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
 from kvpass.planning.quantised_bits import checkpoint_quantisation, quantised_bits
-from kvpass.planning.spellings import TEXT_MODEL
 from kvpass.planning.state_layers import StateLayer
 from kvpass.planning.topology import Topology
 

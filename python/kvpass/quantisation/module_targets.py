@@ -36,9 +36,9 @@ class ModuleTargets:
         """A name comes before an expression, and that before a class."""
         if (bare := _NESTING.sub("", name)) in self._names:
             return self._names[bare]
-        spellings = [name, *(nesting + bare for nesting in _NESTINGS)]
+        aliases = [name, *(nesting + bare for nesting in _NESTINGS)]
         for target, pattern in self._patterns.items():
-            spells_nesting = pattern.pattern.lstrip("^").startswith(("model", "language_model"))
-            if any(map(pattern.match, spellings if spells_nesting else [name])):
+            names_nesting = pattern.pattern.lstrip("^").startswith(("model", "language_model"))
+            if any(map(pattern.match, aliases if names_nesting else [name])):
                 return target
         return min((each for each in classes if each in self._names), default=None)

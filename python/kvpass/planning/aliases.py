@@ -1,4 +1,4 @@
-"""The keys under which publishers state the same fact, most trusted first."""
+"""Config keys that mean the same thing, in order of precedence."""
 
 from kvpass.planning.limits import MAX_HEADS, MAX_LAYERS, MAX_WIDTH
 
