@@ -69,6 +69,9 @@ def test_layers_that_own_no_cache(tmp_path, keys, cached, uncached):
         (UNKNOWN | {"sliding_window": 8, "max_window_layers": 3}, [None, None, None, 8]),
         (UNKNOWN | {"sliding_window": [None, 8]}, [None, 8, None, 8]),
         (UNKNOWN | {"model_type": "gpt_neo", "attention_types": [[["global", "local"], 2]]}, [None, 256] * 2),
+        (LLAMA | {"sliding_window": 8}, [None] * 4),
+        (UNKNOWN | {"model_type": "modernbert-decoder", "sliding_window": 8}, [None, 8, 8, None]),
+        (LLAMA | {"model_type": "unlimited_ocr_text", "sliding_window": 8}, [None] * 4),
         (
             LLAMA | {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2},
             [None, 4096] * 2,

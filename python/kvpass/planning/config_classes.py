@@ -2,13 +2,9 @@
 
 import copy
 import dataclasses
-import inspect
-import re
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 
@@ -28,6 +24,10 @@ def declared_types(known: Any) -> dict[str, str]:
     types = {field.name: str(field.type) for field in dataclasses.fields(known)}
     aliases = getattr(known, "attribute_map", {})
     return types | {alias: types[key] for alias, key in aliases.items() if key in types}
+
+
+def has_layer_types(known: Any) -> bool:
+    return hasattr(known, "layer_types") or "layer_types" in known.attribute_map
 
 
 def build_config(known: Any, values: Mapping[str, Any]) -> Any:
@@ -84,31 +84,3 @@ def has_model_class(name: str) -> bool:
     import transformers
 
     return name in transformers.__all__
-
-
-def windows_every_layer(known: Any) -> bool:
-    """Whether the model masks all layers with its window. Others go by layer type, or never apply it."""
-    code = _model_code(known)
-    return "create_sliding_window_causal_mask" in code and '"sliding_attention"' not in code
-
-
-def attention_reads(known: Any, key: str) -> bool:
-    """A config object keeps every key it is given, so only the model's code tells which take effect."""
-    return re.search(rf'config(\.{key}\b|, "{key}")', _attention_code(known)) is not None
-
-
-@cache
-def _model_code(known: Any) -> str:
-    """The text of transformers' model code for this config class."""
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    paths = sorted(Path(inspect.getfile(known)).parent.glob("modeling_*.py"))
-    if not paths and known in MODEL_FOR_CAUSAL_LM_MAPPING:  # the type borrows another's model
-        paths = [Path(inspect.getfile(MODEL_FOR_CAUSAL_LM_MAPPING[known]))]
-    return "\n".join(path.read_text(encoding="utf-8") for path in paths)
-
-
-@cache
-def _attention_code(known: Any) -> str:
-    classes = re.split(r"^(?=class |def )", _model_code(known), flags=re.MULTILINE)
-    return "".join(code for code in classes if re.match(r"class \w*Attention", code))

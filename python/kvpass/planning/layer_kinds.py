@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from kvpass.errors import KVPassError
 from kvpass.planning import aliases
-from kvpass.planning.config_classes import windows_every_layer
 from kvpass.planning.limits import MAX_LAYERS
+from kvpass.planning.model_classes import windows_every_layer
 from kvpass.planning.settings import Setting, Settings
 
 
@@ -41,7 +41,7 @@ def read_layer_kinds(settings: Settings, layers: int) -> tuple[list[LayerKind], 
     pattern, kinds = _listed_kinds(settings, layers) or _periodic_kinds(settings, layers) or (None, [])
     if settings.config is not None:
         kinds = kinds or [FULL] * layers
-        if windows_every_layer(type(settings.config)) and settings.find(*aliases.WINDOW):
+        if settings.find(*aliases.WINDOW) and windows_every_layer(type(settings.config)):
             kinds = [SLIDING if kind == FULL else kind for kind in kinds]
     elif pattern is None:
         pattern, kinds = _windowed_kinds(settings, layers)

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from kvpass.errors import KVPassError
 from kvpass.planning.aliases import SIZE_LIMITS
-from kvpass.planning.config_classes import attention_reads
+from kvpass.planning.model_classes import keys_read_by_attention
 
 _HEAD_SHARING_FLAGS = ("multi_query", "attention_head_type")
 
@@ -95,8 +96,12 @@ class Settings:
             or key in known.attribute_map
             or hasattr(known, key)
             or not hasattr(self.config, key)  # the class took it in, under another name
-            or attention_reads(known, key)
+            or key in self._read_by_attention
         )
+
+    @cached_property
+    def _read_by_attention(self) -> set[str]:
+        return keys_read_by_attention(self.config)
 
     def _in_config(self, key: str) -> Setting | None:
         known = type(self.config)

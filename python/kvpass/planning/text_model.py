@@ -105,8 +105,7 @@ def _lists_layers(values: Mapping[str, Any]) -> bool:
 
 def _needs_class(known: Any, values: Mapping[str, Any]) -> bool:
     """Whether the file leaves to the class something that the usual fallbacks would get wrong."""
-    has_layer_types = hasattr(known, "layer_types") or "layer_types" in known.attribute_map
-    if has_layer_types and not _lists_layers(values):
+    if config_classes.has_layer_types(known) and not _lists_layers(values):
         return True
     keys = ("num_key_value_heads", "head_dim", "multi_query", "kv_lora_rank")
     return any(key not in values and isinstance(getattr(known, key, None), int) for key in keys)

@@ -1,21 +1,18 @@
 """Estimates the weights from a model built without storage, grouped by how the exporter divides them."""
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import count
 from typing import Any
 
 from kvpass.planning.aliases import TEXT_MODEL
-from kvpass.planning.config_classes import quietly
 from kvpass.planning.layer_shape import CachedLayer
+from kvpass.planning.model_classes import build_on_meta
 from kvpass.planning.quantised_bits import checkpoint_quantisation, quantised_bits
 from kvpass.planning.state_layers import StateLayer
 from kvpass.planning.topology import Topology
 
-_MAX_MODULES = 50_000  # building more would take longer than an estimate is worth
 _FLOAT_BITS = {"f32": 32, "f16": 16, "bf16": 16}
 _MLP = re.compile(r"mlp|ffn|feed_forward|expert|moe|\.fc[12]\.|\.(up|down)_proj\.")
 _ROUTER = re.compile(r"router|\.gate\.")
@@ -61,9 +58,9 @@ def estimate_weights(topology: Topology, values: Mapping[str, Any], weight_type:
     try:
         text = topology.config.get_text_config(decoder=True)
         try:
-            model = _build_without_storage(topology.config)
+            model = build_on_meta(topology.config)
         except (ImportError, LookupError):  # a vision tower may need a library that the text model does not
-            model = _build_without_storage(text)
+            model = build_on_meta(text)
         parameters = _text_parameters(model, nested=text is not topology.config)
         vocabulary = {
             id(m.weight) for m in (model.get_input_embeddings(), model.get_output_embeddings()) if m
@@ -180,29 +177,6 @@ def _is_mixer(module: Any) -> bool:
 
 def _is_attention(module: Any) -> bool:
     return type(module).__name__.endswith(("Attention", "MLA")) and not _is_mixer(module)
-
-
-def _build_without_storage(config: Any) -> Any:
-    import torch
-    import transformers
-
-    built = count()
-
-    def stop_when_too_large(*_: Any) -> None:
-        if next(built) > _MAX_MODULES:
-            raise OverflowError(f"more than {_MAX_MODULES} modules")
-
-    # The mappings hold only transformers' own classes, so a checkpoint's auto_map has no effect.
-    mappings = (transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)
-    model_class = next((mapping[type(config)] for mapping in mappings if type(config) in mapping), None)
-    if model_class is None:
-        raise LookupError(f"no model class takes a {type(config).__name__}")
-    hook = torch.nn.modules.module.register_module_module_registration_hook(stop_when_too_large)
-    with hook, quietly(), torch.device("meta"):
-        # Eager, because a config may name a kernel that transformers would fetch and load.
-        return model_class._from_config(
-            copy.deepcopy(config), attn_implementation="eager", experts_implementation="eager"
-        )
 
 
 def _text_parameters(model: Any, *, nested: bool) -> dict[str, Any]:
