@@ -70,6 +70,12 @@ def ending_at(tmp_path):
 
 
 @pytest.fixture
+def cheap_drafts(monkeypatch):
+    """Tiny drafts are as large as their targets, so they would be given up at once."""
+    monkeypatch.setattr("kvpass.runtime.drafting.relative_cost", lambda draft, target: 0.02)
+
+
+@pytest.fixture
 def calls(monkeypatch):
     """For each call of any module, the slot of each of its tokens."""
     recorded, run = [], Engine._run

@@ -102,7 +102,7 @@ def test_text_that_the_tokenizer_would_change(speaking):
     assert parts_of(speaking(tokenizer).generate("a", regex="cafe\u0301"))[1] == "cafe\u0301"
 
 
-def test_a_draft_model_changes_no_constrained_answer(speaking):
+def test_a_draft_model_changes_no_constrained_answer(speaking, cheap_drafts):
     model, draft = speaking(plain()), speaking(plain())
     keywords = {"json_schema": SCHEMA, "temperature": 1, "seed": 3}
     drafted = model.generate("a", draft=draft, **keywords)

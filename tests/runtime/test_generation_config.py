@@ -52,7 +52,7 @@ def ids_of(model, prompt=PROMPT, **keywords):
         lambda plain: {"forced_eos_token_id": 3},
     ],
 )
-def test_each_setting_gives_transformers_greedy_tokens(configured, plain, make):
+def test_each_setting_gives_transformers_greedy_tokens(configured, plain, cheap_drafts, make):
     model = configured(settings := make(plain))
     reference = load_reference(model.manifest.source.model)
     whole = reference.generate(torch.tensor([PROMPT]), max_new_tokens=40, do_sample=False)[0, 9:].tolist()

@@ -48,10 +48,10 @@ def test_top_p_keeps_only_its_share_of_equal_tokens():
 
 @pytest.mark.parametrize("spread", [0.1, 2, 30])
 @pytest.mark.parametrize("settings", [{"temperature": 1}, {"top_k": 40}, {"top_p": 0.5}], ids=str)
-def test_a_draft_foresees_the_choices(spread, settings):
+def test_a_draft_peeks_at_the_choices(spread, settings):
     logits, sampler = random_logits(spread), Sampler(seed=0, **settings)
-    foreseen = [sampler.foresee(logits, ahead)[0] for ahead in range(100)]
-    assert [sampler.choose(logits) for _ in foreseen] == foreseen
+    peeked = [sampler.peek(logits, ahead) for ahead in range(100)]
+    assert [sampler.choose(logits) for _ in peeked] == peeked
 
 
 @pytest.mark.filterwarnings("error")

@@ -9,8 +9,7 @@ import tokenizers
 import torch
 
 import kvpass
-from kvpass.runtime import drafting
-from kvpass.runtime.decoding.drafters import DraftModel, Guess, PromptLookup
+from kvpass.runtime.decoding.drafters import DraftModel, PromptLookup
 from kvpass.runtime.decoding.speculation import Speculation
 from support.commands import run_kvpass
 from support.texts import greedy
@@ -43,8 +42,8 @@ def model(talker):
 
 
 @pytest.fixture
-def proposals(monkeypatch):
-    """Each (tokens, draft). Tiny drafts are as large as their targets, so this also makes them look cheap."""
+def proposals(monkeypatch, cheap_drafts):
+    """Each (tokens, draft)."""
     recorded, propose = [], Speculation.propose
 
     def recording(speculation, tokens, most):
@@ -52,7 +51,6 @@ def proposals(monkeypatch):
         return recorded[-1][1]
 
     monkeypatch.setattr(Speculation, "propose", recording)
-    monkeypatch.setattr(drafting, "relative_cost", lambda draft, target: 0.02)
     return recorded
 
 
@@ -210,20 +208,18 @@ def test_prompt_lookup(tiny, model, proposals):
     ],
 )
 def test_lookup_copies_from_the_longest_match_and_then_the_latest(tokens, expected):
-    drafts = [[], *itertools.islice(PromptLookup().drafts(tokens), 4)]
-    assert [guess.token for guess in drafts[-1]] == expected
+    assert PromptLookup().draft(tokens, 4) == expected
 
 
 class Oracle:
-    """Sure of every guess, and right where `is_right` says. Counts the steps that it is asked for."""
+    """Right where `is_right` says. Counts the steps that it is asked for."""
 
     def __init__(self, step_cost, is_right):
         self.step_cost, self.is_right, self.steps = step_cost, is_right, 0
 
-    def drafts(self, tokens):
-        for count in itertools.count(1):
-            self.steps += 1
-            yield [Guess(int(self.is_right(len(tokens) + at)), 0.9) for at in range(count)]
+    def draft(self, tokens, steps):
+        self.steps += steps
+        return [int(self.is_right(len(tokens) + at)) for at in range(steps)]
 
     def cost_per_token(self, count):
         """In decode steps, if each further token in a call costs 0.1, and a call with several 0.1 more."""
@@ -231,7 +227,7 @@ class Oracle:
         while len(tokens) < count:
             proposal = speculation.propose(tokens, count - len(tokens) - 1)
             accepted = [*proposal, 0].index(0)
-            speculation.learn(accepted)
+            speculation.update(len(proposal), accepted)
             tokens += [1] * (accepted + 1)
             cost += 1 + 0.1 * bool(proposal) + 0.1 * len(proposal)
         return (cost + self.steps * self.step_cost) / count
@@ -246,7 +242,7 @@ def test_a_poor_draft_is_given_up(step_cost, rate):
 
 @pytest.mark.parametrize(("step_cost", "read"), [(0.05, 90), (0.1, 72), (0.4, 64)])
 def test_a_costly_draft_reads_only_the_end_of_a_long_prompt(draft, step_cost, read, calls):
-    next(DraftModel(draft.cache, None, 101, step_cost, draft).drafts([5] * 90))
+    DraftModel(draft.cache, None, 101, step_cost, draft).draft([5] * 90, 1)
     assert list(map(len, calls)) == [read]
 
 

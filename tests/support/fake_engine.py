@@ -107,8 +107,8 @@ class Rig:
 
     def ask(self, prompt, count, lookup=False, **settings):
         answer = self.answer(prompt, count, **settings)
-        guesser = Speculation(PromptLookup(), lambda _: True) if lookup else None
-        stream = Generation(Request(answer, guesser), self.scheduler, self.cache.turns, self)
+        proposer = Speculation(PromptLookup(), lambda _: True) if lookup else None
+        stream = Generation(Request(answer, proposer), self.scheduler, self.cache.turns, self)
         stream.start()
         return stream
 

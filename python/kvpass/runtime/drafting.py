@@ -1,4 +1,4 @@
-"""Chooses how a request guesses ahead."""
+"""Sets up speculative decoding for a request."""
 
 from typing import Protocol
 

@@ -230,11 +230,11 @@ class Model:
             drafter = (
                 model_drafter(draft, self, answer) if draft else PromptLookup() if prompt_lookup else None
             )
-            guesser = speculation(drafter, self.manifest) if drafter else None
+            proposer = speculation(drafter, self.manifest) if drafter else None
             if decoding.prompt_logprobs is None:
-                requests.append(Request(answer, guesser, sinks))
+                requests.append(Request(answer, proposer, sinks))
             else:
-                requests.append(ScoringRequest(answer, guesser, decoding.prompt_logprobs))
+                requests.append(ScoringRequest(answer, proposer, decoding.prompt_logprobs))
             requests[-1].salt = cache_salt
         if prompt_cache is not None:
             file = file_path(prompt_cache, "--prompt-cache").absolute()

@@ -1,1 +1,1 @@
-"""Requests, the scheduler that runs them, and how their tokens are chosen and guessed."""
+"""Requests, the scheduler that runs them, and how their tokens are sampled and drafted."""

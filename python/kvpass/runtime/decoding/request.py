@@ -32,15 +32,15 @@ class Chooser(Protocol):
     def end(self, reason: str) -> list[Any]: ...
 
 
-class Guesser(Protocol):
+class Proposer(Protocol):
     def propose(self, tokens: list[int], most: int) -> list[int]: ...
-    def learn(self, accepted: int) -> None: ...
+    def update(self, drafted: int, accepted: int) -> None: ...
     def close(self) -> None: ...
 
 
 class Request:
-    def __init__(self, answer: Chooser, guesser: Guesser | None = None, sinks: int | None = None) -> None:
-        self.answer, self.guesser, self.sinks = answer, guesser, sinks
+    def __init__(self, answer: Chooser, proposer: Proposer | None = None, sinks: int | None = None) -> None:
+        self.answer, self.proposer, self.sinks = answer, proposer, sinks
         self.history: History | None = None  # while it runs
         self.is_lent = False  # the history is a client's, so it is neither preempted nor closed
         self.pending = list(answer.prompt)  # the tokens that come next in the history
@@ -85,17 +85,17 @@ class Request:
     def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
         """After a call ran `count` of its tokens, and gave any `rows` that it wanted.
 
-        Every token is the answer's choice from the model's own logits. A draft only had those logits computed
-        early, for as long as it foresaw the choices.
+        Every token is the answer's choice from the model's own logits. A draft is accepted for as long as
+        it equals those choices.
         """
         if not len(rows):
             del self.pending[:count]
             return
         assert self.history is not None
         answer, accepted = self.answer, 0
-        for row, guess in zip(rows, [*draft, None], strict=True):
+        for row, drafted in zip(rows, [*draft, None], strict=True):
             self.ready += answer.add(token := answer.choose(row))
-            if token != guess or answer.finish:
+            if token != drafted or answer.finish:
                 break
             accepted += 1
         self.pending = [token]
@@ -103,13 +103,13 @@ class Request:
             self.history.truncate(len(self.history) - len(draft) + accepted)
             self.pending[:0] = self.history.recall()
         self.drafted, self.accepted = self.drafted + len(draft), self.accepted + accepted
-        if self.guesser:
-            self.guesser.learn(accepted)
+        if self.proposer:
+            self.proposer.update(len(draft), accepted)
 
-    def stop_guessing(self) -> None:
-        if guesser := self.guesser:
-            self.guesser = None
-            guesser.close()
+    def stop_drafting(self) -> None:
+        if proposer := self.proposer:
+            self.proposer = None
+            proposer.close()
 
     def fail(self, error: KVPassError, reason: str = "error") -> None:
         self.error = error

@@ -30,11 +30,10 @@ def most_likely(weights: np.ndarray, count: int) -> np.ndarray:
     return chosen[np.argsort(-weights[chosen], kind="stable")]
 
 
-def _gumbel_max(weights: np.ndarray, random: "np.random.Generator") -> tuple[int, float]:
-    """An index, drawn by its weight, and how clearly it won, up to 1."""
+def _gumbel_max(weights: np.ndarray, random: "np.random.Generator") -> int:
+    """An index, drawn in proportion to its weight."""
     scores = weights / np.maximum(random.standard_exponential(len(weights)), _LEAST_NOISE)
-    best = int(scores.argmax())
-    return best, float(scores[best] / scores.sum())
+    return int(scores.argmax())
 
 
 def _block_sums(weights: np.ndarray) -> np.ndarray:
@@ -84,15 +83,15 @@ class Sampler:
         if self.is_greedy:
             return int(logits.argmax())
         self._choices += 1
-        return self._draw(logits, self._choices)[0]
+        return self._draw(logits, self._choices)
 
-    def foresee(self, logits: np.ndarray, ahead: int) -> tuple[int, float]:
-        """What `choose` would make of `logits` after `ahead` other choices, and how clearly, up to 1."""
+    def peek(self, logits: np.ndarray, ahead: int) -> int:
+        """What `choose` would give for `logits` after `ahead` other choices."""
         if self.is_greedy:
-            return int(logits.argmax()), float(1 / np.exp(logits - logits.max()).sum())
+            return int(logits.argmax())
         return self._draw(logits, self._choices + 1 + ahead)
 
-    def _draw(self, logits: np.ndarray, choice: int) -> tuple[int, float]:
+    def _draw(self, logits: np.ndarray, choice: int) -> int:
         """Top-p needs no sort. A token that is outside the nucleus rules out every less likely one too, and
         the draw is repeated among the rest: 1 + ln(1 / p) draws on average.
         """
@@ -103,16 +102,16 @@ class Sampler:
             weights *= weights >= self._min_p
         sums = _block_sums(weights)
         while True:
-            block, first = _gumbel_max(sums, random)
-            place, second = _gumbel_max(weights[block * _BLOCK : (block + 1) * _BLOCK], random)
+            block = _gumbel_max(sums, random)
+            place = _gumbel_max(weights[block * _BLOCK : (block + 1) * _BLOCK], random)
             token = block * _BLOCK + place
             if nucleus is None:
-                return token, first * second
+                return token
             before, after, own = weights[:token], weights[token:], weights[token]
             before *= before >= own  # of equal ones, the earlier counts as the likelier
             after *= after > own
             if not (likelier := (sums := _block_sums(weights)).sum()) >= nucleus or not likelier:
-                return token, first * second
+                return token
 
     def _weights(self, logits: np.ndarray) -> np.ndarray:
         """In whole blocks, with 0 beyond top-k. The largest is 1."""

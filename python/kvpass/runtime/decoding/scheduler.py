@@ -120,7 +120,7 @@ class Scheduler:
     def _retire(self, request: Request) -> None:
         if not request.answer.finish:
             request.answer.end("cancelled")
-        request.stop_guessing()
+        request.stop_drafting()
         if request.history is not None and not request.is_lent:
             self._release(request)
         request.is_done = True
@@ -211,14 +211,14 @@ class Scheduler:
         return len(tokens) + len(draft)
 
     def _draft(self, request: Request, most: int) -> list[int]:
-        if not request.guesser or most < 0 or request.history is None:
+        if not request.proposer or most < 0 or request.history is None:
             return []
         answer, state = request.answer, request.history.slot.state
         most = 0 if state and not state.can_undo_draft else most
         try:
-            draft = request.guesser.propose(answer.prompt + answer.ids, min(most, answer.tokens_left - 1))
+            draft = request.proposer.propose(answer.prompt + answer.ids, min(most, answer.tokens_left - 1))
         except (NotFiniteError, CacheFullError):
-            request.stop_guessing()
+            request.stop_drafting()
             return []
         return draft[: max(request.history.room - len(request.pending), 0)]  # a model may draft for itself
 
@@ -237,8 +237,8 @@ class Scheduler:
         """Nothing can run, so what is lacking is held by sequences that the scheduler cannot preempt."""
         if any(each.is_over for each in self._running):
             return
-        if guessing := [each for each in self._running if each.guesser]:  # a draft may hold the pages
-            guessing[-1].stop_guessing()
+        if drafting := [each for each in self._running if each.proposer]:  # a draft may hold the pages
+            drafting[-1].stop_drafting()
         elif self._running:
             self._running[-1].fail(CacheFullError(), "context")
         elif self._waiting and not self._waiting[0].is_over:
@@ -258,7 +258,7 @@ class Scheduler:
                 run.history.keep_stored(len(run.history.tokens))
                 request.pending[:0] = run.history.recall()
                 if run.history.slot.number in error.slots and draft:
-                    request.stop_guessing()
+                    request.stop_drafting()
                 elif run.history.slot.number in error.slots:
                     request.fail(NotFiniteError(error.slots))
             return

@@ -3,14 +3,14 @@
 import numpy as np
 
 from kvpass.runtime.decoding.logprobs import logprobs_of
-from kvpass.runtime.decoding.request import Chooser, Guesser, Request
+from kvpass.runtime.decoding.request import Chooser, Proposer, Request
 
 _MOST_ROWS = 128  # in a step, as each has a logit for the whole vocabulary
 
 
 class ScoringRequest(Request):
-    def __init__(self, answer: Chooser, guesser: Guesser | None, alternatives: int) -> None:
-        super().__init__(answer, guesser)
+    def __init__(self, answer: Chooser, proposer: Proposer | None, alternatives: int) -> None:
+        super().__init__(answer, proposer)
         self._alternatives = alternatives
         self.wanted, self.most_tokens = len(answer.prompt), _MOST_ROWS
 
