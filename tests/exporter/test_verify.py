@@ -63,8 +63,8 @@ def test_an_overflow_is_a_mismatch(tiny, changed, compiled, capsys):
 
 
 def test_a_wrong_greedy_token_fails(tiny, compiled, capsys, monkeypatch):
-    choose = Engine.choose
-    monkeypatch.setattr(Engine, "choose", lambda *given: choose(*given) // 2)
+    greedy = Engine.greedy_tokens
+    monkeypatch.setattr(Engine, "greedy_tokens", lambda *given: greedy(*given) // 2)
     status, out, _ = run_kvpass(capsys, "verify", compiled(tiny()))
     assert status == 1 and "MISMATCH in the greedy tokens and the greedy answer" in out
 

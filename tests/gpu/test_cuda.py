@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 import kvpass
+from kvpass.runtime.device.batch import Inputs
 from support.commands import run_tool
 from support.families import FAMILIES
 from support.matching import TINY_BOUND
@@ -214,14 +215,14 @@ def test_more_rows_for_experts_than_a_grid_has_in_y(tiny, on_cuda, kernels):
 @pytest.mark.parametrize("options", [{"kv_dtype": "f16"}, {"kv_dtype": "int8"} | PORTABLE], ids=str)
 def test_the_last_page_of_a_pool_of_15_gib(tiny, on_cuda, options):
     """It is mapped lazily. A wrapped offset would read what it wrote, so the page is read back too."""
-    lists = [random_ids(9), [0] * 9, range(9), range(9), [8]]
+    prompt = Inputs(random_ids(9), [0] * 9, range(9), range(9), [8])
     with kvpass.load(on_cuda(tiny(num_hidden_layers=1), **options), cache_memory="15GiB") as model:
         engine, results = model._engine, []
-        (pages,) = engine._sizes.pages
+        (pages,) = engine._failures.sizes.pages
         assert model.cache_bytes[0] > 14.9 * 2**30
         for page in (pages - 1, 0):
             engine.write_table(0, [[page]])
-            logits = [engine.forward(*lists), engine.forward([5], [0], [9], [9], [0])]
+            logits = [engine.forward(prompt), engine.forward(Inputs([5], [0], [9], [9], [0]))]
             results.append((np.array(logits), engine.read_page(0, page).tobytes()))
     assert np.isfinite(results[0][0]).all() and any(results[0][1])
     assert np.array_equal(results[0][0], results[1][0]) and results[0][1] == results[1][1]

@@ -12,7 +12,8 @@ import torch
 import transformers
 
 import kvpass
-from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.device.batch import Inputs
+from kvpass.runtime.device.transfers import Transfers
 from support.commands import run_kvpass, run_tool
 from support.families import FAMILIES
 from support.matching import TINY_BOUND, assert_matches
@@ -138,16 +139,16 @@ def test_a_cache_beyond_the_kernels_reach_is_refused_at_load(artifact):
 
 
 def test_greedy_decoding_brings_back_only_tokens(tiny, artifact, monkeypatch):
-    prompt, shapes, download = random_ids(6), [], Engine._download
+    prompt, shapes, download = random_ids(6), [], Transfers.download
     monkeypatch.setattr(
-        Engine, "_download", lambda *given, **more: shapes.append(given[2]) or download(*given, **more)
+        Transfers, "download", lambda *given, **more: shapes.append(given[2]) or download(*given, **more)
     )
     expected = load_reference(tiny()).generate(torch.tensor([prompt]), max_new_tokens=9, do_sample=False)
     with kvpass.load(artifact) as model:
         assert prompt + [token.id for token in model.generate(prompt, max_tokens=9)] == expected[0].tolist()
-        lists = [prompt, [0] * 6, range(6), range(6), [5, 1, 3]]
+        inputs = Inputs(prompt, [0] * 6, range(6), range(6), [5, 1, 3])
         best = reference_logits(load_reference(tiny()), prompt).argmax(-1)
-        assert model._engine.choose(*lists).tolist() == best[lists[-1]].tolist()
+        assert model._engine.greedy_tokens(inputs).tolist() == best[inputs.rows].tolist()
     assert shapes == [*[[1]] * 9, [3]]
 
 
@@ -158,7 +159,7 @@ def test_a_number_out_of_range_gives_nan_and_writes_nothing(artifact, position, 
         sequence.extend([5, 6, 7])
         expected, lists = sequence.extend([8]), [[1, 2], [0, 0], [0, 1], [0, 1], [0, 1]]
         lists[position][1] = number
-        assert np.isnan(model._engine.forward(*lists)).all()
+        assert np.isnan(model._engine.forward(Inputs(*lists))).all()
         sequence.drop(1)
         np.testing.assert_array_equal(sequence.extend([8]), expected)
 

@@ -11,6 +11,7 @@ from kvpass.artifact.manifest import read_manifest
 from kvpass.cache_spec import ceil_div
 from kvpass.cache_types import STORAGE, encode
 from kvpass.errors import KVPassError
+from kvpass.runtime.device.batch import Inputs
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.gpus import Gpus
 from kvpass.runtime.device.sizes import Sizes
@@ -59,8 +60,8 @@ def logits_over(folder, ids, byte, shuffle):
             tables.append([order[-1]] * freed + order[freed : ceil_div(start + count, pool.page_tokens)])
         engine.write_table(SLOT, tables)
         indices = list(range(start, start + count))
-        lists = (ids[start : start + count], [SLOT] * count, indices, indices, list(range(count)))
-        logits.append(engine.forward(*lists))
+        inputs = Inputs(ids[start : start + count], [SLOT] * count, indices, indices, list(range(count)))
+        logits.append(engine.forward(inputs))
         start += count
     return np.concatenate(logits)
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 import kvpass
 from kvpass.cache_spec import CHUNK_TOKENS, Pool
+from kvpass.runtime.device.batch import Inputs
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.stages import Stages
 from kvpass.runtime.device.workers import threads_by_shares
@@ -31,15 +32,15 @@ def stages(count, window=0):
 @given(st.integers(2, 80), st.integers(1, 8192), st.sets(st.integers(0, 8191), max_size=9))
 def test_micro_batches_hold_every_token_and_row_once(count, length, rows):
     tokens, rows = list(range(length)), sorted({row % length for row in rows} | {length - 1})
-    parts = stages(count).cut([tokens] * 4 + [rows])
-    assert [token for part in parts for token in part.lists[0]] == tokens
-    assert [part.lists[0][row] for part in parts for row in part.lists[4][: part.kept]] == rows
+    parts = stages(count).cut(Inputs(*[tokens] * 4, rows))
+    assert [token for part in parts for token in part.inputs.tokens] == tokens
+    assert [part.inputs.tokens[row] for part in parts for row in part.inputs.rows[: part.rows]] == rows
     for part in parts:
-        assert 0 <= part.lists[4][-1] < len(part.lists[0]) <= CHUNK_TOKENS
+        assert 0 <= part.inputs.rows[-1] < len(part.inputs.tokens) <= CHUNK_TOKENS
 
 
 def test_few_tokens_stay_together_and_sliding_layers_keep_short_steps():
-    assert [len(stages(2).cut([[0] * n] * 4 + [[0]])) for n in (1, 16, 64, 2048)] == [1, 1, 2, 11]
+    assert [len(stages(2).cut(Inputs(*[[0] * n] * 4, [0]))) for n in (1, 16, 64, 2048)] == [1, 1, 2, 11]
     assert [stages(2).step_tokens, stages(2, window=128).step_tokens] == [2048, CHUNK_TOKENS]
 
 

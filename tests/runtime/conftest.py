@@ -80,9 +80,9 @@ def calls(monkeypatch):
     """For each call of any module, the slot of each of its tokens."""
     recorded, run = [], Engine._run
 
-    def recording(engine, lists):
-        recorded.append(list(lists[1]))
-        return run(engine, lists)
+    def recording(engine, inputs):
+        recorded.append(list(inputs.slots))
+        return run(engine, inputs)
 
     monkeypatch.setattr(Engine, "_run", recording)
     return recorded

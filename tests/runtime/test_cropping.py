@@ -36,10 +36,10 @@ def test_only_a_crop_to_pages_that_were_lost_runs_tokens_again(long_mixed, compi
 def test_an_interrupted_call_that_slid_the_window_changes_nothing(long_mixed, compiled, monkeypatch):
     forward, ids = Engine.forward, random_ids(200)
 
-    def interrupted(engine, tokens, slots, indices, *others):
-        if indices[0] > 1000:
+    def interrupted(engine, inputs):
+        if inputs.indices[0] > 1000:
             raise KeyboardInterrupt
-        return forward(engine, tokens, slots, indices, *others)
+        return forward(engine, inputs)
 
     with kvpass.load(compiled(long_mixed)) as model:
         sequence = model.new_sequence()

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvpass
-from kvpass.runtime.device.workers import wake_politely
+from kvpass.runtime.device.workers import call_as_batch_task
 from support.stored import FORMATS, NEWEST, copy_stored, needs_x86
 
 pytestmark = needs_x86
@@ -165,12 +165,12 @@ def test_an_interrupt_anywhere_in_a_call_leaves_a_process_that_ends_cleanly():
     """A profile function stands for the signal, and raises at each call and return in turn."""
     program = """
 import itertools
-kept = []
+kept, files = [], ("engine.py", "module.py", "transfers.py", "step_arguments.py", "workers.py")
 for last in itertools.count():
     events = itertools.count()
 
     def interrupt(frame, event, argument):
-        is_ours = frame.f_code.co_filename.endswith(("engine.py", "workers.py"))
+        is_ours = frame.f_code.co_filename.endswith(files)
         if is_ours and event in ("call", "c_return") and next(events) == last:
             raise KeyboardInterrupt
 
@@ -201,10 +201,10 @@ def test_a_signal_handlers_error_is_told_from_the_schedulers(monkeypatch):
 
     monkeypatch.setattr(os, "sched_setscheduler", time_out)
     with pytest.raises(TimeoutError):
-        wake_politely(calls.append, "interrupted")
+        call_as_batch_task(calls.append, "interrupted")
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
     monkeypatch.setattr(os, "sched_setscheduler", refuse)
-    wake_politely(calls.append, "refused")
+    call_as_batch_task(calls.append, "refused")
     assert calls == ["refused"]
 
 

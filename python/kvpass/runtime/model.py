@@ -59,7 +59,7 @@ def _engine_type(manifest: Manifest) -> type[Engine]:
 def _close(engine: Engine, turns: Turns) -> None:
     """Also at exit, when another thread may still be in a call."""
     if turns.is_inherited:
-        engine.abandon()
+        engine.leak()
     else:
         turns.close(engine.close)
 

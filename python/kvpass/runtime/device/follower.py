@@ -14,7 +14,7 @@ from kvpass.artifact.host import default_threads
 from kvpass.artifact.manifest import Manifest, reading
 from kvpass.artifact.ranks import manifest_of_rank, rank_files
 from kvpass.errors import KVPassError, one_line
-from kvpass.runtime.device.batch import Lists
+from kvpass.runtime.device.batch import Inputs
 from kvpass.runtime.device.channels import card_of, with_channels
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.job import Job
@@ -83,22 +83,22 @@ class _Follower:
                 raise
             self._reply(str(error))
 
-    def _run_stage(self, engine: Engine, parts: Sequence[tuple[Lists, int]]) -> None:
+    def _run_stage(self, engine: Engine, parts: Sequence[tuple[Sequence[list[int]], int]]) -> None:
         if self._job.rank < self._job.size - 1:
             for lists, _ in parts:
-                engine.take_part(*lists)
+                engine.forward_without_result(Inputs(*lists))
         else:
-            rows = [engine.hidden_states(*lists)[:kept].tobytes() for lists, kept in parts]
+            rows = [engine.hidden_states(Inputs(*lists))[:count].tobytes() for lists, count in parts]
             self._job.send([0], b"".join(rows))
 
-    def _obey(self, command: str, model: int, *arguments: Any) -> None:
+    def _execute(self, command: str, model: int, *arguments: Any) -> None:
         match command, arguments:
             case "load", _:
                 self._load(model, Load(*arguments))
             case "close", []:
                 self._engines.pop(model).close()
             case "forward", lists:
-                self._engines[model].take_part(*lists)
+                self._engines[model].forward_without_result(Inputs(*lists))
             case "stage", parts:
                 self._run_stage(self._engines[model], parts)
             case "write_table", [slot, pages]:
@@ -116,7 +116,7 @@ class _Follower:
 
     def run(self) -> None:
         while message := self._job.receive(0):
-            self._obey(*json.loads(message))
+            self._execute(*json.loads(message))
         for engine in self._engines.values():
             engine.close()
 

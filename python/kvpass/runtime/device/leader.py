@@ -23,7 +23,8 @@ from kvpass.runtime.device.sizes import Sizes
 from kvpass.runtime.device.stages import Stages
 
 _models = count()
-_closed: list[int] = []  # of which the others have not been told: a collection may close one within a command
+# Models whose closing the other ranks have yet to hear of: the garbage collector may close one mid-command.
+_closed: list[int] = []
 
 
 def _join(folder: Path, ranks: int) -> Job:
@@ -101,7 +102,7 @@ class Leader:
             if job.is_leaving or (command != "load" and not hasattr(self, "_own")):
                 raise KVPassError("the model is closed")
             try:
-                self._tell_of_closed()
+                self._announce_closed()
                 job.send(ranks, message)
                 yield
             except NotFiniteError:  # found after the step
@@ -113,18 +114,18 @@ class Leader:
                 job.fail("rank 0 was interrupted within a step")
                 raise
 
-    def _tell_of_closed(self) -> None:
+    def _announce_closed(self) -> None:
         while _closed:
             self._job.send(self._job.peers, json.dumps(["close", _closed.pop()]).encode())
 
     def run(self, batch: Batch, greedy: bool) -> np.ndarray:
         if not self.stages:
-            with self._command(self._job.peers, "forward", *batch.lists):
+            with self._command(self._job.peers, "forward", *batch.inputs):
                 return self._own.run(batch, greedy)
-        parts = self.stages.cut(batch.lists)
+        parts = self.stages.cut(batch.inputs)
         with self._command(self._job.peers, "stage", *parts):
             for part in parts:
-                self._own.take_part(*part.lists)
+                self._own.forward_without_result(part.inputs)
             hidden = np.frombuffer(self._job.receive(self._job.size - 1), np.float32)
         return batch.wanted_of(self._own.output_head(hidden.reshape(len(batch.rows), -1), greedy))
 
@@ -168,9 +169,9 @@ class Leader:
         if not self._job.failure and not self._job.is_leaving and self._job.turn.acquire(blocking=False):
             try:
                 with suppress(KVPassError):
-                    self._tell_of_closed()
+                    self._announce_closed()
             finally:
                 self._job.turn.release()
 
-    def abandon(self) -> None:
-        self._own.abandon()
+    def leak(self) -> None:
+        self._own.leak()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvpass.artifact.manifest import Manifest
 from kvpass.cache_spec import CHUNK_TOKENS, ceil_div
-from kvpass.runtime.device.batch import Lists
+from kvpass.runtime.device.batch import Inputs
 
 # What one more call costs a stage in reading its weights again, as the tokens that take as long to compute.
 _CALL_COST_ON_A_CPU, _CALL_COST_ON_A_GPU = 16, 128
@@ -15,8 +15,8 @@ _CHUNKS_FOR_EACH_STAGE, _MOST_CHUNKS = 4, 16
 
 
 class MicroBatch(NamedTuple):
-    lists: Lists
-    kept: int  # of its rows; a call must have one, also where the batch has none
+    inputs: Inputs
+    rows: int  # of the batch's; where that is 0, `inputs` has a dummy row, as a call needs one
 
 
 class Stages:
@@ -27,14 +27,14 @@ class Stages:
         chunks = min(_CHUNKS_FOR_EACH_STAGE * (self.count - 1), _MOST_CHUNKS)
         self.step_tokens = CHUNK_TOKENS * (1 if any(pool.window for pool in manifest.pools) else chunks)
 
-    def cut(self, lists: Lists) -> list[MicroBatch]:
+    def cut(self, inputs: Inputs) -> list[MicroBatch]:
         """Anywhere, in order: a sequence's later tokens find its earlier ones in each stage's cache."""
-        *per_token, rows = lists
-        tokens = len(per_token[0])
+        tokens, rows = len(inputs.tokens), inputs.rows
         # m of them take as long as (m + stages - 1) calls of (tokens / m + cost) tokens, which is least here.
         best = round(math.sqrt(tokens * (self.count - 1) / self._call_cost))
         count, parts = min(max(best, ceil_div(tokens, CHUNK_TOKENS)), tokens), []
         for start, stop in pairwise(tokens * number // count for number in range(count + 1)):
             own = [row - start for row in rows[bisect_left(rows, start) : bisect_left(rows, stop)]]
-            parts.append(MicroBatch((*(each[start:stop] for each in per_token), own or [0]), len(own)))
+            part = Inputs._make(each[start:stop] for each in inputs)._replace(rows=own or [0])
+            parts.append(MicroBatch(part, len(own)))
         return parts

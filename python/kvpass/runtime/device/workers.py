@@ -68,8 +68,8 @@ class Workers:
                 raise
 
 
-def wake_politely(call: Callable[..., object], *arguments: object) -> None:
-    """During the call, keeps this thread from taking the core of the worker that wakes it.
+def call_as_batch_task(call: Callable[..., object], *arguments: object) -> None:
+    """Makes the call under SCHED_BATCH, so that this thread does not preempt the worker that wakes it.
 
     If it did, it would spin inside IREE until that worker finished waking it: a scheduler tick later.
     """
