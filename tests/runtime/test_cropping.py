@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kvpass
-from kvpass.runtime.cache.history import Snapshot
+from kvpass.runtime.cache.history import HostCopy
 from kvpass.runtime.device.engine import Engine
 from support.matching import TINY_BOUND
 from support.tiny_models import load_reference, logits_in_phases, random_ids, reference_logits
@@ -66,6 +66,6 @@ def test_a_reused_page_shows_nothing_of_its_last_user(mixed, compiled, options):
                     {part: np.full(shape, np.nan) for part, shape in store.shapes(layer, 96).items()}
                     for layer in store.layers
                 ]
-                sequence.history.load(Snapshot([0] * 96, 0, layers))
+                sequence.history.load(HostCopy([0] * 96, 0, layers))
         logits = logits_in_phases(model, ids, prefill=1)
     np.testing.assert_allclose(logits, reference_logits(load_reference(mixed), ids), rtol=0, atol=TINY_BOUND)

@@ -113,7 +113,7 @@ def test_an_interrupt_anywhere_leaks_nothing_and_spares_the_neighbours(last, sta
             assert "interrupted" in str(error)
     assert lost <= 1
     with ThreadPoolExecutor(1) as other:
-        assert other.submit(rig.cache.turns.if_free, rig.assert_nothing_is_held).result()
+        assert other.submit(rig.cache.lock.run_if_free, rig.assert_nothing_is_held).result()
 
 
 def test_a_prefix_is_reused_until_its_memory_is_needed():

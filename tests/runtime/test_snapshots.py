@@ -141,7 +141,7 @@ def test_an_interrupt_while_planning_spares_a_chats_state(monkeypatch):
     rig, prompt = default_rig(slots=2), text(40)
     request = Request(rig.answer(prompt, 60))
     request.continue_in(rig.cache.open(), list(prompt))
-    chat = Generation(request, rig.scheduler, rig.cache.turns, rig)
+    chat = Generation(request, rig.scheduler, rig.cache.lock, rig)
     first = next(chat).id
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(rig.engine, "write_table", Mock(side_effect=KeyboardInterrupt))

@@ -108,12 +108,12 @@ class Rig:
     def ask(self, prompt, count, lookup=False, **settings):
         answer = self.answer(prompt, count, **settings)
         proposer = Speculation(PromptLookup(), lambda _: True) if lookup else None
-        stream = Generation(Request(answer, proposer), self.scheduler, self.cache.turns, self)
+        stream = Generation(Request(answer, proposer), self.scheduler, self.cache.lock, self)
         stream.start()
         return stream
 
     def assert_nothing_is_held(self):
-        self.scheduler.tidy()
+        self.scheduler.sweep()
         assert self.cache.bytes_used == [0] and self.cache.has_free_slot
 
 

@@ -60,9 +60,7 @@ def time_decoding(model: Model, depths: list[int], rounds: int) -> Iterator[Timi
         rates = []
         with model.new_sequence() as sequence:
             for _ in range(rounds):
-                sequence.extend(
-                    sequence.history.crop_to(_prompt(model, depth))
-                )  # a sliding layer may need refilling
+                sequence.extend(sequence.history.crop_to(_prompt(model, depth)))  # refills any sliding layer
                 start = time.perf_counter()
                 for token in _prompt(model, steps):
                     sequence.run([token], 1, greedy=True)

@@ -103,7 +103,7 @@ def _answer_many(arguments: argparse.Namespace) -> None:
     grows = partial(context_for_all, requests, defaults) if arguments.sink_tokens is None else None
     with load_model(arguments, needs=grows) as model:
         draft = (
-            None if arguments.draft is None else model.load_beside(find_draft(arguments), model.cache.slots)
+            None if arguments.draft is None else model.load_draft(find_draft(arguments), model.cache.slots)
         )
         answer_requests(model, requests, defaults | {"draft": draft})
 

@@ -135,7 +135,7 @@ def run(arguments: argparse.Namespace) -> int:
         keywords = {name: getattr(arguments, name) for name in ("generation_config", "prompt_lookup")}
         if arguments.draft is not None:
             keywords["draft"] = stack.enter_context(
-                model.load_beside(find_draft(arguments), model.cache.slots)
+                model.load_draft(find_draft(arguments), model.cache.slots)
             )
         _warm_up(model, keywords)
         template_keywords(model.tokenizer, arguments.chat_template_kwargs)

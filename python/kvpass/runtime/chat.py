@@ -13,7 +13,7 @@ from kvpass.runtime.text.options import Decoding
 from kvpass.runtime.text.transcript import Token
 
 # Stands for an answer, to find what a template writes after one.
-_MARK = "\ue000answer\ue001"
+_PLACEHOLDER = "\ue000answer\ue001"
 
 
 class Chat:
@@ -44,7 +44,7 @@ class Chat:
     def answer(self, text: str) -> Iterator[Token]:
         self._is_stopped = False
         model, history, question = self._model, self._history, self._tokenizer.message("user", text)
-        with model.cache.turns.take():
+        with model.cache.lock.held():
             pending = self._after_eviction(question) if history.evicted else self._from_transcript(question)
             pending = token_ids(pending, model.manifest.interface.vocab_size)
             self._check_room(len(pending))
@@ -97,8 +97,8 @@ class Chat:
 
     def _after_eviction(self, question: Message) -> list[int]:
         """The past can no longer be rewritten, so only what follows the last answer is added."""
-        messages = [*self._opening, self._turns[-2], {"role": "assistant", "content": _MARK}, question]
-        _, mark, text = self._tokenizer.render_chat(messages, self._keywords).partition(_MARK)
+        messages = [*self._opening, self._turns[-2], {"role": "assistant", "content": _PLACEHOLDER}, question]
+        _, mark, text = self._tokenizer.render_chat(messages, self._keywords).partition(_PLACEHOLDER)
         if not mark:
             raise KVPassError("the chat template leaves earlier answers out, so --sink-tokens cannot be used")
         return self._unread + self._tokenizer.encode_after(self._history.tokens + self._unread, text)

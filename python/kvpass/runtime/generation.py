@@ -9,7 +9,7 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.decoding.logprobs import Logprobs
 from kvpass.runtime.decoding.request import Request
 from kvpass.runtime.decoding.scheduler import Scheduler
-from kvpass.runtime.device.turns import Turns
+from kvpass.runtime.device.lock import EngineLock
 from kvpass.runtime.text.answer import Answer
 from kvpass.runtime.text.tools import ToolCall
 from kvpass.runtime.text.transcript import Token
@@ -22,13 +22,13 @@ class Generation:
         self,
         request: Request,
         scheduler: Scheduler,
-        turns: Turns,
+        lock: EngineLock,
         owner: object,
         group: deque[Request] | None = None,
     ) -> None:
-        """The requests of its `group`, which has its own, all join when any of them does."""
-        self._request, self._scheduler, self._turns = request, scheduler, turns
-        self._owner = owner  # a model that nothing refers to closes
+        """`group` has the requests for one prompt, this one among them. They are submitted together."""
+        self._request, self._scheduler, self._lock = request, scheduler, lock
+        self._owner = owner  # keeps the model alive
         self._unsubmitted = deque([request]) if group is None else group  # only one thread gets to pop each
         weakref.finalize(self, request.cancel)
 
@@ -80,7 +80,7 @@ class Generation:
                 self._scheduler.submit(self._unsubmitted.popleft())
 
     def poll(self) -> tuple[list[Token], bool, KVPassError | None]:
-        """For one who takes the scheduler's steps: the new tokens, whether it is over, and any error."""
+        """For a caller that steps the scheduler itself: the new tokens, whether it is over, and any error."""
         request, is_done = self._request, self._request.is_done
         tokens = [request.ready.popleft() for _ in range(len(request.ready))]
         return tokens, is_done, request.error if is_done else None
@@ -91,8 +91,8 @@ class Generation:
 
     def close(self) -> None:
         self._request.cancel()
-        with suppress(KVPassError), self._turns.take():  # a closed model holds nothing
-            self._scheduler.tidy()
+        with suppress(KVPassError), self._lock.held():  # a closed model holds nothing
+            self._scheduler.sweep()
 
     def __iter__(self) -> Self:
         return self
@@ -108,8 +108,8 @@ class Generation:
                 if is_over:
                     break
                 self.start()
-                if not self._turns.if_free(self._step):
-                    self._turns.wait()
+                if not self._lock.run_if_free(self._step):
+                    self._lock.wait()
         except BaseException:
             request.cancel()
             raise

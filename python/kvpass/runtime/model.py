@@ -27,8 +27,8 @@ from kvpass.runtime.decoding.scoring_request import ScoringRequest
 from kvpass.runtime.device.batch import NotFiniteError
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.launcher import follow_unless_first, launcher_hidden
+from kvpass.runtime.device.lock import EngineLock
 from kvpass.runtime.device.sizes import choose_sizes
-from kvpass.runtime.device.turns import Turns
 from kvpass.runtime.drafting import model_drafter, speculation
 from kvpass.runtime.generation import Generation
 from kvpass.runtime.prompt_cache import read_through_cache
@@ -43,7 +43,7 @@ from kvpass.runtime.text.tokenizer import Tokenizer
 MOST_ANSWERS = 128  # to one prompt
 # Without a limit, an answer ends with the context. If that leaves it less than this, the prompt was too long.
 _LEAST_ROOM = 256
-_IMAGE_IN_A_FILE = "--prompt-cache goes by token ids, so it takes no --image"
+_NO_IMAGE_IN_PROMPT_CACHE = "--prompt-cache goes by token ids, so it takes no --image"
 
 Given = str | Iterable[int] | list[Message]
 
@@ -56,12 +56,12 @@ def _engine_type(manifest: Manifest) -> type[Engine]:
     return cast(type[Engine], Leader)
 
 
-def _close(engine: Engine, turns: Turns) -> None:
+def _close(engine: Engine, lock: EngineLock) -> None:
     """Also at exit, when another thread may still be in a call."""
-    if turns.is_inherited:
+    if lock.is_inherited:
         engine.leak()
     else:
-        turns.close(engine.close)
+        lock.close(engine.close)
 
 
 class Model:
@@ -79,16 +79,16 @@ class Model:
     ) -> None:
         follow_unless_first(folder)
         self.folder, self._threads, self._uris = folder, threads, uris
-        with reading(folder) as self.manifest, ThreadPoolExecutor(1) as beside:
+        with reading(folder) as self.manifest, ThreadPoolExecutor(1) as background:
             sizes = choose_sizes(self.manifest, context, max_sequences, cache_memory)
             self._files = SmallFiles(folder, self.manifest)
-            if expects_text:  # while the weights are checked; a fault is met again at the first use
-                beside.submit(lambda: self.tokenizer.render_chat([{"role": "user", "content": ""}]))
+            if expects_text:  # while the weights are checked; any error recurs at the first use
+                background.submit(lambda: self.tokenizer.render_chat([{"role": "user", "content": ""}]))
             with launcher_hidden():
                 self._engine = _engine_type(self.manifest)(folder, self.manifest, sizes, threads, uris)
         self.cache = Cache(self._engine, self.manifest, sizes)
         self.scheduler = Scheduler(self.cache)
-        self._close_engine = weakref.finalize(self, _close, self._engine, self.cache.turns)
+        self._close_engine = weakref.finalize(self, _close, self._engine, self.cache.lock)
 
     @property
     def context(self) -> int:
@@ -98,14 +98,14 @@ class Model:
     @property
     def cache_bytes(self) -> list[int]:
         """Per device, from the compiled module's own cache tensors."""
-        with self.cache.turns.take():
+        with self.cache.lock.held():
             return self._engine.cache_bytes()
 
     @property
     def cache_bytes_used(self) -> list[int]:
         """Per device, of the pages that open sequences and running answers hold."""
-        with self.cache.turns.take():
-            self.scheduler.tidy()
+        with self.cache.lock.held():
+            self.scheduler.sweep()
             return self.cache.bytes_used
 
     @cached_property
@@ -122,13 +122,13 @@ class Model:
 
     def new_sequence(self, *, sink_tokens: int | None = None) -> Sequence:
         """With `sink_tokens`, a full cache keeps that many first tokens, and evicts the oldest others."""
-        with self.cache.turns.take():
-            self.scheduler.tidy()
+        with self.cache.lock.held():
+            self.scheduler.sweep()
             return Sequence(self.cache, self.cache.open(sink_tokens), self)
 
     def restore(self, path: str | os.PathLike[str]) -> Sequence:
         """A new sequence, from a file that `Sequence.save` wrote for this model on any devices."""
-        with self.cache.turns.take(), ExitStack() as stack:
+        with self.cache.lock.held(), ExitStack() as stack:
             sequence = stack.enter_context(self.new_sequence())
             sequence.history.load(read_cache(self.cache, file_path(path, "a saved cache")))
             stack.pop_all()
@@ -141,7 +141,7 @@ class Model:
         listed, ids = list(sequences), self._token_ids(next_ids)
         if len(listed) != len(ids) or len(set(map(id, listed))) != len(listed):
             raise KVPassError("step needs one token for each sequence, and no sequence twice")
-        with self.cache.turns.take():
+        with self.cache.lock.held():
             histories = [open_history(self.cache, each) for each in listed]
             try:
                 return append(self.cache, [Run(each, [t], 1) for each, t in zip(histories, ids, strict=True)])
@@ -216,13 +216,13 @@ class Model:
         if not isinstance(cache_salt, str | None):
             raise KVPassError(f"cache_salt must be text, not {cache_salt!r:.40}")
         if prompt_cache is not None and asked.images:
-            raise KVPassError(_IMAGE_IN_A_FILE)
+            raise KVPassError(_NO_IMAGE_IN_PROMPT_CACHE)
         ids, tiles, chat = self._encode(asked, is_endless=sink_tokens is not None and prompt_cache is None)
         if prompt_cache is not None and tiles is not None:
-            raise KVPassError(_IMAGE_IN_A_FILE)
+            raise KVPassError(_NO_IMAGE_IN_PROMPT_CACHE)
         sinks = self.sinks_for(sink_tokens, chat)
         if draft is not None and not isinstance(draft, Model):
-            draft = self.load_beside(file_path(draft, "--draft"), min(count, self.cache.slots))
+            draft = self.load_draft(file_path(draft, "--draft"), min(count, self.cache.slots))
 
         requests: list[Request] = []
         for number in range(count):
@@ -240,7 +240,7 @@ class Model:
             file = file_path(prompt_cache, "--prompt-cache").absolute()
             requests[0].prepare = partial(read_through_cache, self.cache, file, ids)
         group = deque(requests)
-        return [Generation(each, self.scheduler, self.cache.turns, self, group) for each in requests]
+        return [Generation(each, self.scheduler, self.cache.lock, self, group) for each in requests]
 
     def close(self) -> None:
         self._close_engine()
@@ -252,7 +252,7 @@ class Model:
         self.close()
 
     def stream(self, request: Request) -> Generation:
-        return Generation(request, self.scheduler, self.cache.turns, self)
+        return Generation(request, self.scheduler, self.cache.lock, self)
 
     def new_answer(
         self, prompt: list[int], decoding: Decoding, *, is_chat: bool, sinks: int | None, number: int
@@ -271,7 +271,7 @@ class Model:
             raise KVPassError(f"the system message fills the context; {self.cache.way_to_more_room}")
         return max(sinks, length)
 
-    def load_beside(self, folder: Path, max_sequences: int = 1) -> "Model":
+    def load_draft(self, folder: Path, max_sequences: int = 1) -> "Model":
         """A draft model: on this model's own GPUs, if they were chosen and it can use them."""
         other = read_manifest(folder)
         is_alike = other.target.name == self.manifest.target.name
@@ -288,13 +288,13 @@ class Model:
         return self._encode(Prompt(prompt, *settings, **keywords)).ids
 
     def _encode(self, prompt: Prompt, *, is_endless: bool = False) -> Encoded:
-        self.cache.turns.check_open()
+        self.cache.lock.check_open()
         encoded = self._prompts.encode(prompt, self.context)
         if not is_endless:
             self.cache.check_room(0, len(encoded.ids))
         if encoded.tiles is None:
             return encoded
-        with self.cache.turns.take():
+        with self.cache.lock.held():
             return encoded._replace(ids=self.images.embed(encoded.ids, encoded.tiles))
 
     def _token_ids(self, ids: Iterable[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""`--prompt-cache`: a prompt is processed only from where it parts from the saved one."""
+"""`--prompt-cache`: a prompt is processed only from where it diverges from the saved one."""
 
 import logging
 from pathlib import Path
@@ -26,10 +26,10 @@ def read_through_cache(cache: Cache, path: Path, prompt: list[int], history: His
         common = common_length(saved.tokens, prompt)
         history.load(saved.first(common))
     pending = history.crop_to(prompt)
-    pending[:0] = history.recall()
+    pending[:0] = history.pop_uncached()
     reused = len(history)
     log.info("prompt cache: %d of %d tokens reused", reused, len(prompt))
     if common < len(prompt):
         append(cache, [Run(history, pending, 0)])
-        save_cache(history.snapshot(), cache.manifest, path)
+        save_cache(history.copy_to_host(), cache.manifest, path)
     return reused

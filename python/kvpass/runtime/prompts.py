@@ -44,7 +44,7 @@ class Encoded(NamedTuple):
 
 
 def _characters(given: Any, most: int) -> int:
-    """Of all its texts, until there are more than `most`. A message counts as a token more."""
+    """Counts those of all its texts, and stops beyond `most`. Each message adds one token's worth."""
     if not is_messages(given):
         return len(given) if isinstance(given, str) else 0
     count, left = _MOST_CHARACTERS_PER_TOKEN * len(given), list(given)

@@ -28,7 +28,7 @@ class RowSequences:
             raise KVPassError("there are no tokens to run; give at least one")
         for row, _ in asked:
             cache.check_room(0, len(token_ids(row, vocab_size)))
-        with cache.turns.take(), ExitStack() as stack:
+        with cache.lock.held(), ExitStack() as stack:
             histories = self._histories([row for row, _ in asked])
             streams = [
                 stack.enter_context(closing(self._model.stream(LogitsRequest(*row, each))))
@@ -39,7 +39,7 @@ class RowSequences:
             return np.concatenate([cast(np.ndarray, rows) for stream in streams for rows in stream])
 
     def _histories(self, rows: list[list[int]]) -> list[History | None]:
-        """More rows than slots get none: they queue, and between calls the prefix cache has their tokens."""
+        """With more rows than slots, all are None: the rows queue, and rely on the prefix cache."""
         if len(rows) <= self._model.cache.slots:
             self._sequences = self._assign(rows)
             return [each.history for each in self._sequences]

@@ -10,19 +10,19 @@ import numpy as np
 from kvpass.errors import KVPassError
 from kvpass.paths import file_path
 from kvpass.runtime.arguments import token_ids, whole_number
-from kvpass.runtime.cache.appending import append, complete
+from kvpass.runtime.cache.appending import append, rerun_uncached
 from kvpass.runtime.cache.cache import Cache, Run
 from kvpass.runtime.cache.history import History
 from kvpass.runtime.cache.saved_file import save_cache
 
 
 class Sequence:
-    """Made by `Model.new_sequence`. One that nobody can use any more frees its slot and its pages."""
+    """Made by `Model.new_sequence`. Garbage collection closes it too."""
 
     def __init__(self, cache: Cache, history: History, owner: object) -> None:
         self._cache, self.history = cache, history
-        self._owner = owner  # a model that nothing refers to closes
-        self._close = weakref.finalize(self, cache.abandon, history)
+        self._owner = owner  # keeps the model alive
+        self._close = weakref.finalize(self, cache.close_later, history)
 
     def __len__(self) -> int:
         return len(self.history)
@@ -35,33 +35,33 @@ class Sequence:
 
     def run(self, tokens: list[int], wanted: int, greedy: bool = False) -> np.ndarray:
         """Appends checked tokens. Gives the last `wanted` logits; if `greedy`, their best tokens."""
-        with self._cache.turns.take():
+        with self._cache.lock.held():
             return append(self._cache, [Run(open_history(self._cache, self), tokens, wanted)], greedy)
 
     def fork(self) -> "Sequence":
         """Another sequence with the same tokens. They share every page until one of them writes to it."""
-        with self._cache.turns.take():
-            complete(self._cache, open_history(self._cache, self))
+        with self._cache.lock.held():
+            rerun_uncached(self._cache, open_history(self._cache, self))
             return Sequence(self._cache, self._cache.fork(self.history), self._owner)
 
     def truncate(self, keep: int) -> None:
         """Forgets all but the first `keep` tokens."""
-        with self._cache.turns.take():
+        with self._cache.lock.held():
             open_history(self._cache, self).truncate(keep)
 
     def drop(self, count: int) -> None:
         """Forgets the last `count` tokens."""
-        with self._cache.turns.take():
+        with self._cache.lock.held():
             history = open_history(self._cache, self)
             history.truncate(len(self) - whole_number(count, "the number of tokens to drop", 0, len(self)))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the tokens, keys and values to a safetensors file, for `Model.restore`."""
-        with self._cache.turns.take():
+        with self._cache.lock.held():
             if open_history(self._cache, self).evicted:
                 raise KVPassError("a sequence that has evicted tokens cannot be saved")
-            complete(self._cache, self.history)
-            save_cache(self.history.snapshot(), self._cache.manifest, file_path(path, "a saved cache"))
+            rerun_uncached(self._cache, self.history)
+            save_cache(self.history.copy_to_host(), self._cache.manifest, file_path(path, "a saved cache"))
 
     def close(self) -> None:
         """Frees its slot and its pages for other sequences."""

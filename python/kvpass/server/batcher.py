@@ -71,7 +71,7 @@ class Batcher:
         self._inbox.put(partial(self._start, job))
 
     async def call(self, work: Callable[[], _Result]) -> _Result:
-        """Between two steps: another thread could wait long for a turn with the device."""
+        """Between two steps: another thread could wait long for the cache's lock."""
         future: Future[_Result] = Future()
 
         def run() -> None:
@@ -100,7 +100,7 @@ class Batcher:
                     return
                 work()
                 del work
-            with self._model.cache.turns.take():
+            with self._model.cache.lock.held():
                 self._step()
 
     def _step(self) -> None:
@@ -109,7 +109,7 @@ class Batcher:
             scheduler.step()
         except Exception as error:  # the scheduler has failed the answer that caused it, if it knows which
             fault = api_error(error)
-            scheduler.tidy()
+            scheduler.sweep()
         news = [(job, self._poll(job)) for job in self._jobs]
         if fault and not any(isinstance(each, ApiError) for _, each in news):
             news = [(job, fault) for job in self._jobs]
@@ -117,7 +117,7 @@ class Batcher:
             if isinstance(each, ApiError):
                 job.cancel()
                 job.unfinished.clear()
-                scheduler.tidy()
+                scheduler.sweep()
         self._jobs = [job for job in self._jobs if job.unfinished]
         self._measure()
         if deliveries := [partial(job.deliver, each, not job.unfinished) for job, each in news if each]:
@@ -146,7 +146,7 @@ class Batcher:
     def _measure(self) -> None:
         scheduler, metrics = self._model.scheduler, self._metrics
         if not self._jobs:  # an answer may have been cancelled since the step
-            scheduler.tidy()
+            scheduler.sweep()
         metrics.running.set(scheduler.running)
         metrics.waiting.set(max(sum(len(job.unfinished) for job in self._jobs) - scheduler.running, 0))
         metrics.cache_bytes_used.set(sum(self._model.cache.bytes_used))

@@ -1,1 +1,1 @@
-"""Pages, who holds them, the index of prefixes, and saved caches."""
+"""The paged cache: pages and their reference counts, prefix caching, and saved caches."""

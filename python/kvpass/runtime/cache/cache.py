@@ -13,14 +13,14 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.cache.history import History
 from kvpass.runtime.cache.pages import PagePool
-from kvpass.runtime.cache.prefixes import Prefix, PrefixIndex, Text
+from kvpass.runtime.cache.prefixes import Prefix, PrefixIndex, PrefixKey
 from kvpass.runtime.cache.slots import FixedSlot, PagedSlot
 from kvpass.runtime.cache.state_pool import StatePool
 from kvpass.runtime.cache.store import CacheStore
 from kvpass.runtime.device.batch import Batch, NotFiniteError
 from kvpass.runtime.device.engine import Engine
+from kvpass.runtime.device.lock import EngineLock
 from kvpass.runtime.device.sizes import Sizes, way_to_more_context
-from kvpass.runtime.device.turns import Turns
 
 
 class ContextFullError(KVPassError):
@@ -30,7 +30,7 @@ class ContextFullError(KVPassError):
 class Run(NamedTuple):
     history: History
     tokens: list[int]
-    wanted: int  # how many of their last logits
+    wanted: int  # how many of the last tokens need logits
 
 
 def _state_pages_wanted(histories: Iterable[History]) -> int:
@@ -38,11 +38,11 @@ def _state_pages_wanted(histories: Iterable[History]) -> int:
 
 
 class Cache:
-    """All but `abandon` is for one who has a turn."""
+    """Every method but `close_later` needs `lock` held."""
 
     def __init__(self, engine: Engine, manifest: Manifest, sizes: Sizes) -> None:
         self.manifest, self.context, self.slots = manifest, sizes.context, sizes.slots
-        self.turns, self.store = Turns(), CacheStore(engine, manifest)
+        self.lock, self.store = EngineLock(), CacheStore(engine, manifest)
         self._engine = engine
         paged = [each for each in zip(manifest.pools, sizes.pages, strict=True) if not each[0].holds_state]
         self._pools = [PagePool(*each) for each in paged]
@@ -50,7 +50,7 @@ class Cache:
         self._open: dict[int, History] = {}
         wanted = partial(_state_pages_wanted, self._open.values())
         self._states = StatePool(sizes.pages[-1], self.slots, wanted) if manifest.states else None
-        self._abandoned: deque[History] = deque()
+        self._closed: deque[History] = deque()
         self._shortest_window = min(filter(None, manifest.work.windows), default=self.context)
         self.chunk_tokens = engine.stages.step_tokens if engine.stages else manifest.chunk_tokens
         # The most tokens that one sequence can have, with the pools to itself.
@@ -61,7 +61,7 @@ class Cache:
 
     @property
     def bytes_used(self) -> list[int]:
-        self.tidy()
+        self.free_closed()
         held = (
             [pool.held for pool in (*self._pools, self._states) if pool]
             if self.manifest.has_pages
@@ -71,7 +71,7 @@ class Cache:
 
     @property
     def has_free_slot(self) -> bool:
-        self.tidy()
+        self.free_closed()
         return len(self._open) < self.slots
 
     @property
@@ -122,67 +122,67 @@ class Cache:
     def owns(self, history: History) -> bool:
         return not history.is_closed and self._open.get(history.slot.number) is history
 
-    def abandon(self, history: History) -> None:
-        """Closes it. The garbage collector may call this in the middle of anything, so `tidy` frees it."""
+    def close_later(self, history: History) -> None:
+        """The garbage collector may call this at any point, so only `free_closed` frees the pages."""
         history.is_closed = True
-        self._abandoned.append(history)
+        self._closed.append(history)
 
-    def tidy(self) -> None:
-        while self._abandoned:
-            history = self._abandoned[0]
+    def free_closed(self) -> None:
+        while self._closed:
+            history = self._closed[0]
             if self._open.get(history.slot.number) is history:
                 history.truncate(0)
                 del self._open[history.slot.number]
-            self._abandoned.popleft()
+            self._closed.popleft()
 
-    def abandon_all(self, owner: object) -> None:
+    def close_all_later(self, owner: object) -> None:
         for history in self._open.values():
             if history.owner is owner:
-                self.abandon(history)
+                self.close_later(history)
 
     def recount(self) -> None:
-        """After an interrupt, which may have come between taking a page and entering it in a table."""
+        """Rebuilds the reference counts, after an interrupt that may have come in the middle of an update."""
         self._prefixes = PrefixIndex(self._pools)
         slots = [each.slot for each in self._open.values() if isinstance(each.slot, PagedSlot)]
         for number, pool in enumerate(self._pools):
-            pool.recount([page for slot in slots for page in slot.forget_unheld(number)])
+            pool.recount([page for slot in slots for page in slot.reset_to_held(number)])
         if self._states:
             self._states.recount(
-                [page for slot in slots if slot.state for page in slot.state.forget_unheld()]
+                [page for slot in slots if slot.state for page in slot.state.reset_to_held()]
             )
 
     def fork(self, history: History) -> History:
-        """All its tokens must be stored. One that evicts rewrites its pages, so it is copied at once."""
-        twin, slot = self.open(history.sinks), history.slot
-        twin.salt = history.salt
+        """All its tokens must be stored. Eviction rewrites pages, so one with sink tokens shares none."""
+        child, slot = self.open(history.sinks), history.slot
+        child.salt = history.salt
         try:
-            if isinstance(slot, PagedSlot) and isinstance(twin.slot, PagedSlot) and history.sinks is None:
-                twin.slot.share(slot.seal(history.stored), history.stored, slot.written_floor)
-                if slot.state and twin.slot.state:
-                    twin.slot.state.share(slot.state.seal(), history.stored)
-                twin.commit(history.tokens)
+            if isinstance(slot, PagedSlot) and isinstance(child.slot, PagedSlot) and history.sinks is None:
+                child.slot.share(slot.seal(history.stored), history.stored, slot.min_valid_length)
+                if slot.state and child.slot.state:
+                    child.slot.state.share(slot.state.seal(), history.stored)
+                child.commit(history.tokens)
             else:
-                twin.load(history.snapshot())
+                child.load(history.copy_to_host())
         except BaseException:
-            self.abandon(twin)
+            self.close_later(child)
             raise
-        return twin
+        return child
 
     def publish(self, history: History) -> None:
-        """Offers its pages to later prompts that start alike."""
+        """Adds its pages to the prefix cache."""
         if isinstance(slot := history.slot, PagedSlot) and history.stored and history.sinks is None:
-            text = Text(history.tokens[: history.stored], history.salt)
+            key = PrefixKey(history.tokens[: history.stored], history.salt)
             states = slot.state.seal() if slot.state else None
-            self._prefixes.add(Prefix(text, slot.seal(history.stored), slot.written_floor, states))
+            self._prefixes.add(Prefix(key, slot.seal(history.stored), slot.min_valid_length, states))
 
     def adopt(self, history: History, tokens: list[int]) -> int:
-        """Gives an empty history as many of `tokens` as earlier prompts have left in the cache."""
+        """Starts an empty history from the longest cached prefix of `tokens`. Gives that length."""
         prefix, length, shared = self._prefixes.longest(tokens, history.salt)
         if state := history.slot.state:
-            state.expect(len(tokens), shared)
+            state.plan_snapshots(len(tokens), shared)
         if prefix is None or history.sinks is not None or not isinstance(history.slot, PagedSlot):
             return 0
-        history.slot.share(prefix.pages, length, prefix.floor)
+        history.slot.share(prefix.pages, length, prefix.min_rollback_length)
         if state and prefix.states:
             state.adopt(prefix.states, length)
         history.commit(tokens[:length])
@@ -206,7 +206,7 @@ class Cache:
         return results
 
     def _scrub(self, histories: list[History], faulty: Collection[int]) -> None:
-        """Kernels read a ring's rows beside the window too, and a weight of 0 keeps a NaN."""
+        """Zeroes a format 1 ring's stale rows: kernels read beyond the window, and 0 * NaN is NaN."""
         for history in histories:
             if isinstance(history.slot, FixedSlot) and history.slot.number in faulty:
-                history.load(history.snapshot())
+                history.load(history.copy_to_host())

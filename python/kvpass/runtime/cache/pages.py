@@ -1,4 +1,4 @@
-"""A pool's pages, and who holds them."""
+"""A pool's allocator, with a reference count for each page."""
 
 from collections import Counter
 from collections.abc import KeysView
@@ -15,15 +15,15 @@ class CacheFullError(KVPassError):
 
 @dataclass(eq=False, slots=True)
 class Page:
-    """One use of a page's memory. Once that goes to another use, this is lost to all who remember it."""
+    """One allocation of a page. Once its memory is allocated again, this object is marked as lost."""
 
     number: int
-    holders: int = 1
-    sealed: int = 0  # the leading tokens that someone may come back for, which must not change
+    ref_count: int = 1
+    sealed: int = 0  # leading tokens that a fork or the prefix cache may read, so they are copy-on-write
     is_lost: bool = False
 
 
-LOST = Page(0, holders=0, is_lost=True)
+LOST = Page(0, ref_count=0, is_lost=True)
 
 
 class PagePool:
@@ -32,7 +32,7 @@ class PagePool:
         self.held = 0
         self._touched = 0
         self._free: list[int] = []
-        self._idle: dict[Page, None] = {}  # sealed, but held by nobody; the longest unused first
+        self._idle: dict[Page, None] = {}  # sealed, with no references; in LRU order
 
     @property
     def available(self) -> int:
@@ -42,8 +42,8 @@ class PagePool:
     def idle(self) -> KeysView[Page]:
         return self._idle.keys()
 
-    def take(self, victim: Page | None = None) -> Page:
-        """Memory that has been touched goes first, and last an idle page: `victim`, or the longest unused."""
+    def allocate(self, victim: Page | None = None) -> Page:
+        """A freed page, else an untouched one, else an idle one: `victim`, or the least recently used."""
         if not self.available:
             raise CacheFullError
         if self._free:
@@ -56,25 +56,25 @@ class PagePool:
         self.held += 1
         return Page(number)
 
-    def hold(self, page: Page) -> None:
-        if not page.holders:
+    def retain(self, page: Page) -> None:
+        if not page.ref_count:
             del self._idle[page]
             self.held += 1
-        page.holders += 1
+        page.ref_count += 1
 
     def recount(self, held: list[Page]) -> None:
-        """`held` has each page once for each of its holders. All others are lost."""
-        holders = Counter(held)
-        for page in self._idle.keys() - holders.keys():
+        """`held` lists a page once for each reference. All other pages are lost."""
+        counts = Counter(held)
+        for page in self._idle.keys() - counts.keys():
             page.is_lost = True
-        for page, count in holders.items():
-            page.holders = count
-        self._free = sorted(set(range(self._touched)) - {page.number for page in holders})
-        self._idle, self.held = {}, len(holders)
+        for page, count in counts.items():
+            page.ref_count = count
+        self._free = sorted(set(range(self._touched)) - {page.number for page in counts})
+        self._idle, self.held = {}, len(counts)
 
     def release(self, page: Page) -> None:
-        page.holders -= 1
-        if page.holders:
+        page.ref_count -= 1
+        if page.ref_count:
             return
         self.held -= 1
         if page.sealed:

@@ -10,7 +10,7 @@ from kvpass.artifact.replacement import replacing
 from kvpass.cache_types import STORAGE, decode, encode
 from kvpass.errors import KVPassError
 from kvpass.runtime.cache.cache import Cache
-from kvpass.runtime.cache.history import Snapshot
+from kvpass.runtime.cache.history import HostCopy
 from kvpass.runtime.device.sizes import way_to_more_context
 
 FORMAT = "kvpass-cache"
@@ -25,7 +25,7 @@ _MISMATCHES = {
 Tensors = dict[str, np.ndarray]
 
 
-def _origin(manifest: Manifest) -> dict[str, str]:
+def _provenance(manifest: Manifest) -> dict[str, str]:
     """What keys and values depend on, besides the tokens."""
     weights = manifest.options["weights"]
     return {
@@ -68,14 +68,17 @@ def _write_whole(path: Path, tensors: Tensors, metadata: dict[str, str]) -> None
         raise KVPassError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def save_cache(snapshot: Snapshot, manifest: Manifest, path: Path) -> None:
-    tensors = {"tokens": np.array(snapshot.tokens, np.int64), "floor": np.array([snapshot.floor], np.int64)}
-    for layer, states in enumerate(snapshot.layers):
-        tensors |= {f"layers.{layer}.{part}": array for part, array in states.items()}
-    for length, arrays in snapshot.states.items():
+def save_cache(copy: HostCopy, manifest: Manifest, path: Path) -> None:
+    tensors = {
+        "tokens": np.array(copy.tokens, np.int64),
+        "floor": np.array([copy.min_rollback_length], np.int64),
+    }
+    for layer, rows in enumerate(copy.layers):
+        tensors |= {f"layers.{layer}.{part}": array for part, array in rows.items()}
+    for length, arrays in copy.states.items():
         tensors |= {f"states.{length}.{layer}": array for layer, array in enumerate(arrays)}
     metadata = {"format": FORMAT, "format_version": str(FORMAT_VERSION), "crc32": _checksum(tensors)}
-    _write_whole(path, tensors, metadata | _origin(manifest))
+    _write_whole(path, tensors, metadata | _provenance(manifest))
 
 
 def _read(path: Path, manifest: Manifest) -> Tensors:
@@ -90,7 +93,7 @@ def _read(path: Path, manifest: Manifest) -> Tensors:
                 raise KVPassError(f"{path} is not a saved cache")
             if (version := int(metadata.get("format_version", ""))) > FORMAT_VERSION:
                 raise KVPassError(f"{path} has format version {version}, which needs a newer kvpass")
-            for key, own in _origin(manifest).items():
+            for key, own in _provenance(manifest).items():
                 if metadata.get(key) != own:
                     raise KVPassError(f"{path} {_MISMATCHES[key]}; delete it, or give another name")
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
@@ -104,7 +107,7 @@ def _read(path: Path, manifest: Manifest) -> Tensors:
 
 
 def _converted(saved: np.ndarray, dtype: str, path: Path) -> np.ndarray:
-    """Another export of the model may have kept other layers wide."""
+    """Another export of the model may have chosen another type for this layer."""
     stored = saved if saved.dtype == STORAGE[dtype] else encode(decode(saved), dtype)
     if not np.isfinite(decode(stored)).all():
         raise KVPassError(f"{path} holds keys or values that overflow {dtype}; delete it")
@@ -126,7 +129,7 @@ def _states(cache: Cache, tensors: Tensors, path: Path) -> dict[int, list[np.nda
     return states
 
 
-def read_cache(cache: Cache, path: Path) -> Snapshot:
+def read_cache(cache: Cache, path: Path) -> HostCopy:
     store, tensors, layers = cache.store, _read(path, cache.manifest), []
     tokens = tensors["tokens"].tolist()
     if len(tokens) > cache.context:
@@ -135,13 +138,13 @@ def read_cache(cache: Cache, path: Path) -> Snapshot:
             + way_to_more_context(cache.manifest, cache.context)
         )
     for layer in store.layers:
-        states = {
+        rows = {
             name.split(".")[2]: _converted(each, store.dtype(layer), path)
             for name, each in tensors.items()
             if name.startswith(f"layers.{layer}.")
         }
-        count = min(states["keys"].shape[1], len(tokens)) if "keys" in states else 0
-        if {part: each.shape for part, each in states.items()} != store.shapes(layer, count):
+        count = min(rows["keys"].shape[1], len(tokens)) if "keys" in rows else 0
+        if {part: each.shape for part, each in rows.items()} != store.shapes(layer, count):
             raise KVPassError(f"{path} does not have the shapes of this model's layer {layer}; delete it")
-        layers.append(states)
-    return Snapshot(tokens, int(tensors["floor"][0]), layers, states=_states(cache, tensors, path))
+        layers.append(rows)
+    return HostCopy(tokens, int(tensors["floor"][0]), layers, states=_states(cache, tensors, path))

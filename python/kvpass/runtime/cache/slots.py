@@ -15,13 +15,13 @@ from kvpass.runtime.device.engine import Engine
 class Slot(ABC):
     def __init__(self, number: int) -> None:
         self.number = number
-        self.written_floor = 0  # going on from a shorter length takes rows that do not hold their tokens
+        self.min_valid_length = 0  # rows before its window were overwritten in a ring, or never restored
         self.state: StateTable | None = None
 
     @property
-    def floor(self) -> int:
-        """The shortest length from which the sequence is sure to go on without running tokens again."""
-        return self.written_floor
+    def min_rollback_length(self) -> int:
+        """Truncating below this may need a new prefill."""
+        return self.min_valid_length
 
     @abstractmethod
     def room(self, length: int) -> int:
@@ -33,7 +33,7 @@ class Slot(ABC):
 
     @abstractmethod
     def reserve(self, start: int, end: int, draft: int = 0) -> None:
-        """Before a call writes those tokens, of which the last `draft` may be taken back."""
+        """Before a call writes those tokens, of which the last `draft` may be rejected."""
 
     @abstractmethod
     def allocate(self, length: int) -> None:
@@ -49,24 +49,24 @@ class Slot(ABC):
 
     def crop(self, length: int) -> None:
         if not length:
-            self.written_floor = 0
+            self.min_valid_length = 0
 
-    def recall(self, length: int) -> bool:
-        """Whether the sequence can go on from that length."""
-        return length >= self.written_floor
+    def reacquire(self, length: int) -> bool:
+        """Whether the sequence can go on from that length. It holds again any pages that this needs."""
+        return length >= self.min_valid_length
 
 
 class PagedSlot(Slot):
     def __init__(self, number: int, pools: list[PagePool], states: StatePool | None, engine: Engine) -> None:
         super().__init__(number)
         self.state = StateTable(states) if states else None
-        self._state_entries: list[list[int]] = []  # as the module was told
+        self._state_entries: list[list[int]] = []  # as last written to the module
         self._engine, self._tables = engine, [PageTable(pool) for pool in pools]
         self._copiers = [partial(engine.copy_page, pool) for pool in range(len(pools))]
 
     @property
-    def floor(self) -> int:
-        return max(self.written_floor, *(table.floor for table in self._tables))
+    def min_rollback_length(self) -> int:
+        return max(self.min_valid_length, *(table.min_rollback_length for table in self._tables))
 
     def room(self, length: int) -> int:
         return (
@@ -118,23 +118,23 @@ class PagedSlot(Slot):
         if self.state:
             self.state.crop(length)
 
-    def recall(self, length: int) -> bool:
-        return super().recall(length) and all(table.recall(length) for table in self._tables)
+    def reacquire(self, length: int) -> bool:
+        return super().reacquire(length) and all(table.reacquire(length) for table in self._tables)
 
-    def forget_unheld(self, pool: int) -> list[Page]:
-        return self._tables[pool].forget_unheld()
+    def reset_to_held(self, pool: int) -> list[Page]:
+        return self._tables[pool].reset_to_held()
 
     def seal(self, length: int) -> list[list[Page]]:
-        """The pages of the first `length` tokens, which from now on are copied before those change."""
+        """Gives the pages of the first `length` tokens, and makes them copy-on-write."""
         return [table.seal(length) for table in self._tables]
 
-    def share(self, pages: list[list[Page]], length: int, floor: int) -> None:
-        """Of an empty slot. The pages must be sealed, and those that `length` needs not lost."""
-        self.written_floor = floor
+    def share(self, pages: list[list[Page]], length: int, min_valid_length: int) -> None:
+        """Of an empty slot. The pages must be sealed, and none that `length` needs may be lost."""
+        self.min_valid_length = min_valid_length
         for table, each in zip(self._tables, pages, strict=True):
-            table.remember(each, length)
-            table.recall(length)
-            table.recall(max(length - 1 - ROLLBACK_TOKENS, 0))
+            table.start_from(each, length)
+            table.reacquire(length)
+            table.reacquire(max(length - 1 - ROLLBACK_TOKENS, 0))
 
 
 class FixedSlot(Slot):
@@ -152,7 +152,7 @@ class FixedSlot(Slot):
 
     def reserve(self, start: int, end: int, draft: int = 0) -> None:
         if 0 < self._interface.ring < end:
-            self.written_floor = max(self.written_floor, end - self._interface.ring_slack - 1)
+            self.min_valid_length = max(self.min_valid_length, end - self._interface.ring_slack - 1)
 
     def allocate(self, length: int) -> None:
         self.reserve(0, length)

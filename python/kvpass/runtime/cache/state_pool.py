@@ -1,4 +1,4 @@
-"""The pages of recurrent state, and which snapshot goes when one is needed."""
+"""The pages of recurrent state, and the policy that evicts snapshots."""
 
 from collections.abc import Callable
 from enum import IntEnum
@@ -7,34 +7,34 @@ from kvpass.cache_spec import STATE_POOL
 from kvpass.runtime.cache.pages import Page, PagePool
 
 RECENT_KEPT = 2
-_FEWEST_GUESSES = 4
+_FEWEST_BRANCHES = 4
 
 
 class Use(IntEnum):
     """What a snapshot is for, from the least likely to be wanted again."""
 
     RECENT = 0  # dropping the latest tokens
-    GUESS = 1  # a prompt that might part there
+    BRANCH = 1  # a later prompt that might diverge there
     ANSWER = 2  # a chat's next turn, if it repeats the answer; a running page will be one
     TURN = 3  # the same, also if the template rewrites the answer
     SHARED = 4  # a prefix that several prompts have had
 
 
-_LIFETIMES = {Use.ANSWER: 2, Use.TURN: 6, Use.SHARED: 8}  # in prompts for each slot; others last for one
-_FIRST_TO_GO = (Use.GUESS, Use.RECENT, Use.ANSWER, Use.TURN, Use.SHARED)  # of equal ages
+_LIFETIMES = {Use.ANSWER: 2, Use.TURN: 6, Use.SHARED: 8}  # in prompts per slot; others last for one prompt
+_EVICTION_ORDER = (Use.BRANCH, Use.RECENT, Use.ANSWER, Use.TURN, Use.SHARED)  # among equal ages
 
 
 class StatePool(PagePool):
     """A prompt leaves more snapshots than a slot's share of the pool, so under LRU chats would lose all.
 
-    The oldest goes, but age is the share of its lifetime that has passed since it was last held.
+    The oldest is evicted, where age is the time since a page was last held, over its use's lifetime.
     """
 
     def __init__(self, count: int, slots: int, wanted: Callable[[], int]) -> None:
         """`wanted` counts the sequences that need a page to go on."""
         super().__init__(STATE_POOL, count)
         self._slots, self._wanted, self._prompts = slots, wanted, 0
-        self._most_guesses = max(count - 2 * slots, _FEWEST_GUESSES)  # a chat in each slot needs two pages
+        self._most_branches = max(count - 2 * slots, _FEWEST_BRANCHES)  # a chat in each slot needs two pages
         self._last_held: dict[int, int] = {}  # by page number
         self.uses: dict[Page, Use] = {}  # of all pages that are not lost
 
@@ -50,24 +50,24 @@ class StatePool(PagePool):
         return self.available > len(self.idle)
 
     def has_room_for(self, use: Use) -> bool:
-        """Unlikely uses take only a few pages from likely ones, and none from the latest prompt's."""
-        guesses = self._pages_up_to(Use.GUESS)
-        if use <= Use.GUESS and sum(page.holders > 0 for page in guesses) >= self._most_guesses:
-            return False  # the call's other prompts come after this one
+        """Unlikely uses may evict only a few pages of likely ones, and none of the latest prompt."""
+        branches = self._pages_up_to(Use.BRANCH)
+        if use <= Use.BRANCH and sum(page.ref_count > 0 for page in branches) >= self._most_branches:
+            return False  # leaves pages for the call's other prompts
         if (victim := self._victim(use)) is None:
             return self.has_unused_page
         if use is Use.RECENT and len(self._pages_up_to(use)) >= RECENT_KEPT:
             return self.uses[victim] is use
-        if self.uses[victim] <= max(use, Use.GUESS) or self._age(victim) > 1:
+        if self.uses[victim] <= max(use, Use.BRANCH) or self._age(victim) > 1:
             return True
-        return self._age(victim) > 0 and (use > Use.GUESS or len(guesses) < self._most_guesses)
+        return self._age(victim) > 0 and (use > Use.BRANCH or len(branches) < self._most_branches)
 
-    def take_for(self, use: Use) -> Page:
-        return self._enter(self.take(self._victim(use)), use)
+    def allocate_for(self, use: Use) -> Page:
+        return self._register(self.allocate(self._victim(use)), use)
 
-    def successor(self, old: Page) -> Page:
-        """The same memory, for its one holder to change in place."""
-        return self._enter(Page(old.number), Use.ANSWER)
+    def reuse_in_place(self, old: Page) -> Page:
+        """A new page in the same memory, which only the caller may hold."""
+        return self._register(Page(old.number), Use.ANSWER)
 
     def release(self, page: Page) -> None:
         self._last_held[page.number] = self._prompts
@@ -77,7 +77,7 @@ class StatePool(PagePool):
         super().recount(held)
         self.uses = {page: self.uses[page] for page in held}
 
-    def _enter(self, page: Page, use: Use) -> Page:
+    def _register(self, page: Page, use: Use) -> Page:
         self.uses = {old: each for old, each in self.uses.items() if not old.is_lost} | {page: use}
         return page
 
@@ -95,5 +95,7 @@ class StatePool(PagePool):
         if recent and len(self._pages_up_to(Use.RECENT)) + (use is Use.RECENT) > RECENT_KEPT:
             return recent[0]
         return max(
-            self.idle, key=lambda page: (self._age(page), -_FIRST_TO_GO.index(self.uses[page])), default=None
+            self.idle,
+            key=lambda page: (self._age(page), -_EVICTION_ORDER.index(self.uses[page])),
+            default=None,
         )

@@ -13,12 +13,14 @@ from kvpass.runtime.cache.slots import Slot
 from kvpass.runtime.device.engine import Engine
 
 # "keys" and, unless the layer is latent, "values": [the model's own KV heads, tokens, width]
-States = dict[str, np.ndarray]
+LayerRows = dict[str, np.ndarray]
 
 _PANEL = 32
 
 
-def _counterparts(tensor: CacheTensor, flat: np.ndarray, plain: States) -> Iterator[tuple[np.ndarray, ...]]:
+def _paired_views(
+    tensor: CacheTensor, flat: np.ndarray, plain: LayerRows
+) -> Iterator[tuple[np.ndarray, ...]]:
     """Pairs of views with the same elements: of the module's layout, and of [heads, capacity, width]."""
     heads, capacity = len(tensor.kv_heads), tensor.capacity
     if tensor.layout == "rows":
@@ -52,7 +54,7 @@ def _runs(tensor: CacheTensor, indices: range) -> Iterator[tuple[int, slice, sli
 
 
 def _by_page(slot: Slot, tensor: CacheTensor, indices: range) -> dict[int, list[tuple[slice, slice]]]:
-    """The runs of each page that is held. A format 1 ring has one for each lap."""
+    """The runs of each page that is held. A format 1 ring has one for each time that it wraps."""
     pages: dict[int, list[tuple[slice, slice]]] = {}
     for at, rows, tokens in _runs(tensor, indices):
         if (page := slot.page_number(tensor.pool, at)) is not None:
@@ -60,12 +62,12 @@ def _by_page(slot: Slot, tensor: CacheTensor, indices: range) -> dict[int, list[
     return pages
 
 
-def _plain(tensor: CacheTensor) -> States:
+def _unpacked_page(tensor: CacheTensor) -> LayerRows:
     rows = (len(tensor.kv_heads), tensor.capacity)
     return {part: np.zeros((*rows, width), STORAGE[tensor.dtype]) for part, width in tensor.widths.items()}
 
 
-def _share_of(tensor: StateTensor) -> tuple[slice | list[int], ...]:
+def _held_index(tensor: StateTensor) -> tuple[slice | list[int], ...]:
     return (*[slice(None)] * tensor.axis, numbers_in(tensor.held))
 
 
@@ -90,28 +92,28 @@ class CacheStore:
         heads = max(tensor.kv_heads[-1] for tensor in tensors) + 1
         return {part: (heads, tokens, width) for each in tensors for part, width in each.widths.items()}
 
-    def read(self, slot: Slot, layer: int, indices: range) -> States:
+    def read(self, slot: Slot, layer: int, indices: range) -> LayerRows:
         shapes = self.shapes(layer, len(indices))
-        states = {part: np.zeros(shape, STORAGE[self.dtype(layer)]) for part, shape in shapes.items()}
+        found = {part: np.zeros(shape, STORAGE[self.dtype(layer)]) for part, shape in shapes.items()}
         for number, tensor in self._tensors[layer].items():
-            plain = _plain(tensor)
+            plain = _unpacked_page(tensor)
             for page, runs in _by_page(slot, tensor, indices).items():
-                for packed, unpacked in _counterparts(tensor, self._engine.read_page(number, page), plain):
+                for packed, unpacked in _paired_views(tensor, self._engine.read_page(number, page), plain):
                     unpacked[...] = packed
                 for (rows, tokens), (part, array) in product(runs, plain.items()):
-                    states[part][tensor.kv_heads, tokens] = array[:, rows]
-        return states
+                    found[part][tensor.kv_heads, tokens] = array[:, rows]
+        return found
 
-    def write(self, slot: Slot, layer: int, end: int, states: States) -> None:
-        """`states` are of the last tokens before `end`. All other rows of the slot's pages become 0."""
-        indices = range(end - states["keys"].shape[1], end)
+    def write(self, slot: Slot, layer: int, end: int, given: LayerRows) -> None:
+        """`given` has the last tokens before `end`. All other rows of the slot's pages become 0."""
+        indices = range(end - given["keys"].shape[1], end)
         for number, tensor in self._tensors[layer].items():
-            given = _by_page(slot, tensor, indices)
+            runs = _by_page(slot, tensor, indices)
             for page in _by_page(slot, tensor, range(end)):
-                flat, plain = np.empty(tensor.elements, STORAGE[tensor.dtype]), _plain(tensor)
-                for (rows, tokens), (part, array) in product(given.get(page, []), plain.items()):
-                    array[:, rows] = states[part][tensor.kv_heads, tokens]
-                for packed, unpacked in _counterparts(tensor, flat, plain):
+                flat, plain = np.empty(tensor.elements, STORAGE[tensor.dtype]), _unpacked_page(tensor)
+                for (rows, tokens), (part, array) in product(runs.get(page, []), plain.items()):
+                    array[:, rows] = given[part][tensor.kv_heads, tokens]
+                for packed, unpacked in _paired_views(tensor, flat, plain):
                     packed[...] = unpacked
                 self._engine.write_page(number, page, flat)
 
@@ -130,11 +132,11 @@ class CacheStore:
     def read_state(self, page: int) -> list[np.ndarray]:
         arrays = [np.zeros(shape, np.float32) for shape in self.state_shapes]
         for number, tensor in self._states.items():
-            arrays[tensor.layer][_share_of(tensor)] = self._engine.read_page(number, page).reshape(
+            arrays[tensor.layer][_held_index(tensor)] = self._engine.read_page(number, page).reshape(
                 tensor.shape
             )
         return arrays
 
     def write_state(self, page: int, arrays: list[np.ndarray]) -> None:
         for number, tensor in self._states.items():
-            self._engine.write_page(number, page, arrays[tensor.layer][_share_of(tensor)].ravel())
+            self._engine.write_page(number, page, arrays[tensor.layer][_held_index(tensor)].ravel())

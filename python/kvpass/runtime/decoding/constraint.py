@@ -28,7 +28,7 @@ class Constraint:
 
     @cached_property
     def _matcher(self) -> Any:
-        """A copy may take many megabytes, so an answer that waits has none."""
+        """Copied at first use, as it may take many megabytes and the answer may be queued for long."""
         return self._shared.deep_copy()
 
     @property

@@ -75,7 +75,7 @@ class DraftModel:
         draft: list[int] = []
         while len(draft) < steps and len(text) <= context:
             found: list[np.ndarray] = []
-            self._cache.turns.if_free(partial(self._forward, text, found))
+            self._cache.lock.run_if_free(partial(self._forward, text, found))
             if not found:
                 break
             logits = np.full(self._logit_count, -np.inf, np.float32)
@@ -94,4 +94,4 @@ class DraftModel:
 
     def close(self) -> None:
         if self._history is not None:
-            self._cache.abandon(self._history)
+            self._cache.close_later(self._history)

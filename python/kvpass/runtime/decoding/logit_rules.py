@@ -45,12 +45,9 @@ class Penalties:
             raise KVPassError(f"--logit-bias must map token ids to numbers, not {bias!r:.40}")
         biases = {}
         for key, value in (bias or {}).items():
-            token = (
-                int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 10 else key
-            )  # from JSON
-            biases[whole_number(token, "a token of --logit-bias", 0, 2**31)] = _within(
-                value, "--logit-bias", 100
-            )
+            is_json_key = isinstance(key, str) and key.isdecimal() and len(key) < 10
+            token = whole_number(int(key) if is_json_key else key, "a token of --logit-bias", 0, 2**31)
+            biases[token] = _within(value, "--logit-bias", 100)
         self.tokens = list(biases)
         self._biased, self._biases = np.array(self.tokens, int), np.array(list(biases.values()), np.float32)
         self.changes_logits = bool(self._presence or self._frequency or biases)

@@ -32,9 +32,9 @@ class _NoAnswer:
 
 
 class LogitsRequest(Request):
-    """Runs `tokens`. What is ready are the logits of the last `wanted`, in runs of rows.
+    """Runs `tokens`, and puts the logits of the last `wanted` in `ready`, an array for each step.
 
-    It brings a `history` to those tokens. Without one, it waits for a slot, and starts from the prefix cache.
+    It crops and extends a `history` to them. Without one, it queues, and starts from the prefix cache.
     """
 
     def __init__(self, tokens: list[int], wanted: int, history: History | None = None) -> None:
@@ -43,7 +43,7 @@ class LogitsRequest(Request):
         if history is not None:
             self.continue_in(history, history.crop_to(tokens, wanted))
 
-    def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
+    def advance(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
         del self.pending[:count]
         self.wanted -= len(rows)  # so that none comes twice after a preemption
         self.ready.append(rows)

@@ -1,4 +1,4 @@
-"""One prompt's way through the scheduler."""
+"""A request, as the scheduler sees it."""
 
 import sys
 from collections import deque
@@ -42,16 +42,16 @@ class Request:
     def __init__(self, answer: Chooser, proposer: Proposer | None = None, sinks: int | None = None) -> None:
         self.answer, self.proposer, self.sinks = answer, proposer, sinks
         self.history: History | None = None  # while it runs
-        self.is_lent = False  # the history is a client's, so it is neither preempted nor closed
+        self.borrows_history = False  # the history is a client's, so it is neither preempted nor closed
         self.pending = list(answer.prompt)  # the tokens that come next in the history
         self.prepare: Callable[[History], int] | None = None  # fills its history, in place of a prefix
-        self.wanted = 1  # of the last of those, the logits are needed
+        self.wanted = 1  # how many of the last pending tokens need logits
         self.most_tokens = sys.maxsize  # in one step
         self.salt: str | None = None  # of its history
         self.last_step = 0
         self.is_cancelled = False
 
-        # For the client, who reads them without a turn.
+        # For the client, who reads them without the lock.
         self.ready: deque[Any] = deque()
         self.error: KVPassError | None = None
         self.is_done = False  # nothing more will be ready
@@ -73,16 +73,16 @@ class Request:
         return self.is_cancelled or bool(self.error or (self.answer.finish and not self.prepare))
 
     def continue_in(self, history: History, pending: list[int]) -> None:
-        """The history, which the client lends, has the prompt, but for `pending`."""
-        self.history, self.is_lent = history, True
-        self.pending = history.recall() + pending
+        """Borrows a client's history, which holds all of the prompt before `pending`."""
+        self.history, self.borrows_history = history, True
+        self.pending = history.pop_uncached() + pending
         self.cached_tokens = len(history)
 
     def cancel(self) -> None:
         """From any thread, at any time."""
         self.is_cancelled = True
 
-    def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
+    def advance(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
         """After a call ran `count` of its tokens, and gave any `rows` that it wanted.
 
         Every token is the answer's choice from the model's own logits. A draft is accepted for as long as
@@ -101,7 +101,7 @@ class Request:
         self.pending = [token]
         if accepted < len(draft):
             self.history.truncate(len(self.history) - len(draft) + accepted)
-            self.pending[:0] = self.history.recall()
+            self.pending[:0] = self.history.pop_uncached()
         self.drafted, self.accepted = self.drafted + len(draft), self.accepted + accepted
         if self.proposer:
             self.proposer.update(len(draft), accepted)

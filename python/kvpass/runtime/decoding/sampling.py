@@ -11,7 +11,7 @@ from kvpass.runtime.arguments import whole_number
 
 _GROUPS_FOR_EACH_WANTED = 8
 _BLOCK = 512  # tokens
-# `exp` is slow below the first. The second is so much larger that a token of such a weight is never drawn.
+# Exponents are clamped, as `exp` is slow below this. Noise is too, so that a clamped weight is never drawn.
 _LEAST_EXPONENT, _LEAST_NOISE = np.float32(-80), 1e-10
 _NUMBER = (int, float, np.floating)
 
@@ -46,9 +46,8 @@ class Sampler:
 
     Without a temperature, it is greedy unless one of the others is given.
 
-    It samples by the Gumbel-max trick: the best of each weight over its own exponential noise, first among
-    blocks of tokens and then within one. A draft model shares the noise, so it mostly finds the same token,
-    without having any say in it.
+    Gumbel-max sampling: the argmax of each weight over its own exponential noise, first among blocks of
+    tokens and then within one. A draft model shares the noise, so it mostly draws the same token.
     """
 
     def __init__(

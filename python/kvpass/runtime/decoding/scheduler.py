@@ -1,8 +1,8 @@
 """The one loop: continuous batching, with chunked prefill.
 
 A step is one call of the engine. It spends a budget of tokens, first on the requests that are decoding, then
-on chunks of prompts in their order of arrival. When pages run out, the latest arrivals give theirs back, and
-are run again later. The scheduler has no thread: whoever waits for a token takes the steps, for everybody.
+on chunks of prompts in their order of arrival. When pages run out, the latest arrivals are preempted, and
+are recomputed later. The scheduler has no thread: whoever waits for a token takes the steps, for everybody.
 """
 
 from collections import deque
@@ -20,8 +20,8 @@ from kvpass.runtime.decoding.request import Request
 from kvpass.runtime.device.batch import NotFiniteError
 
 PROMPT_TOKENS_BESIDE_DECODING = 128  # in a step: few enough for short gaps, and enough for fast kernels
-_A_CHUNK = 16  # more tokens than a draft has
-_WORTH_WAITING_FOR = 64  # tokens that a prompt shares with one that is being read
+_MIN_CHUNK_TOKENS = 16  # more tokens than a draft has
+_MIN_SHARED_TO_WAIT = 64  # tokens that a prompt shares with one that is in prefill
 
 
 class _Work(NamedTuple):
@@ -29,21 +29,21 @@ class _Work(NamedTuple):
     draft: list[int]
 
 
-Plan = dict[Request, _Work]
+_Schedule = dict[Request, _Work]
 
 
-def _is_reading_for(request: Request, tokens: list[int], other: Request, work: _Work) -> bool:
+def _is_prefilling_for(request: Request, tokens: list[int], other: Request, work: _Work) -> bool:
     """Whether `other` is about to put a prefix in the cache that `request` should wait for."""
     if other.salt != request.salt:
         return False
     if other.answer.prompt is request.answer.prompt:  # several answers to one prompt
         return not other.answer.ids
-    is_long = len(work.run.tokens) >= _A_CHUNK
-    return is_long and common_length(other.answer.prompt, tokens) >= _WORTH_WAITING_FOR
+    is_long = len(work.run.tokens) >= _MIN_CHUNK_TOKENS
+    return is_long and common_length(other.answer.prompt, tokens) >= _MIN_SHARED_TO_WAIT
 
 
 class Scheduler:
-    """All but `submit` is for one who has a turn."""
+    """Every method but `submit` needs the cache's lock held."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
@@ -51,7 +51,7 @@ class Scheduler:
         self._unfinished: dict[Request, None] = {}  # in their order of arrival
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
-        self._choosing: Request | None = None
+        self._sampling: Request | None = None
         self._steps = 0
         self.preemptions = 0
 
@@ -62,9 +62,9 @@ class Scheduler:
     def submit(self, request: Request) -> None:
         self._arrivals.append(request)
 
-    def tidy(self) -> None:
+    def sweep(self) -> None:
         """Takes in new requests, and frees what finished and cancelled ones hold."""
-        self._recovering(self._tidy)
+        self._recovering(self._sweep)
 
     def step(self) -> None:
         self._recovering(self._step)
@@ -72,46 +72,48 @@ class Scheduler:
     def _recovering(self, work: Callable[[], None]) -> None:
         """An interrupt can come between any two lines, so all requests then start again from their tokens.
 
-        Only one that was choosing a token is lost, and any in this step whose history is a client's.
+        Only the one that was sampling fails, and any in this step that borrows a client's history.
         """
         try:
             work()
         except BaseException:
             for request in self._unfinished:
-                if request is self._choosing or (request.is_lent and request.last_step == self._steps > 0):
+                if request is self._sampling or (
+                    request.borrows_history and request.last_step == self._steps > 0
+                ):
                     request.fail(KVPassError("the answer was interrupted"))
-                request.history = request.history if request.is_lent else None
-            self._running = [each for each in self._unfinished if each.is_lent]
-            self._waiting = deque(each for each in self._unfinished if not each.is_lent)
+                request.history = request.history if request.borrows_history else None
+            self._running = [each for each in self._unfinished if each.borrows_history]
+            self._waiting = deque(each for each in self._unfinished if not each.borrows_history)
             self._cache.recount()
-            self._cache.abandon_all(self)
-            for request in self._running:  # one that was being planned has lost its recurrent state
+            self._cache.close_all_later(self)
+            for request in self._running:  # one that was being scheduled has lost its recurrent state
                 if request.history is not None and not request.is_over:
-                    request.pending[:0] = request.history.recall()
-            self._choosing = None
+                    request.pending[:0] = request.history.pop_uncached()
+            self._sampling = None
             raise
 
-    def _tidy(self) -> None:
+    def _sweep(self) -> None:
         while self._arrivals:
             if (request := self._arrivals[0]) not in self._unfinished:
                 self._unfinished[request] = None
-                (self._running if request.is_lent else self._waiting).append(request)
+                (self._running if request.borrows_history else self._waiting).append(request)
             self._arrivals.popleft()
         for request in [each for each in self._running if each.is_over]:
             self._running.remove(request)
             self._retire(request)
         self._skip_finished()
-        self._cache.tidy()
+        self._cache.free_closed()
 
     def _step(self) -> None:
-        self._tidy()
+        self._sweep()
         self._steps += 1
         state = (len(self._running), self.preemptions)
-        if plan := self._plan():
-            self._run(plan)
+        if schedule := self._schedule():
+            self._run(schedule)
         elif state == (len(self._running), self.preemptions):
-            self._refuse_one()
-        self._tidy()
+            self._break_deadlock()
+        self._sweep()
 
     def _skip_finished(self) -> None:
         while self._waiting and self._waiting[0].is_over:
@@ -121,7 +123,7 @@ class Scheduler:
         if not request.answer.finish:
             request.answer.end("cancelled")
         request.stop_drafting()
-        if request.history is not None and not request.is_lent:
+        if request.history is not None and not request.borrows_history:
             self._release(request)
         request.is_done = True
         del self._unfinished[request]
@@ -130,27 +132,27 @@ class Scheduler:
         assert request.history is not None
         history, request.history = request.history, None
         self._cache.publish(history)
-        self._cache.abandon(history)
-        self._cache.tidy()
+        self._cache.close_later(history)
+        self._cache.free_closed()
 
-    def _plan(self) -> Plan:
-        plan: Plan = {}
+    def _schedule(self) -> _Schedule:
+        schedule: _Schedule = {}
         decoding = sorted(
             (each for each in self._running if each.is_decoding), key=lambda each: each.last_step
         )
-        reading = [each for each in self._running if not each.is_decoding]
+        prefilling = [each for each in self._running if not each.is_decoding]
         budget = self._cache.chunk_tokens
         for number, request in enumerate(decoding[:budget], 1):
-            budget -= self._serve(request, max(budget - (len(decoding) - number), 1), plan)
-        budget = min(budget, PROMPT_TOKENS_BESIDE_DECODING) if plan else budget
-        for request in reading:
-            budget -= self._serve(request, budget, plan)
-        while budget and len(plan) == len(self._running) and (admitted := self._admit(plan)):
-            budget -= self._serve(admitted, budget, plan)
-        return plan
+            budget -= self._schedule_request(request, max(budget - (len(decoding) - number), 1), schedule)
+        budget = min(budget, PROMPT_TOKENS_BESIDE_DECODING) if schedule else budget
+        for request in prefilling:
+            budget -= self._schedule_request(request, budget, schedule)
+        while budget and len(schedule) == len(self._running) and (admitted := self._admit(schedule)):
+            budget -= self._schedule_request(admitted, budget, schedule)
+        return schedule
 
-    def _admit(self, plan: Plan) -> Request | None:
-        """The first that waits, if all its prompt fits."""
+    def _admit(self, schedule: _Schedule) -> Request | None:
+        """Starts the first waiting request, if its whole prompt fits."""
         cache = self._cache
         self._skip_finished()
         if not self._waiting or not cache.has_free_slot:
@@ -158,7 +160,7 @@ class Scheduler:
         request = self._waiting[0]
         tokens = request.answer.prompt + request.answer.ids
         can_share = cache.manifest.has_pages and request.sinks is None
-        if can_share and any(_is_reading_for(request, tokens, *each) for each in plan.items()):
+        if can_share and any(_is_prefilling_for(request, tokens, *each) for each in schedule.items()):
             return None
         history = cache.open(request.sinks, self)
         history.salt = request.salt
@@ -166,8 +168,8 @@ class Scheduler:
         if cached and not history.room and not self._running:  # its last page is shared, and none is free
             history.truncate(cached := 0)
         if not history.slot.can_hold(min(len(tokens), cache.context)):
-            cache.abandon(history)
-            cache.tidy()
+            cache.close_later(history)
+            cache.free_closed()
             return None
         request.history, request.pending = history, tokens[cached:]
         if not request.last_step:
@@ -181,21 +183,21 @@ class Scheduler:
                 request.fail(error)
                 return None
             request.pending = history.crop_to(tokens)
-            request.pending[:0] = history.recall()
+            request.pending[:0] = history.pop_uncached()
         return request
 
-    def _serve(self, request: Request, budget: int, plan: Plan) -> int:
-        """Plans up to `budget` of its tokens, and gives their count."""
+    def _schedule_request(self, request: Request, budget: int, schedule: _Schedule) -> int:
+        """Schedules up to `budget` of its tokens, and gives their count."""
         if (history := request.history) is None or budget < 1 or request.is_over:
             return 0
         budget = min(budget, request.most_tokens)
         try:
             if history.must_evict:
-                while not history.slot.can_hold(len(history.tokens) - history.block):
-                    if not self._preempt_after(request, plan):
+                while not history.slot.can_hold(len(history.tokens) - history.eviction_size):
+                    if not self._preempt_after(request, schedule):
                         return 0
                 request.pending[:0] = make_room(self._cache, history)
-            while not history.room and self._preempt_after(request, plan):
+            while not history.room and self._preempt_after(request, schedule):
                 pass
             draft = self._draft(request, min(budget, history.room) - len(request.pending))
             tokens = request.pending[: min(budget, history.room)]
@@ -206,7 +208,7 @@ class Scheduler:
             request.fail(error)
             return 0
         wanted = max(len(tokens) - max(len(request.pending) - request.wanted, 0), 0) + len(draft)
-        plan[request] = _Work(Run(history, tokens + draft, wanted), draft)
+        schedule[request] = _Work(Run(history, tokens + draft, wanted), draft)
         request.last_step = self._steps
         return len(tokens) + len(draft)
 
@@ -222,19 +224,19 @@ class Scheduler:
             return []
         return draft[: max(request.history.room - len(request.pending), 0)]  # a model may draft for itself
 
-    def _preempt_after(self, request: Request, plan: Plan) -> bool:
+    def _preempt_after(self, request: Request, schedule: _Schedule) -> bool:
         later = self._running[self._running.index(request) + 1 :]
-        if not (victim := next((each for each in reversed(later) if not each.is_lent), None)):
+        if not (victim := next((each for each in reversed(later) if not each.borrows_history), None)):
             return False
-        plan.pop(victim, None)
+        schedule.pop(victim, None)
         self._running.remove(victim)
         self._release(victim)
         self._waiting.appendleft(victim)
         self.preemptions += 1
         return True
 
-    def _refuse_one(self) -> None:
-        """Nothing can run, so what is lacking is held by sequences that the scheduler cannot preempt."""
+    def _break_deadlock(self) -> None:
+        """Nothing can run, so the pages or slots are held by sequences that the scheduler cannot preempt."""
         if any(each.is_over for each in self._running):
             return
         if drafting := [each for each in self._running if each.proposer]:  # a draft may hold the pages
@@ -243,41 +245,41 @@ class Scheduler:
             self._running[-1].fail(CacheFullError(), "context")
         elif self._waiting and not self._waiting[0].is_over:
             try:
-                self._cache.abandon(self._cache.open(owner=self))
+                self._cache.close_later(self._cache.open(owner=self))
             except KVPassError as error:
                 self._waiting[0].fail(error)
             else:
                 self._waiting[0].fail(CacheFullError(), "context")
 
-    def _run(self, plan: Plan) -> None:
-        greedy = not any(request.needs_logits for request in plan)
+    def _run(self, schedule: _Schedule) -> None:
+        greedy = not any(request.needs_logits for request in schedule)
         try:
-            rows = self._cache.call([work.run for work in plan.values()], greedy)
-        except NotFiniteError as error:  # nothing was committed, so the others take the next step alone
-            for request, (run, draft) in plan.items():
-                run.history.keep_stored(len(run.history.tokens))
-                request.pending[:0] = run.history.recall()
+            rows = self._cache.call([work.run for work in schedule.values()], greedy)
+        except NotFiniteError as error:  # nothing was committed, so the others run again in the next step
+            for request, (run, draft) in schedule.items():
+                run.history.limit_stored(len(run.history.tokens))
+                request.pending[:0] = run.history.pop_uncached()
                 if run.history.slot.number in error.slots and draft:
                     request.stop_drafting()
                 elif run.history.slot.number in error.slots:
                     request.fail(NotFiniteError(error.slots))
             return
         except KVPassError as error:
-            for request in plan:
+            for request in schedule:
                 request.fail(error)
             return
-        for request, work in plan.items():
+        for request, work in schedule.items():
             self._advance(request, work, rows[: work.run.wanted])
             rows = rows[work.run.wanted :]
 
     def _advance(self, request: Request, work: _Work, rows: np.ndarray) -> None:
         history, answer = work.run.history, request.answer
-        is_reading = not request.is_decoding
+        is_prefilling = not request.is_decoding
         try:
-            self._choosing = request
-            request.take(len(work.run.tokens), rows, work.draft)
-            self._choosing = None
-            if is_reading:
+            self._sampling = request
+            request.advance(len(work.run.tokens), rows, work.draft)
+            self._sampling = None
+            if is_prefilling:
                 self._cache.publish(history)
             if answer.finish or not work.run.wanted or not answer.ids:
                 return

@@ -22,10 +22,10 @@ class ScoringRequest(Request):
     def is_over(self) -> bool:
         return super().is_over if self.wanted == 1 else self.is_cancelled or bool(self.error)
 
-    def take(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
+    def advance(self, count: int, rows: np.ndarray, draft: list[int]) -> None:
         scored = rows[: self.wanted - 1]
         for row in scored:
             self.wanted -= 1
             token = self.answer.prompt[-self.wanted]
             self.prompt_logprobs.append(logprobs_of(row, token, self._alternatives))
-        super().take(count, rows[:0] if self.answer.finish else rows[len(scored) :], draft)
+        super().advance(count, rows[:0] if self.answer.finish else rows[len(scored) :], draft)

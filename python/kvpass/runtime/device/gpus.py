@@ -102,7 +102,7 @@ class Gpus:
         return self.devices[device].allocator.allocate_buffer(int(memory) | int(cached), int(usage), size)
 
     def try_allocating(self, manifest: Manifest, pages: Sequence[int]) -> None:
-        """If a load runs out of memory, IREE frees what queued copies still use, and the driver crashes."""
+        """A dry run. If the load itself ran out of memory, IREE would free buffers in use, and crash."""
         needs = [(each.device, each.byte_size * pages[each.pool]) for each in manifest.paged]
         if len(set(self._uris)) == 1:  # otherwise their shares of the weights are not known
             needs.append((0, manifest.weight_bytes))

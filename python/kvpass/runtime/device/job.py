@@ -18,7 +18,7 @@ from kvpass.runtime.device.plugin import Plugin
 
 # In seconds.
 _DEFAULT_TIMEOUT, _SHORTEST_TIMEOUT = 30, 3
-_YIELD = 0.005  # a wait first yields its core for that long, and then sleeps between looks
+_YIELD = 0.005  # a wait first yields its core for that long, and then sleeps between polls
 _SHARE_ASLEEP, _LONGEST_SLEEP = 0.005, 0.002  # of the wait so far
 _TIMEOUTS_TO_JOIN = 4
 
@@ -62,7 +62,7 @@ class Job:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder  # this rank's own name for the job's first artifact
-        self.turn = threading.Lock()  # for one command at a time, whatever the model or the thread
+        self.lock = threading.Lock()  # for one command at a time, whatever the model or the thread
         self._timeout, self._plugin, self._process = _timeout(), Plugin(), os.getpid()
         timer = threading.Timer(patience := self._timeout * _TIMEOUTS_TO_JOIN, _stop_joining, [patience])
         timer.start()
@@ -81,10 +81,10 @@ class Job:
         self._plugin.use(self._mpi, exchanges, beats)
         self.peers = [0] if self.rank else list(range(1, self.size))
         self.is_leaving = False
-        self._heart = threading.Thread(
+        self._heartbeat = threading.Thread(
             target=self._plugin.watch, args=(self.peers, self._timeout), name="kvpass-heartbeat", daemon=True
         )
-        self._heart.start()
+        self._heartbeat.start()
         atexit.register(self._leave)
 
     def _ranks_with(self, place: object) -> list[int]:
@@ -124,17 +124,17 @@ class Job:
         self.check()
 
     def _leave(self) -> None:
-        """Rank 0's empty message sends the others home."""
+        """An empty message from rank 0 tells the others to exit."""
         if os.getpid() != self._process:
             return
-        with self.turn:
+        with self.lock:
             try:
                 if self.rank == 0 and not self.failure:
                     self.send(self.peers, b"")
             finally:
                 self.is_leaving = True
                 self._plugin.leave()
-                self._heart.join()
+                self._heartbeat.join()
 
 
 _jobs: list[Job] = []

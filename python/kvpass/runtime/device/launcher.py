@@ -30,7 +30,7 @@ def follow_unless_first(folder: Path) -> None:
     """For a distributed artifact, only rank 0 returns. The others do as it says, and exit when it does."""
     is_distributed = False
     if is_launched():
-        with suppress(KVPassError):  # the caller meets that fault again
+        with suppress(KVPassError):  # the load will report it
             is_distributed = read_manifest(folder).is_distributed
     if is_distributed:
         from kvpass.runtime.device.follower import follow

@@ -97,7 +97,7 @@ class Leader:
     def _command(self, ranks: list[int], command: str, *arguments: Any) -> Iterator[None]:
         """The block does this rank's part. If it is cut short, the others would wait for ever."""
         job, message = self._job, json.dumps([command, self._model, *arguments], default=int).encode()
-        with job.turn:
+        with job.lock:
             job.check()
             if job.is_leaving or (command != "load" and not hasattr(self, "_own")):
                 raise KVPassError("the model is closed")
@@ -166,12 +166,12 @@ class Leader:
         self._own.close()
         del self._own
         _closed.append(self._model)
-        if not self._job.failure and not self._job.is_leaving and self._job.turn.acquire(blocking=False):
+        if not self._job.failure and not self._job.is_leaving and self._job.lock.acquire(blocking=False):
             try:
                 with suppress(KVPassError):
                     self._announce_closed()
             finally:
-                self._job.turn.release()
+                self._job.lock.release()
 
     def leak(self) -> None:
         self._own.leak()

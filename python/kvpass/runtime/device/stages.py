@@ -30,7 +30,7 @@ class Stages:
     def cut(self, inputs: Inputs) -> list[MicroBatch]:
         """Anywhere, in order: a sequence's later tokens find its earlier ones in each stage's cache."""
         tokens, rows = len(inputs.tokens), inputs.rows
-        # m of them take as long as (m + stages - 1) calls of (tokens / m + cost) tokens, which is least here.
+        # m micro-batches take (m + stages - 1) * (tokens / m + call cost). This m minimises that.
         best = round(math.sqrt(tokens * (self.count - 1) / self._call_cost))
         count, parts = min(max(best, ceil_div(tokens, CHUNK_TOKENS)), tokens), []
         for start, stop in pairwise(tokens * number // count for number in range(count + 1)):

@@ -26,7 +26,7 @@ def _thread_ids() -> set[int]:
 
 
 def threads_by_shares(total: int, shares: Sequence[int]) -> list[int]:
-    """At least one each. Every further thread goes to the device with most work for each of its own."""
+    """At least one each. Every further thread goes to the device with the largest share per thread."""
     counts = [1] * len(shares)
     for _ in range(min(total, len(shares) * MAX_THREADS_PER_DEVICE) - len(shares)):
         free = (device for device, count in enumerate(counts) if count < MAX_THREADS_PER_DEVICE)

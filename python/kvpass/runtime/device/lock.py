@@ -1,4 +1,4 @@
-"""Threads take turns with an engine, until it is closed."""
+"""The lock by which threads share an engine, until it is closed."""
 
 import os
 import threading
@@ -7,13 +7,13 @@ from contextlib import AbstractContextManager
 
 from kvpass.errors import KVPassError
 
-_LONGEST_WAIT = 0.02  # in seconds; not every turn that ends wakes those who wait
+_LONGEST_WAIT = 0.02  # in seconds; only `run_if_free` wakes the waiters
 
 
-class Turns:
+class EngineLock:
     def __init__(self) -> None:
         self._lock, self._process = threading.RLock(), os.getpid()
-        self._ended, self._waiters = threading.Condition(), 0
+        self._released, self._waiters = threading.Condition(), 0
         self._is_closed = False
 
     @property
@@ -26,13 +26,13 @@ class Turns:
         if self._is_closed:
             raise KVPassError("the model is closed")
 
-    def take(self) -> AbstractContextManager[object]:
-        """Turns nest. This is the lock itself, as Ctrl-C could leave one held that Python code acquires."""
+    def held(self) -> AbstractContextManager[object]:
+        """It is reentrant. This gives the bare lock: Ctrl-C in a Python wrapper could leave it held."""
         self.check_open()
         return self._lock
 
-    def if_free(self, work: Callable[[], object]) -> bool:
-        """Does the work in a turn, unless another thread has one."""
+    def run_if_free(self, work: Callable[[], object]) -> bool:
+        """Does the work with the lock held, unless another thread has it."""
         self.check_open()
         taken: list[bool] = []
         try:
@@ -43,16 +43,16 @@ class Turns:
             if taken == [True]:
                 self._lock.release()
         if taken[0] and self._waiters:
-            with self._ended:
-                self._ended.notify_all()
+            with self._released:
+                self._released.notify_all()
         return taken[0]
 
     def wait(self) -> None:
-        """Until a turn ends. Waiting for the lock would not do: its holder may take it again and again."""
-        with self._ended:
+        """Until the lock is next released. Acquiring it could starve: its holder takes it again at once."""
+        with self._released:
             self._waiters += 1
             try:
-                self._ended.wait(_LONGEST_WAIT)
+                self._released.wait(_LONGEST_WAIT)
             finally:
                 self._waiters -= 1
 
