@@ -11,7 +11,7 @@ from kvpass.errors import KVPassError
 
 if TYPE_CHECKING:
     from kvpass.exporter.export_model import export_model
-    from kvpass.planning.plan import plan
+    from kvpass.planning.plan_model import plan
     from kvpass.runtime.model import load
 
 __all__ = ["KVPassError", "export_model", "load", "plan"]
@@ -20,7 +20,7 @@ __all__ = ["KVPassError", "export_model", "load", "plan"]
 _HOMES = {
     "export_model": "kvpass.exporter.export_model",
     "load": "kvpass.runtime.model",
-    "plan": "kvpass.planning.plan",
+    "plan": "kvpass.planning.plan_model",
 }
 
 

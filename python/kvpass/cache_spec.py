@@ -1,5 +1,6 @@
 """What a layer remembers, and the pools of pages that hold it: for the plan, the IR and the manifest."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -28,7 +29,7 @@ def stored_width(width: int, dtype: str) -> int:
 
 @dataclass(frozen=True, order=True)
 class Pool:
-    """Layers that need the same pages of a sequence. A number stands for a page of each, on each device."""
+    """Layers that need the same pages of a sequence. A page number is the same in all, on every device."""
 
     window: int  # 0 if they see the whole context
     page_tokens: int  # on all devices together; 0 if a page is the recurrent layers' state, at any length
@@ -89,7 +90,7 @@ class CacheSpec:
 
     @property
     def page_rows(self) -> int:
-        """The tokens in a page, on this device. Whole blocks of the kernels' keys."""
+        """The tokens in a page, on this device: a multiple of the kernels' block of keys."""
         return 64 if self.token_parts == 1 else 32
 
     @property
@@ -158,10 +159,7 @@ def pages_within(
     def pages_for(tokens: int) -> list[int]:
         return [pages_in(pool, tokens) for pool in pools]
 
-    fitting, too_many = 0, 2**48
-    while too_many - fitting > 1:
-        middle = (fitting + too_many) // 2
-        fitting, too_many = (middle, too_many) if fits(pages_for(middle)) else (fitting, middle)
+    fitting = bisect_left(range(1, 2**48), True, key=lambda tokens: not fits(pages_for(tokens)))
     return fitting, pages_for(fitting)
 
 

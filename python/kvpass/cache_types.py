@@ -10,17 +10,17 @@ STORAGE: dict[str, np.dtype] = {
     "int8": np.dtype("i1"),
 }
 KL_BOUNDS = {"f16": 1e-4, "bf16": 5e-4, "int8": 2e-3}
-# The least magnitude that a float type cannot hold. A cache stores a NaN for it, which nothing can hide.
+# The least magnitude that a float type cannot hold. It is stored as NaN, which reaches the logits.
 OVERFLOWS = {"f16": 65520.0, "bf16": float.fromhex("0x1.ffp127"), "f32": float("inf")}
 SCALED_COLUMNS = 32
 
 AUTO = "auto"
-# Under these values of `--kv-dtype`, a layer gets the first type that it bears.
+# Under these values of `--kv-dtype`, a layer gets the first type that is accurate enough for it.
 WIDER_TYPES = {AUTO: ("f16", "f32"), "int8": ("int8", "f16", "f32")}
 
 
 def narrowest_type(kv_dtype: str) -> str:
-    """What `--kv-dtype` gives the layers that bear it."""
+    """What `--kv-dtype` gives the layers that need no wider type."""
     return "f16" if kv_dtype == AUTO else kv_dtype
 
 
@@ -31,9 +31,8 @@ def _from_bf16(bits: np.ndarray) -> np.ndarray:
 def _to_int8(rows: np.ndarray) -> np.ndarray:
     width = rows.shape[-1]
     peaks = np.maximum.reduceat(np.abs(rows), range(0, width, SCALED_COLUMNS), -1)
-    scales = (((peaks / np.float32(127)).view(np.uint32) + 0xFFFF) >> 16).astype(
-        "<u2", order="C"
-    )  # rounded up
+    exact = (peaks / np.float32(127)).view(np.uint32)
+    scales = ((exact + 0xFFFF) >> 16).astype("<u2", order="C")  # to bf16, rounded up
     steps = _from_bf16(scales).repeat(SCALED_COLUMNS, -1)[..., :width]
     codes = np.rint(rows / np.maximum(steps, np.float32(1e-37))).astype(np.int8)
     return np.concatenate([codes, scales.view(np.int8)], -1)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from kvpass.artifact import replacement
-from kvpass.artifact.replacement import scratch_in, unchanging
+from kvpass.artifact.replacement import read_lock, scratch_in
 from kvpass.artifact.user_cache import default_folder, remove_cached, remove_leftovers
 
 
@@ -51,5 +51,5 @@ def test_another_host_gets_time_to_move_its_own_files(tmp_path, monkeypatch, is_
 
     if is_alive:
         threading.Timer(0.2, finish).start()
-    with unchanging(tmp_path):
+    with read_lock(tmp_path):
         assert [path.name for path in tmp_path.iterdir()] == ["moved there" if is_alive else "model.irpa"]

@@ -193,5 +193,5 @@ def test_exit_status(tmp_path, capsys):
 
 
 def test_importing_planning_loads_neither_torch_nor_transformers():
-    code = "import sys, kvpass.planning.plan; print({'torch', 'transformers'} & set(sys.modules))"
+    code = "import sys, kvpass.planning.plan_model; print({'torch', 'transformers'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,4 +1,4 @@
-"""Runs a model's chat template, which is a stranger's program, in a sandbox and against the clock."""
+"""Runs a model's chat template, which is untrusted code, in a sandbox and with a time limit."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from kvpass.errors import KVPassError, one_line
 MOST_SECONDS = 5.0  # of this thread's CPU time; real templates take milliseconds
 _MOST_ADDED_CHARACTERS = 2**20
 _MOST_BITS = 4096
-# But for lone surrogates: they mark the control tokens that a user typed, so they must not be escaped.
+# What `tojson` escapes. Lone surrogates are left out, as they mark the control tokens that a user typed.
 _BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 
 
@@ -51,7 +51,7 @@ class _Namespace(Namespace):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """One of these operators could take hours or gigabytes, with no line between for the clock to stop at."""
+    """Bounds `*` and `**`: one could take hours or gigabytes, and the time limit acts only between lines."""
 
     intercepted_binops = frozenset({"*", "**"})
 
@@ -87,7 +87,7 @@ def _to_json(
 
 
 class _Dict:
-    """The class itself leads to others."""
+    """Stands in for `dict`, through whose class a template could reach other classes."""
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> dict[Any, Any]:
         return dict(*arguments, **keywords)
@@ -121,7 +121,7 @@ def _refusing_failures() -> Iterator[None]:
 
 
 def literal_text(template: str) -> str:
-    """All that the template could write by itself."""
+    """The template's literal text and string constants."""
     with _refusing_failures():
         tree = _compile(template).environment.parse(template)
     literals = [node.data for node in tree.find_all(nodes.TemplateData)]
@@ -132,7 +132,7 @@ def literal_text(template: str) -> str:
 
 @contextmanager
 def template_time_limit() -> Iterator[None]:
-    """Looks at the clock before each line of a template that this thread runs."""
+    """Checks the time before each line of a template that this thread runs."""
     deadline, outer = time.thread_time() + MOST_SECONDS, sys.gettrace()
 
     def watch(frame: FrameType, event: str, argument: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Checksums find damage at gigabytes a second. They are no defence against someone who means it."""
+"""Checksums find damage at gigabytes a second. They are no defence against tampering."""
 
 import time
 from functools import lru_cache
@@ -21,8 +21,8 @@ def checksum_of(data: bytes) -> str:
     return f"{crc32(data):08x}"
 
 
-def _read_through(path: Path, by_pages: bool) -> str:
-    """In long blocks, during which other threads have the interpreter."""
+def _compute(path: Path, by_pages: bool) -> str:
+    """In large blocks, during which the GIL is released."""
     total = 0
     with path.open("rb", buffering=0) as file:
         for block in mapped_blocks(file, path.stat().st_size):
@@ -33,13 +33,13 @@ def _read_through(path: Path, by_pages: bool) -> str:
 
 
 @lru_cache(maxsize=64)
-def _remembered(path: Path, by_pages: bool, *state: int) -> str:
-    return _read_through(path, by_pages)
+def _cached(path: Path, by_pages: bool, *state: int) -> str:
+    return _compute(path, by_pages)
 
 
 def file_checksum(path: Path, by_pages: bool) -> str:
-    """Finding an export and then loading it reads its weights once, not twice."""
+    """Cached, so that finding an export and then loading it read the weights only once."""
     status = path.stat()
     if time.time_ns() - status.st_ctime_ns < _CLOCK_STEP_NS:  # another change might get the same time
-        return _read_through(path, by_pages)
-    return _remembered(path, by_pages, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)
+        return _compute(path, by_pages)
+    return _cached(path, by_pages, status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns)

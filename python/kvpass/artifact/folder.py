@@ -16,7 +16,7 @@ from kvpass.artifact.manifest import (
     read_manifest,
     reading,
 )
-from kvpass.artifact.replacement import changing, is_unfinished, replace_files, replacing, scratch_in
+from kvpass.artifact.replacement import is_unfinished, replace_files, replacing, scratch_in, write_lock
 from kvpass.errors import KVPassError
 
 _NO_ROOM = 2**20  # bytes
@@ -49,13 +49,13 @@ def check_replaceable(folder: Path) -> None:
     with writing_to(folder):
         if folder.exists() and not folder.is_dir():
             raise KVPassError(f"{folder} exists and is not a kvpass artifact; give a new or empty folder")
-        with suppress(FileNotFoundError), changing(folder):
+        with suppress(FileNotFoundError), write_lock(folder):
             _check_contents(folder)
 
 
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
-    """Makes the folder if need be, and takes it back if it stays empty."""
+    """Makes the folder if need be, and removes it again if it stays empty."""
 
     def remove_if_empty() -> None:
         with suppress(OSError):
@@ -67,7 +67,7 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             new = stack.enter_context(scratch_in(folder))
-        except FileNotFoundError:  # another export took it back just now
+        except FileNotFoundError:  # another export has just removed it
             folder.mkdir(parents=True, exist_ok=True)
             new = stack.enter_context(scratch_in(folder))
         try:
@@ -99,7 +99,7 @@ def staging(folder: Path) -> Iterator[Path]:
     """An empty folder whose files become the artifact in `folder` if the block succeeds."""
     with _scratch_in(folder) as new:
         yield new
-        with changing(folder):
+        with write_lock(folder):
             _install(new, folder)
 
 
@@ -109,7 +109,7 @@ def replace_manifest(folder: Path, old: Manifest, new: Manifest) -> None:
         before = (folder / MANIFEST_FILE).read_bytes()
         if read_manifest(folder) == old:
             new.write(scratch)
-            with changing(folder):
+            with write_lock(folder):
                 if (folder / MANIFEST_FILE).read_bytes() == before:
                     replace_files(scratch, set(), MANIFEST_FILE)
 

@@ -38,7 +38,7 @@ def in_effect(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def sampling_of(values: Mapping[str, Any]) -> dict[str, Any]:
-    """How its makers would have the model sampled. Empty if they would have it greedy, or do not say."""
+    """The checkpoint's default sampling settings. Empty if it is greedy, or has none."""
     if values.get("do_sample") is False:
         return {}
     names = ("temperature", "top_k", "top_p", "min_p")

@@ -1,4 +1,4 @@
-"""Holds an artifact's files against its manifest, and names the command that mends them."""
+"""Checks an artifact's files against its manifest, and names the command that repairs them."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...]
     """A manifest cannot consent to --trust-remote-code, so that is left for the export to ask."""
     words = ["kvpass", "export", _as_argument(manifest.source.model)]
     options = {"revision": manifest.source.revision or None} | manifest.options
-    # Where only the outcome was recorded, that of float weights was f32 unasked.
+    # Without `asked_activations`, `options` has only the outcome, which float weights chose by themselves.
     has_integers = str(options.get("weights")).startswith("int")
     options["activations"] = manifest.asked_activations or (has_integers and options.get("activations"))
     for name, value in options.items():

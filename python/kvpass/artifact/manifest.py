@@ -11,7 +11,7 @@ from typing import Any, get_args, get_origin
 
 from kvpass.artifact.checksum import checksum_of, file_checksum
 from kvpass.artifact.format_1 import upgraded
-from kvpass.artifact.replacement import unchanging
+from kvpass.artifact.replacement import read_lock
 from kvpass.cache_spec import CHUNK_TOKENS, STATE_POOL, Pool, StateSpec
 from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
@@ -178,7 +178,7 @@ class TextSettings:
     generation: dict[str, Any] = field(default_factory=dict)  # settings that change the greedy text
     sampling: dict[str, Any] = field(default_factory=dict)  # the generation config's, for the server
     # How it writes a call: the `field` of a response template, and the `ends` of its turn. For grammars, a
-    # `spelling` of one, and the `spelled_field` that reads that.
+    # call's `delimiters`, and the `constrained_field` that parses a call written with them.
     tool_calls: dict[str, Any] = field(default_factory=dict)
 
 
@@ -391,7 +391,7 @@ def reading(folder: Path) -> Iterator[Manifest]:
     """The artifact's manifest. No export replaces its files until the block ends."""
     with ExitStack() as stack:
         try:
-            stack.enter_context(unchanging(folder))
+            stack.enter_context(read_lock(folder))
             manifest = _parse(folder)
         except (FileNotFoundError, NotADirectoryError) as error:
             raise KVPassError(f"{folder} is not a kvpass artifact: it has no {MANIFEST_FILE}") from error

@@ -1,9 +1,9 @@
-"""Replaces some of a folder's files in what readers see as one step, whenever the writer dies.
+"""Replaces some of a folder's files atomically for its readers, even if the writer dies midway.
 
 The new files are made in a scratch folder inside it, and one rename marks them as ready. Whoever finds
 ready files, writer or reader, moves them into place before doing anything else.
 
-A lock on a folder does not cross NFS, so a scratch folder's name says which host's locks tell of its life.
+A lock shows that a scratch folder's writer is alive, but not across NFS. So the folder's name has its host.
 """
 
 import fcntl
@@ -20,7 +20,7 @@ from pathlib import Path
 
 _SCRATCH = ".kvpass-partial-"
 _READY = ".kvpass-ready"
-# In the ready folder, in the order of their use: marks for the files to delete, the new files, their index.
+# The ready folder's subfolders, in order: an empty file for each one to delete; the new files; their index.
 _STEPS = ("obsolete", "new", "last")
 _HOST_MARK = "@"  # before the host, in a scratch folder's name and in that of an empty file in it
 # How long another host's work may stand still before it counts as abandoned.
@@ -29,7 +29,7 @@ _SECONDS_TO_WRITE, _SECONDS_TO_FINISH = 24 * 3600, 90
 
 @cache
 def _this_host() -> str:
-    """Locks belong to a running kernel: containers share them, and machines may share a name."""
+    """The kernel's boot id, as locks belong to it. Containers share locks, and hostnames may repeat."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -79,7 +79,7 @@ def has_ready_files(folder: Path) -> bool:
 
 
 def _finish(folder: Path) -> None:
-    """Each step can be made again, so this too may be killed."""
+    """Moves any ready files into place. Each step is idempotent, so this too may be killed."""
     ready, deadline = folder / _READY, time.monotonic() + _SECONDS_TO_FINISH
     # Two hosts that took the same steps could delete each other's new files as obsolete.
     with suppress(FileNotFoundError):
@@ -100,7 +100,7 @@ def _finish(folder: Path) -> None:
 
 
 @contextmanager
-def changing(folder: Path) -> Iterator[None]:
+def write_lock(folder: Path) -> Iterator[None]:
     """Waits for readers and other writers, and keeps them out."""
     with _locked(folder, fcntl.LOCK_EX):
         _finish(folder)
@@ -108,14 +108,14 @@ def changing(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def unchanging(folder: Path) -> Iterator[None]:
+def read_lock(folder: Path) -> Iterator[None]:
     """Keeps writers out. These blocks may be nested."""
     while True:
         with _locked(folder, fcntl.LOCK_SH):
             if not has_ready_files(folder):
                 yield
                 return
-        with changing(folder):
+        with write_lock(folder):
             pass
 
 
@@ -132,7 +132,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
     """An empty folder for new files, which is removed afterwards."""
     mark = _HOST_MARK + _this_host()
     with ExitStack() as stack:
-        with _locked(folder, fcntl.LOCK_EX):  # not `changing`: in /tmp, ready files may be anyone's
+        with _locked(folder, fcntl.LOCK_EX):  # not `write_lock`: in /tmp, ready files may be anyone's
             remove_abandoned(folder)
             scratch = Path(tempfile.mkdtemp(mark, _SCRATCH, folder))
             stack.enter_context(_locked(scratch, fcntl.LOCK_SH))
@@ -144,7 +144,7 @@ def scratch_in(folder: Path) -> Iterator[Path]:
 
 
 def replace_files(new: Path, obsolete: set[str], index: str) -> None:
-    """Call it while `changing` the folder that `new` is scratch in. `index` goes first, and comes last."""
+    """Needs the folder's `write_lock`. The old `index` is deleted first, and the new one comes last."""
     scratch, folder = new.parent, new.parent.parent
     for name in obsolete | {index}:
         (scratch / "obsolete" / name).touch()

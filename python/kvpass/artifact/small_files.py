@@ -46,7 +46,7 @@ class SmallFiles:
     def on_disk(self) -> Iterator[Path]:
         """A copy, for transformers, which reads only folders."""
         with tempfile.TemporaryDirectory(prefix="kvpass-") as temporary:
-            (folder := Path(temporary) / "artifact").mkdir()  # transformers files own code under this name
+            (folder := Path(temporary) / "artifact").mkdir()  # transformers caches remote code by this name
             for name in self._names:
                 (folder / name).write_bytes(self.read(name))
             yield folder

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from kvpass.artifact.manifest import MANIFEST_FILE, MODULE_FILE, is_artifact
-from kvpass.artifact.replacement import changing, is_unfinished, remove_abandoned
+from kvpass.artifact.replacement import is_unfinished, remove_abandoned, write_lock
 
 _DIGITS = 16
 
@@ -53,18 +53,18 @@ def remove_leftovers() -> None:
     for folder in cached_folders():
         with suppress(OSError):
             if any(map(is_unfinished, folder.iterdir())):
-                with changing(folder):
+                with write_lock(folder):
                     remove_abandoned(folder)
                     folder.rmdir()  # if that was all
 
 
 def remove_cached(folder: Path) -> bool:
     """False if an export is at work there."""
-    with changing(folder):
+    with write_lock(folder):
         remove_abandoned(folder)
         if any(map(is_unfinished, folder.iterdir())):
             return False
-        # Last, so that a removal that is cut short leaves something that is known for ours.
+        # The manifest goes last, so that what an interrupted removal leaves is still recognised as ours.
         for path in sorted(folder.iterdir(), key=lambda path: path.name == MANIFEST_FILE):
             shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
         folder.rmdir()

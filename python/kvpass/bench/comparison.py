@@ -1,4 +1,4 @@
-"""Holds a loaded model's logits against reference logits. Needs only NumPy."""
+"""Compares a loaded model's logits with reference logits. Needs only NumPy."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ ROUNDED_KL_BOUND = 1e-5  # with an f32 cache, where kernels round activations to
 INT8_KL_BOUND = 5e-3  # where they round any to int8, together with the cache
 DECODED_TOKENS = 64
 _CHUNK_LENGTHS = (5, 1, 18, 2, 37)
-_GREEDY_LENGTHS = (1, 1, 1, 4, 1)  # one token and several take different ways to the greedy token
+_GREEDY_LENGTHS = (1, 1, 1, 4, 1)  # one token and several take different code paths to the greedy token
 _ROWS_AT_ONCE = 16  # in float64, with a large vocabulary
 
 
@@ -26,7 +26,7 @@ class Comparison:
     largest_error: float
     mean_kl: float
     agreeing_tokens: int
-    largest_regret: float  # how much less the reference likes the artifact's greedy token than its own
+    largest_regret: float  # the reference's logit for its own greedy token, less that for the artifact's
 
 
 @dataclass(frozen=True)

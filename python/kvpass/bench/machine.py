@@ -18,7 +18,7 @@ from kvpass.targets.kernels.abi import DOTS
 
 _BYTES = 2**30  # beyond any cache
 _OPERATIONS = 2**33
-_WAYS_TO_READ = [(streams, ahead) for streams in (1, 2, 3, 4) for ahead in (0, 256, 512, 4096)]
+_READ_PATTERNS = [(streams, ahead) for streams in (1, 2, 3, 4) for ahead in (0, 256, 512, 4096)]
 
 
 def _library(arch: str) -> Traversable:
@@ -37,21 +37,21 @@ class Machine:
 
     def bandwidth(self) -> float:
         """Bytes a second, read in the way that suits this CPU best."""
-        return self._read(*self._best_way)
+        return self._read(*self._best_pattern)
 
     def peak_arithmetic(self, product: str = "f32") -> float:
         """Operations a second, in a type that this instruction set multiplies. A multiply-add is two."""
         words = map(ctypes.c_int64, (DOTS[product], _OPERATIONS))
         work = partial(self._probes.kvpass_probe_multiply, *words, ctypes.c_float(0.5))
-        return _OPERATIONS * self._calls_a_second([work] * self._threads)
+        return _OPERATIONS * self._calls_per_second([work] * self._threads)
 
     @cached_property
     def _memory(self) -> np.ndarray:
         return np.ones((self._threads, _BYTES // self._threads // 4096 * 4096), np.uint8)
 
     @cached_property
-    def _best_way(self) -> tuple[int, int]:
-        return max(_WAYS_TO_READ, key=lambda way: self._read(*way) + self._read(*way))
+    def _best_pattern(self) -> tuple[int, int]:
+        return max(_READ_PATTERNS, key=lambda way: self._read(*way) + self._read(*way))
 
     def _read(self, streams: int, ahead: int) -> float:
         size = self._memory.shape[1]
@@ -61,9 +61,9 @@ class Machine:
             )
             for row in self._memory
         ]
-        return size * self._calls_a_second(works)
+        return size * self._calls_per_second(works)
 
-    def _calls_a_second(self, works: list[partial]) -> float:
+    def _calls_per_second(self, works: list[partial]) -> float:
         together = Barrier(len(works))
 
         def timed(number: int, work: Callable[[], object]) -> tuple[float, float]:

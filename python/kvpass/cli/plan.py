@@ -35,7 +35,7 @@ def _export_command(result: "Plan", arguments: argparse.Namespace) -> str:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from kvpass.planning.plan import plan
+    from kvpass.planning.plan_model import plan
     from kvpass.planning.report import format_report
 
     keywords = placement_keywords(arguments) | ({"weights": arguments.weights} if arguments.weights else {})

@@ -9,7 +9,7 @@ from kvpass.artifact.folder import writing_to
 from kvpass.artifact.host import host_machine
 from kvpass.artifact.integrity import check_files, export_command
 from kvpass.artifact.manifest import MANIFEST_FILE, reading, source_of
-from kvpass.artifact.replacement import changing, replace_files, scratch_in
+from kvpass.artifact.replacement import replace_files, scratch_in, write_lock
 from kvpass.artifact.vision import VISION_MODULE_FILE
 from kvpass.errors import KVPassError
 from kvpass.exporter.progress import stage
@@ -50,7 +50,7 @@ def rebuild(folder: Path) -> None:
             files=manifest.files | {name: (new / name).stat().st_size for name in modules},
             checksums={name: each for name, each in manifest.checksums.items() if name not in modules},
         ).write(new)
-        with changing(folder):
+        with write_lock(folder):
             if (folder / MANIFEST_FILE).read_bytes() != before:
                 raise KVPassError(f"{folder} was replaced during the rebuild, and is left as it now is")
             replace_files(new, set(), MANIFEST_FILE)

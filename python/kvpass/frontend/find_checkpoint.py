@@ -15,7 +15,7 @@ from kvpass.paths import file_path
 from kvpass.planning.adapter_config import (
     ADAPTER_CONFIG,
     NO_ADAPTER,
-    ambiguous_layout,
+    ambiguous_adapter,
     base_of,
     check_mergeable,
 )
@@ -165,7 +165,7 @@ def find_checkpoint(
             raise KVPassError(
                 f"{place.name}, the base of {model}, holds an adapter too; give it with --adapter {model}"
             )
-        raise ambiguous_layout(model)
+        raise ambiguous_adapter(model)
     weight_files = place.weights(_weight_files)
     if not (place.folder / "config.json").is_file():
         raise KVPassError(f"{place.name} holds no config.json")

@@ -29,21 +29,21 @@ def _by_marks() -> dict[tuple[str, ...], dict[str, Any]]:
     return {
         ("<|channel|>",): {  # gpt-oss names the function before the channel or after it
             "field": {"open_pattern": recipient, "close": ["<|call|>", "<|end|>"], **_NAMED_JSON},
-            "spelling": ["<|channel|>commentary to=functions.", " json<|message|>", ""],
+            "delimiters": ["<|channel|>commentary to=functions.", " json<|message|>", ""],
             "ends": ["<|call|>"],
         },
         ("<|tool_call>",): {
             "field": _of_transformers("gemma4") | {"open_pattern": rf"<\|tool_call>call:{_NAME}"},
-            "spelling": ["<|tool_call>call:", "", "<tool_call|>"],
+            "delimiters": ["<|tool_call>call:", "", "<tool_call|>"],
             "ends": ["<|tool_response>"],
         },
         ("<tool_call>", "<function="): {
             "field": _of_transformers("qwen3_5") | {"content_args": {"tag_pattern": _PARAMETER}},
-            "spelling": _HERMES,
-            "spelled_field": _of_transformers("qwen3"),
+            "delimiters": _HERMES,
+            "constrained_field": _of_transformers("qwen3"),
         },
         ("<tool_call>", "<arg_key>"): {},  # GLM's, which only starts as the next does
-        ("<tool_call>",): {"field": _of_transformers("qwen3"), "spelling": _HERMES},
+        ("<tool_call>",): {"field": _of_transformers("qwen3"), "delimiters": _HERMES},
         ("[TOOL_CALLS]", "[ARGS]"): {
             "field": {
                 "open_pattern": rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]",
@@ -64,8 +64,8 @@ def find_tool_format(tokenizer: Any, config: Any, chat_template: str, sample_pro
         added = tokenizer.added_tokens_encoder
         known = [each for marks, each in formats.items() if all(mark in added for mark in marks)]
     found = known[0] if known else {}
-    if "spelling" in found:
-        found = {"spelled_field": found["field"]} | found
+    if "delimiters" in found:
+        found = {"constrained_field": found["field"]} | found
     field = _field_of(getattr(tokenizer, "response_template", None))
     if not field and not known:
         field = _field_of(template_of_type(tokenizer, config, sample_prompt))

@@ -41,7 +41,7 @@ def check_mergeable(values: Mapping[str, Any], name: object) -> None:
             raise KVPassError(f"{name} has {key}: it {reason}, so it cannot be merged into the weights")
 
 
-def ambiguous_layout(name: object) -> KVPassError:
+def ambiguous_adapter(name: object) -> KVPassError:
     return KVPassError(
         f"{name} holds an adapter beside the model's weights, which may or may not include it already; "
         f"give --adapter {name} to merge it, or --adapter {NO_ADAPTER} to leave it out"

@@ -17,29 +17,29 @@ def config_class(model_type: object) -> Any:
     return CONFIG_MAPPING[model_type] if model_type in CONFIG_MAPPING else None  # noqa: SIM401 (its get is not lazy)
 
 
-def declared_types(known: Any) -> dict[str, str]:
+def declared_types(cls: Any) -> dict[str, str]:
     """Each key that the class declares, aliases included, with its annotation as text."""
-    if not dataclasses.is_dataclass(known):
+    if not dataclasses.is_dataclass(cls):
         return {}
-    types = {field.name: str(field.type) for field in dataclasses.fields(known)}
-    aliases = getattr(known, "attribute_map", {})
+    types = {field.name: str(field.type) for field in dataclasses.fields(cls)}
+    aliases = getattr(cls, "attribute_map", {})
     return types | {alias: types[key] for alias, key in aliases.items() if key in types}
 
 
-def has_layer_types(known: Any) -> bool:
-    return hasattr(known, "layer_types") or "layer_types" in known.attribute_map
+def has_layer_types(cls: Any) -> bool:
+    return hasattr(cls, "layer_types") or "layer_types" in cls.attribute_map
 
 
-def build_config(known: Any, values: Mapping[str, Any]) -> Any:
+def build_config(cls: Any, values: Mapping[str, Any]) -> Any:
     values = copy.deepcopy(dict(values))  # config classes change their arguments
     values.pop("num_labels", None)  # only classifiers need it, and the class builds a table of that length
     with quietly():
-        return known(**values)
+        return cls(**values)
 
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Hides transformers' advice on token ids, RoPE and kernels, none of which bears on a plan."""
+    """Hides transformers' advice on token ids, RoPE and kernels, none of which matters to a plan."""
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()
@@ -51,7 +51,7 @@ def quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-def generates_text(known: Any) -> bool:
+def generates_text(cls: Any) -> bool:
     """Whether a model that generates text is built on this config, alone or as its text part."""
     from transformers.models.auto import modeling_auto as auto
 
@@ -60,24 +60,24 @@ def generates_text(known: Any) -> bool:
         *auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
         *auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
     }
-    whole, is_text_part, _ = known.model_type.partition("_text")
-    return known.model_type in generating or (bool(is_text_part) and whole in generating)
+    whole, is_text_part, _ = cls.model_type.partition("_text")
+    return cls.model_type in generating or (bool(is_text_part) and whole in generating)
 
 
 def has_language_model(model_type: object) -> bool:
     """Whether transformers can build a model of this type that takes token ids and gives logits."""
     from transformers.models.auto import modeling_auto as auto
 
-    known = config_class(model_type)
-    return known is not None and (
-        known in auto.MODEL_FOR_CAUSAL_LM_MAPPING or known in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    cls = config_class(model_type)
+    return cls is not None and (
+        cls in auto.MODEL_FOR_CAUSAL_LM_MAPPING or cls in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     )
 
 
-def fills_masks(known: Any) -> bool:
+def fills_masks(cls: Any) -> bool:
     from transformers.models.auto import modeling_auto as auto
 
-    return known.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
+    return cls.model_type in auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 
 def has_model_class(name: str) -> bool:

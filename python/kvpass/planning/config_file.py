@@ -17,11 +17,8 @@ from kvpass.planning.adapter_config import ADAPTER_CONFIG, NO_ADAPTER
 from kvpass.planning.config_classes import config_class, declared_types
 from kvpass.planning.limits import MAX_CONFIG_BYTES, MAX_CONFIG_DEPTH
 
-_FILE_NAMES = (
-    "config.json",
-    "params.json",
-    ADAPTER_CONFIG,
-)  # the second is Meta's and Mistral's native format
+# params.json is Meta's and Mistral's native format.
+_FILE_NAMES = ("config.json", "params.json", ADAPTER_CONFIG)
 # For keys that no config class gives a type: these are real numbers even when they happen to be whole.
 _REAL_VALUED = re.compile(r"theta|(?<!share_)factor|scale|beta")
 _GGUF_TAG = re.compile(r"gguf:[\w.-]+$|:(UD-)?([IT]?Q\d\w*|B?F16|F32)$", re.IGNORECASE)  # org/model:Q4_K_M
@@ -175,9 +172,9 @@ def _too_deep() -> KVPassError:
 
 
 def _normalise_object(values: dict[str, Any], expected_class: Any, depth: int) -> dict[str, Any]:
-    known = config_class(values.get("model_type")) or expected_class
-    types = declared_types(known) if known else {}
-    nested_classes = getattr(known, "sub_configs", {})
+    cls = config_class(values.get("model_type")) or expected_class
+    types = declared_types(cls) if cls else {}
+    nested_classes = getattr(cls, "sub_configs", {})
     return {
         key: _normalise(value, types.get(key) or _guess_type(key), nested_classes.get(key), depth)
         for key, value in values.items()

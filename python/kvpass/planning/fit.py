@@ -1,4 +1,4 @@
-"""Holds a plan against the memory of its devices."""
+"""Checks whether a plan fits the memory of its devices."""
 
 from bisect import bisect_left
 from collections import Counter
@@ -42,7 +42,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Demand:
+class MemoryNeeds:
     """The memory that a model needs, under any placement."""
 
     topology: Topology
@@ -76,22 +76,22 @@ class Demand:
         shapes = Counter(self.topology.cached_layers)
         for devices in range(1, self.most_devices(placement.split) + 1):
             candidate = placement.on_devices(devices)
-            is_hopeful = _least_possible(shapes, self.weights, candidate, context) <= memory + 1
-            if is_hopeful and max(self.per_device(candidate, context)) <= memory:
+            may_fit = _lower_bound(shapes, self.weights, candidate, context) <= memory + 1
+            if may_fit and max(self.per_device(candidate, context)) <= memory:
                 return devices
         return None
 
 
-def check_fit(demand: Demand, placement: Placement, context: int, memory: Sequence[int]) -> Fit:
+def check_fit(needs: MemoryNeeds, placement: Placement, context: int, memory: Sequence[int]) -> Fit:
     """`memory` is each device's."""
-    topology, needed = demand.topology, demand.per_device(placement, context)
+    topology, needed = needs.topology, needs.per_device(placement, context)
     fullest = max(range(placement.devices), key=lambda device: needed[device] / memory[device])
     state = state_per_device(topology, placement)
-    sizes = page_bytes(demand.layers(placement), state, placement)
-    spare = list(map(sub, memory, demand.beside_cache(placement, context)))
+    sizes = page_bytes(needs.layers(placement), state, placement)
+    spare = list(map(sub, memory, needs.beside_cache(placement, context)))
 
     def is_too_long(tokens: int) -> bool:
-        return not all(map(le, demand.per_device(placement, tokens), memory))
+        return not all(map(le, needs.per_device(placement, tokens), memory))
 
     def fit(pages: list[int]) -> bool:
         return all(map(le, bytes_per_device(pages, sizes.values()), spare))
@@ -100,13 +100,13 @@ def check_fit(demand: Demand, placement: Placement, context: int, memory: Sequen
         split: count
         for split in SPLITS
         if len(set(memory)) == 1
-        and (count := demand.fewest_devices(replace(placement, split=split), context, memory[0]))
+        and (count := needs.fewest_devices(replace(placement, split=split), context, memory[0]))
     }
     fewest = counts.get(placement.split)
     return Fit(
         memory_bytes=memory[fullest],
         needed_bytes=needed[fullest],
-        fits=False if is_too_long(context) else (demand.weights.known or None),
+        fits=False if is_too_long(context) else (needs.weights.known or None),
         longest_context=bisect_left(range(1, MAX_CONTEXT + 1), True, key=is_too_long),
         fewest_devices=fewest,
         tokens_in_all=pages_within(list(sizes), context, placement.max_sequences, fit)[0],
@@ -115,10 +115,8 @@ def check_fit(demand: Demand, placement: Placement, context: int, memory: Sequen
     )
 
 
-def _least_possible(
-    shapes: Counter[CachedLayer], weights: Weights, placement: Placement, context: int
-) -> float:
-    """A floor under the fullest device's bytes. It rules most counts out without placing any heads."""
+def _lower_bound(shapes: Counter[CachedLayer], weights: Weights, placement: Placement, context: int) -> float:
+    """On the fullest device's bytes. It rules most counts out without placing any heads."""
     devices, by_heads = placement.devices, placement.split == "heads"
     average = peak = 0.0
     for layer, copies in shapes.items():

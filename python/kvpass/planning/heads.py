@@ -102,7 +102,7 @@ def _runs_within_groups(group: int, kv_heads: int, devices: int) -> list[range]:
 
 
 def _least_limits(load: Fraction, shares: Shares, suffice: Callable[[list[int]], bool]) -> list[int]:
-    """Each device's share times the least load, from `load` on, that suffices. No limit is below 1."""
+    """A limit for each device: share * load, and at least 1. The load is raised until they suffice."""
     while not suffice(limits := [max(load.numerator * each // load.denominator, 1) for each in shares]):
         load = min(Fraction(limit + 1, share) for share, limit in set(zip(shares, limits, strict=True)))
     return limits

@@ -99,9 +99,9 @@ class LayerReader:
             return groups
         stated = self._find(aliases.KV_HEADS, "swa_num_key_value_heads", "num_global_key_value_heads")
         if single := self._multi_query_flag():
-            # Files saved by transformers repeat the query heads beside the flag. Any other count is meant.
-            meant = settings.config is None and stated is not None and stated.value != queries.value
-            if not meant:
+            # Files saved by transformers repeat the query heads beside the flag. Any other count wins.
+            overrides_flag = settings.config is None and stated is not None and stated.value != queries.value
+            if not overrides_flag:
                 return Setting(1, single.source)
         if stated is None:
             return Setting(queries.value, f"{queries.source} (no KV head count is given)")

@@ -48,16 +48,16 @@ def build_on_meta(config: Any) -> Any:
         )
 
 
-def _model_classes(known: Any) -> list[Any]:
+def _model_classes(cls: Any) -> list[Any]:
     """The classes in transformers' modeling file for this config class."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
     try:
         with quietly():
-            if known in MODEL_FOR_CAUSAL_LM_MAPPING:  # which may borrow another type's model
-                code = import_module(MODEL_FOR_CAUSAL_LM_MAPPING[known].__module__)
+            if cls in MODEL_FOR_CAUSAL_LM_MAPPING:  # which may borrow another type's model
+                code = import_module(MODEL_FOR_CAUSAL_LM_MAPPING[cls].__module__)
             else:
-                code = import_module(known.__module__.replace(".configuration_", ".modeling_"))
+                code = import_module(cls.__module__.replace(".configuration_", ".modeling_"))
     except ImportError:
         return []
     return [
@@ -65,14 +65,14 @@ def _model_classes(known: Any) -> list[Any]:
     ]
 
 
-def windows_every_layer(known: Any) -> bool:
+def windows_every_layer(cls: Any) -> bool:
     """Whether the model masks all layers with its window. Others go by layer type, or never apply it."""
-    if has_layer_types(known) and known.model_type not in _WINDOW_IGNORES_LAYER_TYPES:
+    if has_layer_types(cls) and cls.model_type not in _WINDOW_IGNORES_LAYER_TYPES:
         return False
     return any(
         "create_sliding_window_causal_mask" in inspect.getclosurevars(inspect.unwrap(each.forward)).globals
-        for each in _model_classes(known)
-        if getattr(each, "config_class", None) is known
+        for each in _model_classes(cls)
+        if getattr(each, "config_class", None) is cls
     )
 
 

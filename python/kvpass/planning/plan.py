@@ -8,23 +8,11 @@ from typing import Any
 
 from kvpass.cache_spec import STATE_POOL, CacheSpec
 from kvpass.cache_types import WIDER_TYPES
-from kvpass.errors import KVPassError
-from kvpass.planning.adapter_config import (
-    ADAPTER_CONFIG,
-    NO_ADAPTER,
-    ambiguous_layout,
-    base_of,
-    check_mergeable,
-)
 from kvpass.planning.config_file import (
-    locate_adapter_config,
-    locate_config,
     read_config,
-    read_json_object,
-    refuse_gguf_weights,
 )
 from kvpass.planning.exportable import check_exportable
-from kvpass.planning.fit import Demand, Fit, check_fit
+from kvpass.planning.fit import Fit, MemoryNeeds, check_fit
 from kvpass.planning.footprint import (
     cache_devices,
     cache_per_device,
@@ -36,15 +24,12 @@ from kvpass.planning.footprint import (
     weights_per_device,
     working_per_device,
 )
-from kvpass.planning.heads import SPLITS
 from kvpass.planning.layer_shape import CachedLayer
-from kvpass.planning.placement import Placement, check_choice
+from kvpass.planning.placement import Placement
 from kvpass.planning.search import best_placement
 from kvpass.planning.state_layers import state_bytes
 from kvpass.planning.topology import Topology, read_topology
 from kvpass.planning.weights import Weights, estimate_weights
-from kvpass.quantisation.config import WEIGHT_TYPES
-from kvpass.sizes import parse_sizes
 
 DEFAULT_CONTEXT = 4096
 
@@ -109,15 +94,17 @@ class Plan:
         """The verdict on `memory`, if one was given."""
         if not self._memory:
             return None
-        return check_fit(Demand(self._topology, self._weights), self.placement, self.context, self._memory)
+        return check_fit(
+            MemoryNeeds(self._topology, self._weights), self.placement, self.context, self._memory
+        )
 
-    def searched(self, asked: Placement, splits: Sequence[str], *, keeps_shares: bool) -> "Plan":
+    def with_best_placement(self, asked: Placement, splits: Sequence[str], *, keeps_shares: bool) -> "Plan":
         """With the placement that suits its memory best."""
-        demand = Demand(self._topology, self._weights)
-        best = best_placement(demand, asked, self.context, self._memory, splits, keeps_shares=keeps_shares)
-        return self.placed(best)
+        needs = MemoryNeeds(self._topology, self._weights)
+        best = best_placement(needs, asked, self.context, self._memory, splits, keeps_shares=keeps_shares)
+        return self.with_placement(best)
 
-    def placed(self, placement: Placement) -> "Plan":
+    def with_placement(self, placement: Placement) -> "Plan":
         """Refuses a placement that is impossible."""
         for layer in set(self.cached_layers):
             place_layer(layer, placement)
@@ -255,63 +242,4 @@ def make_plan(model: str | os.PathLike[str], placement: Placement) -> Plan:
         filter(None, [topology.context, topology.rope_switch, DEFAULT_CONTEXT])
     )
     dtypes = (placement.assumed_dtype,) * len(topology.cached_layers)
-    return Plan(placement, context, dtypes, (), (), topology, config).placed(placement)
-
-
-def plan(
-    model: str | os.PathLike[str],
-    *,
-    devices: int | None = None,
-    shares: str | Sequence[int] | None = None,
-    split: str | None = None,
-    kv_repeat: int = 1,
-    context: int | None = None,
-    max_sequences: int = 1,
-    kv_dtype: str = "auto",
-    weights: str = "checkpoint",
-    memory: str | int | Sequence[str | int] | None = None,
-    revision: str | None = None,
-    adapter: str | os.PathLike[str] | None = None,
-) -> Plan:
-    """Plans `model` (a hub id, a folder or a config file) from its config alone.
-
-    `memory` is what each device has, as bytes or as text such as "24GiB". With a size for each of several
-    devices, `split` and `shares` are chosen unless given. `weights` and `adapter` are as for an export.
-    """
-    sizes = [] if memory is None else parse_sizes(memory)
-    placement = Placement(
-        1, SPLITS[0] if split is None else split, kv_repeat, context, max_sequences, kv_dtype
-    )
-    if len(sizes) > 1 and devices is None and shares is None:
-        devices = len(sizes)
-    placement = placement.on_devices(devices, shares)
-    if len(sizes) not in (0, 1, placement.devices):
-        raise KVPassError(
-            f"--memory has {len(sizes)} sizes, but the plan's devices number {placement.devices}"
-        )
-    check_choice("--weights", weights, WEIGHT_TYPES)
-    base = model, revision
-    config, adapter_config = locate_config(*base), None
-    if config.name == ADAPTER_CONFIG:
-        base = base_of(read_json_object(config), model)
-        config, adapter_config = locate_config(*base), config
-    if adapter is not None:
-        adapter_config = None if adapter == NO_ADAPTER else locate_adapter_config(adapter)
-    each_size = tuple(sizes * placement.devices if len(sizes) == 1 else sizes)
-    made = replace(make_plan(config, placement.on_devices(1)), _memory=each_size, _weight_type=weights)
-    if adapter_config and weights == "checkpoint":  # a merged matrix is stored in f32, and any may be one
-        made = replace(made, _weight_type="f32")
-    if len(sizes) > 1:
-        made = made.searched(placement, SPLITS if split is None else [split], keeps_shares=shares is not None)
-    else:
-        made = made.placed(placement)
-    try:
-        if adapter_config:
-            check_mergeable(read_json_object(adapter_config), adapter or model)
-        elif adapter is None and (config.parent / ADAPTER_CONFIG).exists():
-            raise ambiguous_layout(model)
-        made.check_exportable(is_trusted=False, has_adapter=adapter_config is not None)
-        refuse_gguf_weights(*base, config)
-    except KVPassError as error:
-        return replace(made, _export_refusal=str(error))
-    return made
+    return Plan(placement, context, dtypes, (), (), topology, config).with_placement(placement)

@@ -13,7 +13,7 @@ def format_report(plan: Mapping[str, Any]) -> str:
         sections.append(_memory(plan))
     if "export_command" in plan:
         sections.append(["Export it with:", f"  {plan['export_command']}"])
-    assumed = f"this assumes {plan['kv_dtype']}; an export widens the cache of a layer that does not bear it"
+    assumed = f"this assumes {plan['kv_dtype']}; an export widens the cache of a layer that needs more"
     sections.append(
         [f"Note: {text}." for text in plan["assumptions"] + [assumed] * plan["kv_dtype_is_assumed"]]
         + [f"Warning: {text}." for text in plan["warnings"]]

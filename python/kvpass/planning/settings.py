@@ -90,11 +90,11 @@ class Settings:
         return replace(self, config=self.config.per_layer_config[index])
 
     def _takes_effect(self, key: str) -> bool:
-        known, key = type(self.config), key.partition(".")[0]
+        cls, key = type(self.config), key.partition(".")[0]
         return (
-            key in known.__dataclass_fields__
-            or key in known.attribute_map
-            or hasattr(known, key)
+            key in cls.__dataclass_fields__
+            or key in cls.attribute_map
+            or hasattr(cls, key)
             or not hasattr(self.config, key)  # the class took it in, under another name
             or key in self._read_by_attention
         )
@@ -104,7 +104,7 @@ class Settings:
         return keys_read_by_attention(self.config)
 
     def _in_config(self, key: str) -> Setting | None:
-        known = type(self.config)
+        cls = type(self.config)
         if "." in key:
             return self.in_file(key) if self._takes_effect(key) else None
         if key in (self.config.per_layer_attributes or ()):
@@ -112,13 +112,13 @@ class Settings:
         try:
             value = getattr(self.config, key, None)
         except Exception as error:  # some keys are properties, which check the config only when read
-            raise KVPassError(f"{known.__name__} cannot work out {key} from this config: {error}") from error
+            raise KVPassError(f"{cls.__name__} cannot work out {key} from this config: {error}") from error
         if value is None or (key in self.stated and not self._takes_effect(key)):
             return None
-        name = known.attribute_map.get(key, key)
-        for alias in (name, *(alias for alias, target in known.attribute_map.items() if target == name)):
+        name = cls.attribute_map.get(key, key)
+        for alias in (name, *(alias for alias, target in cls.attribute_map.items() if target == name)):
             if self.stated.get(alias) == value:
                 return Setting(value, self.prefix + alias)
-        derived = getattr(known, name, None) != value
+        derived = getattr(cls, name, None) != value
         origin = "derived by" if derived else "default of"
-        return Setting(value, f"{name} ({origin} {known.__name__})", derived)
+        return Setting(value, f"{name} ({origin} {cls.__name__})", derived)

@@ -48,7 +48,7 @@ def possible_starts(first_read: Sequence[int]) -> list[int]:
 
 
 def place_blocks(first_read: Sequence[int], shares: Shares) -> list[int]:
-    """Each block's device. The first device also has the vocabulary, so later ones take the odd blocks."""
+    """Each block's device. The first device also has the vocabulary, so later ones take the remainder."""
     count, starts = len(first_read), possible_starts(first_read)
     if len(shares) > len(starts):
         raise KVPassError(

@@ -37,30 +37,30 @@ def find_text_model(values: Mapping[str, Any], prefix: str = "") -> TextModel:
     model_type = values.get("model_type")
     if values.get("is_encoder_decoder") is True:
         raise _encoder_decoder(model_type)
-    known = config_classes.config_class(model_type)
-    if known is None:
+    cls = config_classes.config_class(model_type)
+    if cls is None:
         reason = f"transformers does not know the model type {model_type!r:.60}"
         return _read_without_class(values, prefix, reason if model_type else "the config has no model_type")
-    if values.get("use_mla") is False and hasattr(known, "kv_lora_rank"):
-        return _read_without_class(values, prefix, f"{known.__name__} does not know use_mla")
+    if values.get("use_mla") is False and hasattr(cls, "kv_lora_rank"):
+        return _read_without_class(values, prefix, f"{cls.__name__} does not know use_mla")
     if model_type in _OTHER_CACHES:
         raise KVPassError(f"{model_type} {_OTHER_CACHES[model_type]}")
-    if not config_classes.generates_text(known) and not known.sub_configs.keys() & aliases.TEXT_MODEL:
-        raise _encoder_decoder(model_type) if known.is_encoder_decoder else _no_decoder(model_type)
+    if not config_classes.generates_text(cls) and not cls.sub_configs.keys() & aliases.TEXT_MODEL:
+        raise _encoder_decoder(model_type) if cls.is_encoder_decoder else _no_decoder(model_type)
 
     try:
-        whole = config_classes.build_config(known, values)
+        whole = config_classes.build_config(cls, values)
         text = whole.get_text_config(decoder=True)
     except Exception as error:  # config classes raise whatever their arithmetic does
-        reason = f"{known.__name__} rejects this config ({' '.join(str(error).split()):.240})"
-        if innermost.stated is values and _needs_class(known, values):
+        reason = f"{cls.__name__} rejects this config ({' '.join(str(error).split()):.240})"
+        if innermost.stated is values and _needs_class(cls, values):
             raise KVPassError(reason) from error
         return _read_without_class(values, prefix, reason)
 
     _check_is_decoder(whole, text)
     settings = replace(innermost, config=text, has_own_code=_has_own_code(values))
     if text is not whole and innermost.stated is values and _contradicts_file(settings):
-        return _read_without_class(values, prefix, f"{known.__name__} expects a nested text model")
+        return _read_without_class(values, prefix, f"{cls.__name__} expects a nested text model")
     return TextModel(settings, whole)
 
 
@@ -103,12 +103,12 @@ def _lists_layers(values: Mapping[str, Any]) -> bool:
     return any(value for key, value in values.items() if _ATTENTION_LAYER_KEY.search(key))
 
 
-def _needs_class(known: Any, values: Mapping[str, Any]) -> bool:
+def _needs_class(cls: Any, values: Mapping[str, Any]) -> bool:
     """Whether the file leaves to the class something that the usual fallbacks would get wrong."""
-    if config_classes.has_layer_types(known) and not _lists_layers(values):
+    if config_classes.has_layer_types(cls) and not _lists_layers(values):
         return True
     keys = ("num_key_value_heads", "head_dim", "multi_query", "kv_lora_rank")
-    return any(key not in values and isinstance(getattr(known, key, None), int) for key in keys)
+    return any(key not in values and isinstance(getattr(cls, key, None), int) for key in keys)
 
 
 def _contradicts_file(settings: Settings) -> bool:
@@ -129,23 +129,23 @@ def _has_own_code(values: Mapping[str, Any]) -> bool:
 
 
 def _check_is_decoder(whole: Any, text: Any) -> None:
-    known = type(text)
+    cls = type(text)
     if whole.is_encoder_decoder or text.is_encoder_decoder:
         raise _encoder_decoder(whole.model_type)
-    if not (config_classes.generates_text(type(whole)) or config_classes.generates_text(known)):
+    if not (config_classes.generates_text(type(whole)) or config_classes.generates_text(cls)):
         raise _no_decoder(whole.model_type)
-    if _RECURRENT_NAME.search(
-        known.model_type
-    ) and "num_key_value_heads" not in config_classes.declared_types(known):
-        raise _no_attention(known.model_type)
+    if _RECURRENT_NAME.search(cls.model_type) and "num_key_value_heads" not in config_classes.declared_types(
+        cls
+    ):
+        raise _no_attention(cls.model_type)
     # BERT and its kin have a causal head too, which is causal only with this flag.
-    needs_flag = config_classes.fills_masks(known) or known.model_type == "bert-generation"
+    needs_flag = config_classes.fills_masks(cls) or cls.model_type == "bert-generation"
     if needs_flag and not (getattr(text, "is_decoder", False) or getattr(text, "causal", False)):
-        raise _encoder(known.model_type)
+        raise _encoder(cls.model_type)
     # Within a vision-language model, the same key only opens the prompt to itself.
     both_ways = text is whole and getattr(text, "use_bidirectional_attention", None) is True
     if both_ways or getattr(text, "is_causal", True) is False:
-        raise _encoder(known.model_type)
+        raise _encoder(cls.model_type)
 
 
 def _encoder(name: object) -> KVPassError:

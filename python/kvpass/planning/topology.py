@@ -104,7 +104,7 @@ def read_topology(values: Mapping[str, Any]) -> Topology:
         context=context,
         rope_switch=read_rope_switch(settings),
         sources={fact: "; ".join(dict.fromkeys(found)) for fact, found in sources.items() if found},
-        assumptions=(*model.assumptions, *_doubts(settings, layers, cached)),
+        assumptions=(*model.assumptions, *_assumptions(settings, layers, cached)),
         config=model.whole_config,
     )
 
@@ -120,7 +120,7 @@ def _check_aliases_agree(settings: Settings) -> None:
                 )
 
 
-def _doubts(settings: Settings, layers: int, cached: Sequence[CachedLayer]) -> Iterator[str]:
+def _assumptions(settings: Settings, layers: int, cached: Sequence[CachedLayer]) -> Iterator[str]:
     if settings.config is None:
         if not settings.find(*aliases.KV_HEADS) and all(x.kv_heads == x.query_heads for x in cached):
             yield "no KV head count is given: assumed one for each query head"

@@ -13,7 +13,7 @@ from kvpass.quantisation.module_targets import ModuleTargets, is_valid_target, t
 WEIGHT_TYPES = ("checkpoint", "f32", "f16", "bf16", "int8", "int4")
 PANEL = 32  # the rows that are packed together
 CODE_BITS = {"int4": 4, "int8": 8, "fp8": 8, "fp4": 4}
-ZERO_STEPS = {"int4": 16, "int8": 1}  # a zero point is a byte, which counts in these parts of a code
+ZERO_STEPS = {"int4": 16, "int8": 1}  # a zero point is a byte, in units of 1 / this of a code
 MX_GROUP = 32
 CONFIG_KEY = "quantization_config"
 
@@ -39,9 +39,7 @@ class Quantisation:
     block_rows: int = 1  # the rows that share a scale; 0 is all
     is_reordered: bool = False  # a group's columns are not neighbours, and only g_idx says which they are
     scale_bits: int = 16
-    targets: tuple[str, ...] = field(
-        default=("Linear",), hash=False
-    )  # the modules of a checkpoint that it is for
+    targets: tuple[str, ...] = field(default=("Linear",), hash=False)  # the checkpoint's modules that use it
 
     @property
     def bits_per_weight(self) -> float:
@@ -213,7 +211,7 @@ def read_quantisation(config: Mapping[str, Any]) -> QuantisationConfig | None:
     method = str(
         values.get("quant_method") or ("bitsandbytes" if has_bitsandbytes_keys else "unnamed")
     ).lower()
-    # These turn the activations as the model runs, so the weights alone are another model.
+    # These rotate the activations as the model runs, so the weights alone are another model.
     for key in ("rotation", "rotation_config", "hadamard_config", "transform_config", "adapter"):
         if values.get(key):
             raise _refusal(f"{method} with a {key}")

@@ -12,10 +12,10 @@ from kvpass.quantisation.config import CODE_BITS, ZERO_STEPS, Quantisation
 from kvpass.quantisation.tensor import QuantisedTensor, Scheme, quantised_matrix
 
 _BATCH_ELEMENTS = 2**17  # what stays in a core's cache through the search
-# How many codes a group's range is spread over at first, beyond those that there are.
+# The candidate scales: a group's range is divided by the codes' range plus each of these.
 _STRETCHES = torch.tensor([-0.5, 0, 0.5, 1])[:, None]
 _SMALLEST_SCALE = 2**-24  # of f16
-# A column's importance doubles this often for each doubling or halving of its mean square, up to a limit.
+# importance = 2 ** (slope * |log2(a column's mean square / the average)|), with that logarithm clamped.
 _IMPORTANCE_SLOPE, _MOST_UNUSUAL = 6, 2
 
 
@@ -47,7 +47,7 @@ def _in_groups(rows: torch.Tensor, size: int) -> torch.Tensor:
 def _fit_with_zeros(
     groups: torch.Tensor, importance: torch.Tensor, limit: int, steps: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rounds each group in a few ways, fits a line through each, and keeps the one with the least error."""
+    """Rounds each group at each candidate scale, and keeps the best weighted least-squares fit."""
     # A group becomes a column, so that sums over it are sums of whole rows. Three axes transpose faster.
     values = groups[None].mT.contiguous()[0]
     low, high = values.amin(0).clamp_(max=0), values.amax(0).clamp_(min=0)
@@ -109,7 +109,7 @@ def _quantise(name: str, source: "_Source", quantisation: Quantisation) -> dict[
 
 
 class _Source:
-    """Hashed by identity."""
+    """Wraps a matrix as a cache key that is hashed by identity."""
 
     def __init__(self, matrix: torch.Tensor) -> None:
         self.matrix = matrix

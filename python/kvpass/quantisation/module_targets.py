@@ -1,6 +1,6 @@
 """Matches modules as compressed-tensors does: by their name, by `re:` and an expression, or by class.
 
-Releases of transformers have nested a text model in several ways, and a config has the names of its own day.
+Releases of transformers have nested a text model in several ways, and a config has the names of its release.
 """
 
 import re

@@ -77,7 +77,7 @@ def _column_classes(matrices: QuantisedTensor) -> list[list[np.ndarray]]:
 
 
 def arrange(matrices: torch.Tensor) -> Arrangement | None:
-    """The smallest. None if they are not quantised, or share so few scales that f32 is smaller."""
+    """The smallest layout, with its order of columns. None if they are not quantised, or f32 is smaller."""
     if not isinstance(matrices, QuantisedTensor):
         return None
     scheme, depth, classes = matrices.scheme, matrices.shape[2], _column_classes(matrices)

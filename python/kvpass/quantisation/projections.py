@@ -1,4 +1,4 @@
-"""Which of a model's weights are projections, and which way round they lie. Needs no import of torch."""
+"""Which of a model's weights are projections, and whether they are transposed. Needs no import of torch."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

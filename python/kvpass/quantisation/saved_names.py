@@ -20,6 +20,6 @@ class SavedNames:
         return next((each for each in (renamed, key) if each in self._state), None)
 
     def module(self, key: str) -> Any:
-        """That holds it, or None."""
+        """The model's module that has this parameter, or None."""
         found = self.parameter(key)
         return found and self._skeleton.get_submodule(found.rpartition(".")[0])

@@ -1,6 +1,6 @@
 """A quantised tensor's scales and zeros, one for each group, and how they follow an op that moves elements.
 
-Most moves leave the axis of the groups whole. Following those spares packing a scale for every element.
+Most such ops leave the grouped axis whole, so the scales need not be expanded to one for each element.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""AutoAWQ's `act.scales`: where no weight before a projection can take its scales, the activation does."""
+"""AutoAWQ's `act.scales`: the scales that it could not fold into a weight divide an activation's output."""
 
 from collections.abc import Mapping
 from typing import Any

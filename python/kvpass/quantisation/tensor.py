@@ -48,7 +48,7 @@ class QuantisedTensor(torch.Tensor):
     """Its `dtype` is only what its values are converted to when an op needs them."""
 
     scheme: Scheme
-    planes: Planes  # also what tells tied weights from others
+    planes: Planes  # tied weights share this object
     groups: ScaleGroups | None  # if they lie along one axis, and are the same all across the others
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -107,7 +107,7 @@ def plain(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def with_planes_kept(tensor: torch.Tensor) -> torch.Tensor:
-    """For taking many pieces of it, each of which would compute the whole of its planes again."""
+    """Caches its planes, for taking many slices, each of which would compute them again."""
     if not isinstance(tensor, QuantisedTensor):
         return tensor
     groups = tensor.groups and replace(tensor.groups, part=cache(tensor.groups.part))

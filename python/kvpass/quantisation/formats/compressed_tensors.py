@@ -34,7 +34,7 @@ def _words_for(count: int, codes: str) -> int:
 
 
 def _shape_and_codes(key: str, parts: Tensors) -> tuple[Block, tuple[str, ...]]:
-    """And the kinds of codes that the tensor could hold."""
+    """The matrix's shape, and the kinds of codes that the tensor could hold."""
     stored = parts["packed" if "packed" in parts else "unpacked"]
     require(stored.dim() == 2 and stored.numel(), key, "it is no matrix")
     rows, columns = stored.shape
@@ -52,7 +52,7 @@ def _shape_and_codes(key: str, parts: Tensors) -> tuple[Block, tuple[str, ...]]:
 
 
 def _scheme(key: str, parts: Tensors, config: QuantisationConfig) -> tuple[Quantisation, Block, Block]:
-    """With the matrix's shape and its block."""
+    """The weight's scheme, its shape, and the block that shares a scale."""
     shape, kinds = _shape_and_codes(key, parts)
     schemes = [each for kind in kinds for each in config.schemes if each.codes == kind]
     require(schemes, key, "no config group has codes of its type and width")

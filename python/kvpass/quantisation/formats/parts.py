@@ -50,7 +50,7 @@ def as_grid(values: torch.Tensor) -> torch.Tensor:
 
 
 def fitting_block(shape: Block, scales: torch.Tensor, quantisation: Quantisation) -> Block | None:
-    """The stated block if the scales are one for each of those. The tensor or a row cannot be mistaken."""
+    """The block that the scales' shape fits: the config's, or else the whole tensor, or else a row."""
     rows, depth = shape
     blocks = [(quantisation.block_rows or rows, quantisation.group or depth), (rows, depth), (1, depth)]
     grid = as_grid(scales).shape

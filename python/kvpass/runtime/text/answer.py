@@ -14,24 +14,24 @@ from kvpass.runtime.text.options import Decoding
 from kvpass.runtime.text.response import ResponseReader
 from kvpass.runtime.text.stops import CheckpointStops
 from kvpass.runtime.text.tokenizer import Tokenizer
-from kvpass.runtime.text.tools import BARE_SPELLING, ToolCall, Tools
+from kvpass.runtime.text.tools import BARE_DELIMITERS, ToolCall, Tools
 from kvpass.runtime.text.transcript import Token, Transcript
 
 
 def _call_format(
     tokenizer: Tokenizer, tools: Tools, is_constrained: bool
 ) -> tuple[list[str], dict[str, Any]]:
-    """How a grammar spells a call, and the response template's field that reads one, unless it is bare."""
+    """A call's delimiters for a grammar, and the response template's field that parses one, if any."""
     own = tokenizer.settings.tool_calls
     if is_constrained:
         own = own if tokenizer.takes_tools else {}  # the model was told to write bare JSON
-        return own.get("spelling", BARE_SPELLING), own.get("spelled_field", {})
+        return own.get("delimiters", BARE_DELIMITERS), own.get("constrained_field", {})
     if not own and tokenizer.takes_tools:
         raise KVPassError(
             "kvpass does not know how this model writes a tool call; "
             "force one with --tool-choice required, or with a tool's name"
         )
-    return BARE_SPELLING, own.get("field", {})
+    return BARE_DELIMITERS, own.get("field", {})
 
 
 class Answer:
@@ -82,7 +82,7 @@ class Answer:
         self._rules = LogitRules(settings.generation | decoding.overrides, list(self._ends), logit_count)
         self._checkpoint_stops = None if is_constrained else self._stops_of_checkpoint(tokenizer)
 
-        spelling, field = _call_format(tokenizer, tools, is_constrained) if tools else (BARE_SPELLING, {})
+        delimiters, field = _call_format(tokenizer, tools, is_constrained) if tools else (BARE_DELIMITERS, {})
         reader = None
         if field or (is_chat and settings.response_template):
             marked = MarkedCalls(field, tools) if tools and field else None
@@ -92,7 +92,7 @@ class Answer:
         self._constraint: Constraint | None = None
         if is_constrained:
             grammar = grammar_of(
-                reader.frame() if reader else Frame(), content, tools, spelling, tokenizer.marks
+                reader.frame() if reader else Frame(), content, tools, delimiters, tokenizer.marks
             )
             self._constraint = Constraint(tokenizer.matchers.compile(grammar), self._ends, logit_count)
 
@@ -160,7 +160,7 @@ class Answer:
 
     def end(self, reason: str) -> list[Token]:
         """Gives any tokens that were held back."""
-        self._constraint = None  # for its memory
+        self._constraint = None  # frees its matcher
         rest = self._transcript.finish(is_whole=reason == "end")
         self.finish = "end" if reason == "length" and self._transcript.has_stopped else reason
         return rest

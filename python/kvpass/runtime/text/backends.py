@@ -1,4 +1,4 @@
-"""What turns text into ids: the tokenizers library alone, or for a tokenizer that is more, transformers."""
+"""Tokenizer backends: the tokenizers library, or transformers where tokenizer.json is not enough."""
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
@@ -21,10 +21,10 @@ class Backend(Protocol):
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]: ...
 
-    def encode_plainly(self, text: str) -> list[int]:
-        """As if there were no added tokens."""
+    def encode_without_added(self, text: str) -> list[int]:
+        """As if the vocabulary had no added tokens."""
 
-    def disguised_tokens(self, text: str) -> list[tuple[int, int, int]]:
+    def tokens_after_normalising(self, text: str) -> list[tuple[int, int, int]]:
         """The id, start and end of each added token that is only there once the text is normalised."""
 
     def decode(self, ids: list[int], special_tokens: bool) -> str: ...
@@ -58,13 +58,13 @@ class TokenizersBackend:
             )
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def encode_plainly(self, text: str) -> list[int]:
+    def encode_without_added(self, text: str) -> list[int]:
         normalizer, splitter = self._tokenizer.normalizer, self._tokenizer.pre_tokenizer
         text = text if normalizer is None else normalizer.normalize_str(text)
         words = [text] if splitter is None else [word for word, _ in splitter.pre_tokenize_str(text)]
         return [token.id for word in words for token in self._tokenizer.model.tokenize(word)]
 
-    def disguised_tokens(self, text: str) -> list[tuple[int, int, int]]:
+    def tokens_after_normalising(self, text: str) -> list[tuple[int, int, int]]:
         normalizer, added = self._tokenizer.normalizer, self.added_tokens
         if normalizer is None or not any(each.normalized for each in added.values()):
             return []
@@ -126,10 +126,10 @@ class TransformersBackend:
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return list(self._tokenizer(text, add_special_tokens=add_special_tokens, verbose=False)["input_ids"])
 
-    def encode_plainly(self, text: str) -> list[int]:
+    def encode_without_added(self, text: str) -> list[int]:
         return list(self._tokenizer._encode_without_added_tokens(text))
 
-    def disguised_tokens(self, text: str) -> list[tuple[int, int, int]]:
+    def tokens_after_normalising(self, text: str) -> list[tuple[int, int, int]]:
         return []
 
     def decode(self, ids: list[int], special_tokens: bool) -> str:

@@ -25,7 +25,7 @@ _SAMPLE_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"], ["
 
 
 class _Marked(str):
-    """A template may print a list that holds it. Escaped markers would leave its marks as tokens."""
+    """Its repr keeps the markers unescaped, as a template may print a list that holds it."""
 
     def __repr__(self) -> str:
         return re.sub(
@@ -40,7 +40,7 @@ def without_markers(text: str) -> str:
 
 
 def count_typed_marks(value: object) -> int:
-    """In all its texts, which are marked."""
+    """In all the strings of a value that `mark` has been applied to."""
     return repr(value).count(_END)
 
 
@@ -74,10 +74,12 @@ class ControlTokens:
 
     def mark(self, text: str, unless: Collection[int] = ()) -> str:
         """Tokens whose ids are in `unless` stay control tokens."""
-        disguised = [each for each in self._backend.disguised_tokens(text) if self._is_control(each[0])]
-        found = disguised or self._unlisted_marks(text)
+        normalised = [
+            each for each in self._backend.tokens_after_normalising(text) if self._is_control(each[0])
+        ]
+        found = normalised or self._unlisted_marks(text)
         middles = [(start + end) // 2 for token, start, end in found if token not in unless]
-        # A lone marker parts the text.
+        # A lone marker splits the text there.
         marked = _END.join(text[start:end] for start, end in pairwise([0, *middles, len(text)]))
         typed = [each for each, token in self._ids.items() if each in marked and token not in unless]
         if marks := [each for each in typed if self._is_control(self._ids[each])]:
@@ -86,7 +88,11 @@ class ControlTokens:
         return text if marked == text else _Marked(marked)
 
     def _with_edges(self, text: str) -> str:
-        """Inside any space, which a template may trim. A word stays as it is: it may be a key or a switch."""
+        """Marks each end that a template could complete into a control mark.
+
+        The marker goes inside any white space, which a template may trim. A single word is left as it is, as
+        a template may compare it.
+        """
         if re.fullmatch(r"/?\w*", core := text.strip()):
             return text
         pieces, sizes = self._pieces, range(1, min(len(core), self._pieces.longest) + 1)
@@ -96,7 +102,7 @@ class ControlTokens:
         return text.replace(core, before + core + after, 1) if before or after else text
 
     def _without_edges(self, marked: str) -> str:
-        """But for those inside a control mark, which then part the text."""
+        """Removes the edge markers. One that is inside a control mark splits the text there."""
         parts, pieces = marked.split(_EDGE), self._pieces
         whole = "".join(parts)
 
@@ -126,7 +132,7 @@ class ControlTokens:
         return self._with_special_tokens(ids) if add_special_tokens else ids
 
     def _with_special_tokens(self, ids: list[int]) -> list[int]:
-        """Between those that the tokenizer puts around any text."""
+        """Adds those that the tokenizer puts around any text, such as the start token."""
         bare, whole = self._backend.encode("a"), self._backend.encode("a", True)
         start = next((at for at in range(len(whole)) if whole[at : at + len(bare)] == bare), len(whole))
         return whole[:start] + ids + whole[start + len(bare) :]
@@ -171,20 +177,20 @@ class ControlTokens:
         return literal_text(self._template)
 
     def _encode_inside(self, text: str, *, plainly: bool) -> list[int]:
-        """After a line break that is taken off again, as some tokenizers start every text with a space."""
+        """Encodes it after a line break, and drops that: some tokenizers start every text with a space."""
         if not text:
             return []
-        encode = self._backend.encode_plainly if plainly else self._backend.encode
+        encode = self._backend.encode_without_added if plainly else self._backend.encode
         line_break, ids = self._backend.encode("\n"), encode(f"\n{text}")
         return ids[len(line_break) :] if ids[: len(line_break)] == line_break else encode(text)
 
     def _encode_mark(self, text: str, *, is_first: bool) -> list[int]:
-        for first, *rest in (
-            [text],
-            list(text),
-        ):  # by characters, if it is a word of the plain vocabulary too
+        # Whole; or by characters, if it is a word of the plain vocabulary too.
+        for first, *rest in ([text], list(text)):
             ids = (
-                self._backend.encode_plainly(first) if is_first else self._encode_inside(first, plainly=True)
+                self._backend.encode_without_added(first)
+                if is_first
+                else self._encode_inside(first, plainly=True)
             )
             ids += [token for each in rest for token in self._encode_inside(each, plainly=True)]
             if self._ids[text] not in ids:

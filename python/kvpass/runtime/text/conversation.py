@@ -15,7 +15,7 @@ from kvpass.runtime.text.tools import Tools
 
 _MOST_KEYWORD_BYTES = 2**18
 # A tokenizer that has its own code takes the keywords as arguments, and would run a `chat_template`.
-_OURS = (
+_RESERVED_KEYWORDS = (
     *("messages", "conversation", "tools", "chat_template", "tokenize"),
     *("add_generation_prompt", "continue_final_message"),
 )
@@ -70,7 +70,9 @@ def template_keywords(tokenizer: Templated, given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise KVPassError(f"--chat-template-kwargs must be a JSON object, not {given!r:.40}")
     keywords = json.loads(json_text(given or {}, "--chat-template-kwargs", _MOST_KEYWORD_BYTES))
-    if taken := [name for name in keywords if name in _OURS or name in tokenizer.settings.special_tokens]:
+    if taken := [
+        name for name in keywords if name in _RESERVED_KEYWORDS or name in tokenizer.settings.special_tokens
+    ]:
         raise KVPassError(f"--chat-template-kwargs cannot set {taken[0]}")
     return dict(tokenizer.marked(keywords))
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import json_text
 from kvpass.runtime.text.control_tokens import any_of
-from kvpass.runtime.text.tools import BARE_SPELLING, Tools
+from kvpass.runtime.text.tools import BARE_DELIMITERS, Tools
 
 MOST_GRAMMAR_BYTES = 2**16
 # Given any amount of white space, a small model may write nothing else.
@@ -62,7 +62,7 @@ def format_of(json_schema: Any, regex: Any, grammar: Any) -> Format | None:
 class _Rules:
     def __init__(self, marks: Mapping[str, int]) -> None:
         self._marks, self._any_mark = marks, re.compile(f"({any_of(marks).pattern})")
-        # The model spells forced text too, as a tokenizer may normalise it into something else.
+        # The model chooses the tokens of forced text too, as a tokenizer may normalise that text.
         self.lines = ['%llguidance {"no_forcing": true}', "TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
         self.inner: list[dict[str, Any]] = []
 
@@ -86,36 +86,36 @@ class _Rules:
         self.lines.append(f"until[suffix={self.literal(first)}]: TEXT")
         return f"until {self.literal(''.join(rest))}"
 
-    def text_without_calls(self, spelling: list[str]) -> str:
-        if spelling == BARE_SPELLING:
+    def text_without_calls(self, delimiters: list[str]) -> str:
+        if delimiters == BARE_DELIMITERS:
             return r"/\s*[^\s{](?s:.*)/"
-        if (first := self.pieces(spelling[0])[0]) in self._marks:
+        if (first := self.pieces(delimiters[0])[0]) in self._marks:
             return "TEXT"
         self.lines.append(f"PLAIN: TEXT & ~(TEXT {self.literal(first.split()[0])} TEXT)")
         return "PLAIN"
 
 
 def grammar_of(
-    frame: Frame, content: Format | None, tools: Tools | None, spelling: list[str], marks: Mapping[str, int]
+    frame: Frame, content: Format | None, tools: Tools | None, delimiters: list[str], marks: Mapping[str, int]
 ) -> str:
-    """`spelling` is what comes before a call's name, before its arguments, and after them."""
+    """`delimiters` come before a call's name, before its arguments, and after them."""
     rules, choices = _Rules(marks), []
     is_forced, opening = tools is not None and tools.is_forced, rules.literal(frame.before_content)
     if tools is not None:
-        before, between, after = spelling
+        before, between, after = delimiters
         calls = [
             f"{rules.literal(before + each['name'] + between)} "
             f"{rules.nested(_json_grammar(tools.schema_of(each)))} {rules.literal(after)}"
             for each in tools.callable
         ]
         rules.lines.append(f"call: {' | '.join(calls)}")
-        may_repeat = tools.is_parallel and after and spelling != BARE_SPELLING
+        may_repeat = tools.is_parallel and after and delimiters != BARE_DELIMITERS
         rules.lines.append("calls: call (SPACE? call)*" if may_repeat else "calls: call")
-        choices.append(f"{opening} calls" if spelling == BARE_SPELLING else "calls")
+        choices.append(f"{opening} calls" if delimiters == BARE_DELIMITERS else "calls")
     if content is not None and not is_forced:
         choices.append(f"{opening} {rules.nested(content.grammar)}")
     elif not is_forced:
-        text = rules.text_without_calls(spelling)
+        text = rules.text_without_calls(delimiters)
         choices.append(f"{opening} {text}" + " calls?" * (text == "TEXT" and not opening))
     thought = ""
     if frame.reasoning:

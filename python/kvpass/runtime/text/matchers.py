@@ -12,7 +12,7 @@ from kvpass.runtime.text.grammar_size import check_size
 _SPECIAL = b"\xff"  # llguidance's prefix for a token that no text matches
 # llguidance recurses along a chain of rules or references, and a long one would overflow a usual stack.
 _STACK_BYTES, _STACK_LOCK = 2**28, threading.Lock()
-_KEPT = 4  # grammars, for the several answers to a prompt, while other threads make others
+_CACHED_GRAMMARS = 4  # several answers to a prompt share one, while other threads compile theirs
 
 
 class _Vocabulary:
@@ -21,11 +21,11 @@ class _Vocabulary:
     bos_token_id = None
 
     def __init__(self, tokens: list[bytes]) -> None:
-        # An end token of its own, beyond the model's: those may be several or none, so `Constraint` has them.
+        # llguidance gets a dummy end token. The model may have several or none, so `Constraint` has those.
         self.tokens, self.eos_token_id = [*tokens, _SPECIAL + b"<end>"], len(tokens)
 
     def __call__(self, text: bytes) -> list[int]:
-        """It would encode the text that a grammar forces, which ours leave to the model."""
+        """llguidance calls this only to encode forced text, which our grammars turn off."""
         return []
 
 
@@ -39,7 +39,7 @@ class Matchers:
         tokens = [each if at in special or each[:1] != _SPECIAL else b"" for at, each in enumerate(tokens)]
         vocabulary = llguidance.LLTokenizer(llguidance.TokenizerWrapper(_Vocabulary(tokens)))
         # From a grammar to its matcher, which is shared: copy it to use it.
-        self.compile = lru_cache(_KEPT)(partial(_on_a_deep_stack, vocabulary))
+        self.compile = lru_cache(_CACHED_GRAMMARS)(partial(_on_a_deep_stack, vocabulary))
 
 
 def _on_a_deep_stack(vocabulary: Any, grammar: str) -> Any:

@@ -1,4 +1,4 @@
-"""What a caller asks of its answers."""
+"""The options of `generate`."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields

@@ -38,7 +38,7 @@ class ResponseReader:
         self._longest = max((len(each.content) for each in self._added.values()), default=0)
         self._decode = tokenizer.stream(prompt[:-_PROMPT_END], special_tokens=True)
         self._plain_tail = ""
-        prefix = "".join(map(self._spell, prompt[-_PROMPT_END:]))
+        prefix = "".join(map(self._decode_escaped, prompt[-_PROMPT_END:]))
         template = tokenizer.settings.response_template or _CONTENT_ALONE
         self._fields: dict[str, Any] = template["fields"]
         for_calls = {"call": calls.as_text} if calls else {}
@@ -72,26 +72,26 @@ class ResponseReader:
 
     def read(self, token: int) -> tuple[str, str]:
         """The content and the reasoning that it adds. What may be the start of a delimiter is held back."""
-        piece, parts = self._spell(token), []
+        piece, parts = self._decode_escaped(token), []
         while piece and self._content_parser is not None:  # by characters: content may start within a token
-            parts.append(self._sort(self._parser.feed(piece[0])))
+            parts.append(self._route(self._parser.feed(piece[0])))
             piece = piece[1:]
             if "content" in self._started:
                 parts.append(self.finish(is_whole=False))
                 self._parser, self._content_parser = self._content_parser, None
-        parts.append(self._sort(self._parser.feed(piece)))
+        parts.append(self._route(self._parser.feed(piece)))
         return "".join(content for content, _ in parts), "".join(reasoning for _, reasoning in parts)
 
     def finish(self, *, is_whole: bool) -> tuple[str, str]:
         """What was held back. Unless the answer `is_whole`, a call that is still open may lack arguments."""
-        return self._sort(self._parser.finalize()[1], is_whole=is_whole, is_closed=False)
+        return self._route(self._parser.finalize()[1], is_whole=is_whole, is_closed=False)
 
     def take_calls(self) -> list[ToolCall]:
         found, self._found = self._found, []
         return found
 
-    def _spell(self, token: int) -> str:
-        """A control mark that is spelled out in ordinary tokens is broken up, so that it delimits nothing."""
+    def _decode_escaped(self, token: int) -> str:
+        """Puts `_BREAK` into a control mark that is made of ordinary tokens, so that it delimits nothing."""
         piece = self._decode(token)
         if token in self._added:
             self._plain_tail = ""
@@ -103,14 +103,14 @@ class ResponseReader:
         self._plain_tail = text[-self._longest :]
         return text[start:]
 
-    def _sort(self, events: list[dict], is_whole: bool = True, is_closed: bool = True) -> tuple[str, str]:
+    def _route(self, events: list[dict], is_whole: bool = True, is_closed: bool = True) -> tuple[str, str]:
         found = {"content": "", "reasoning_content": ""}
         for event in events:
             field, text = event["field"], event.get("text", "")
             if self._calls and (field, event["type"]) == ("call", "region_close"):
                 field, text = "content", "".join(event["value"])
                 if is_whole and (calls := self._calls.parse(text)):
-                    self._found += map(_unbroken, calls)
+                    self._found += map(_unescaped, calls)
                     self._started.discard(field)  # so that space between calls is no content
                     continue
                 text += self._calls.closing * is_closed
@@ -123,5 +123,5 @@ class ResponseReader:
         return found["content"], found["reasoning_content"]
 
 
-def _unbroken(call: ToolCall) -> ToolCall:
+def _unescaped(call: ToolCall) -> ToolCall:
     return ToolCall(call.name, json.loads(json.dumps(call.arguments, ensure_ascii=False).replace(_BREAK, "")))

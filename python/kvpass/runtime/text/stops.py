@@ -18,7 +18,7 @@ def stop_strings(value: Any) -> list[str]:
 
 
 def first_stop(text: str, stops: list[str]) -> int | None:
-    """Where the stop string that is complete first starts, so that it does not depend on the pieces."""
+    """The start of the stop string that ends first. That does not depend on how the text arrived."""
     found = [(at + len(each), at) for each in stops if (at := text.find(each)) >= 0]
     return min(found)[1] if found else None
 
@@ -30,7 +30,7 @@ def settled_length(text: str, stops: list[str]) -> int:
 
 
 class CheckpointStops:
-    """A generation config's `stop_strings`. As in transformers, they may start in the prompt, and stay."""
+    """A generation config's `stop_strings`. As in transformers, one may start in the prompt, and is kept."""
 
     def __init__(self, stops: list[str], prompt_text: str, decode: Callable[[int], str]) -> None:
         self._stops, self._tail, self._decode = stops, prompt_text, decode

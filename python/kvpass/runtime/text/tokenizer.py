@@ -86,7 +86,7 @@ class Tokenizer:
 
     @cached_property
     def marks(self) -> dict[str, int]:
-        """The added tokens that are no mere white space."""
+        """The added tokens, but for those that are only white space."""
         added = self.backend.added_tokens
         return {each.content: token for token, each in added.items() if each.content.strip()}
 
@@ -111,7 +111,7 @@ class Tokenizer:
     def takes_tools(self) -> bool:
         """Whether the chat template shows them to the model."""
         text = self._with_tool(_SAMPLE_TOOL)
-        # If it fails, it does something with them; the caller's own will show what.
+        # A template that fails on the sample does use tools, and may take the caller's.
         return text is None or str(_SAMPLE_TOOL["name"]) in text
 
     @cached_property
@@ -155,7 +155,7 @@ class Tokenizer:
         return {"role": "user", "content": text}
 
     def marked(self, value: Any, kept: Collection[int] = ()) -> Any:
-        """A copy of JSON's kind of value, in whose texts control marks stay text, but for the ids `kept`."""
+        """A copy of a JSON-like value, in whose strings control marks stay text, but for the ids `kept`."""
 
         @cache
         def mark(text: str) -> str:
@@ -177,9 +177,8 @@ class Tokenizer:
     def message(self, role: str, content: str, reasoning: str = "", ids: Collection[int] = ()) -> Message:
         """Control marks in it stay text, but for those among `ids`, which the model itself wrote."""
         made = {"role": role, "content": self.marked(content, ids)}
-        thoughts = dict.fromkeys(
-            ["reasoning_content", "thinking"], self.marked(reasoning, ids)
-        )  # either name
+        # Templates know it by either name.
+        thoughts = dict.fromkeys(["reasoning_content", "thinking"], self.marked(reasoning, ids))
         return made | thoughts if reasoning else made
 
     def render_chat(self, messages: list[Message], keywords: Mapping[str, Any] | None = None) -> str:

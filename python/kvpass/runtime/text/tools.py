@@ -11,7 +11,7 @@ from kvpass.runtime.arguments import json_text
 MOST_TOOLS, MOST_TOOL_BYTES = 128, 2**18
 _NAME = r"[\w.-]{1,128}"
 # What comes before a call's name, before its arguments and after them, for a model with no marks for calls.
-BARE_SPELLING = ['{"name": "', '", "arguments": ', "}"]
+BARE_DELIMITERS = ['{"name": "', '", "arguments": ', "}"]
 _STRING_OR_CONSTANT = r'"(?:[^"\\]|\\.)*"|Infinity|NaN'
 _COMBINERS = {"allOf", "anyOf", "oneOf", "$ref"}
 
