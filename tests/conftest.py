@@ -12,8 +12,8 @@ import pytest
 
 import kvpass
 from kvpass.runtime.text.answer import Answer
-from support.texts import with_text_of
-from support.tiny_models import changed_copy, save_tiny_model
+from support.texts import with_text_of, with_words
+from support.tiny_models import VOCABULARY, changed_copy, load_reference, reference_logits, save_tiny_model
 
 
 def pytest_addoption(parser):
@@ -92,6 +92,23 @@ def compiled(made_once):
         return made_once("artifact", (model, sorted(options.items())), export)
 
     return make
+
+
+@pytest.fixture(scope="session")
+def talking(tiny, made_once):
+    """tiny() with a tokenizer of the words w0 to w100, and a chat template."""
+    return made_once("talking", (), partial(with_words, tiny(), words=[f"w{n}" for n in range(VOCABULARY)]))
+
+
+@pytest.fixture(scope="session")
+def talker(talking, compiled):
+    return compiled(talking, max_sequences=3)
+
+
+@pytest.fixture(scope="session")
+def talker_logits(tiny):
+    """transformers', for the tokens 0 to 41."""
+    return reference_logits(load_reference(tiny()), list(range(42)))
 
 
 @pytest.fixture(scope="session")

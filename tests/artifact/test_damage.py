@@ -14,12 +14,10 @@ import kvpass
 from kvpass.artifact.checksum import file_checksum
 from kvpass.artifact.manifest import read_manifest
 from kvpass.cli.main import make_parser
+from support.artifacts import assert_gives, copy_artifact, edit_manifest
 from support.json_values import JSON_VALUES, places_in, with_value
-from support.stored import FORMATS, NEWEST, assert_runs_as, copy_stored, edit_manifest, needs_x86
+from support.stored import FORMATS, needs_x86, stored_logits
 
-pytestmark = needs_x86
-
-MANIFEST = (FORMATS / NEWEST / "manifest.json").read_bytes()
 fuzzing = settings(
     deadline=None,
     derandomize=True,
@@ -29,8 +27,8 @@ fuzzing = settings(
 
 
 @pytest.fixture
-def artifact(tmp_path):
-    return copy_stored(tmp_path / "an 'artifact' 日本")
+def artifact(talker, tmp_path):
+    return copy_artifact(talker, tmp_path / "an 'artifact' 日本")
 
 
 @pytest.mark.parametrize("name", ["model.irpa", "model.vmfb"])
@@ -42,9 +40,9 @@ def test_one_changed_bit_anywhere_is_refused(artifact, name):
             kvpass.load(artifact)
 
 
-def test_a_file_that_was_found_whole_is_checked_again_once_it_changes(artifact, monkeypatch):
+def test_a_file_that_was_found_whole_is_checked_again_once_it_changes(talker_logits, artifact, monkeypatch):
     monkeypatch.setattr("kvpass.artifact.checksum._CLOCK_STEP_NS", 0)
-    assert_runs_as(artifact)
+    assert_gives(artifact, talker_logits)
     before = (path := artifact / "model.irpa").stat()
     while path.stat().st_ctime_ns == before.st_ctime_ns:
         path.write_bytes(bytes(before.st_size))
@@ -63,7 +61,7 @@ def test_the_refusal_gives_the_export_as_a_command(artifact):
     program, *words = shlex.split(str(refusal.value).partition("export the model again: ")[2])
     given = make_parser().parse_args(words)
     assert (program, given.model, given.output) == ("kvpass", model, str(artifact))
-    assert (given.context, given.kv_dtype, given.trust_remote_code) == (48, "f32", None)
+    assert (given.max_sequences, given.kv_dtype, given.trust_remote_code) == (3, "f32", None)
 
 
 @pytest.mark.parametrize(
@@ -120,9 +118,9 @@ def test_a_template_that_was_cut_short_is_not_used_in_silence(artifact, caplog):
     assert "chat_template.jinja has changed since the export" in caplog.text
 
 
-def assert_refused_or_right(artifact, name=NEWEST):
+def assert_refused_or_right(artifact, expected):
     try:
-        assert_runs_as(artifact, name)
+        assert_gives(artifact, expected)
         with kvpass.load(artifact, threads=1) as model:
             list(model.generate("w1 w2", max_tokens=2))
             with model.new_sequence() as sequence:
@@ -131,13 +129,14 @@ def assert_refused_or_right(artifact, name=NEWEST):
             logits = model.restore(artifact / "saved").extend([41])
     except kvpass.KVPassError:
         return
-    np.testing.assert_allclose(logits, np.load(FORMATS / f"{name}.npy")[41], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(logits, expected[41], rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["1", NEWEST])
+@pytest.mark.parametrize("name", [pytest.param("1", marks=needs_x86), None], ids=["format 1", "current"])
 @pytest.mark.parametrize("examples", [40, pytest.param(1500, marks=pytest.mark.full)])
-def test_any_value_in_a_manifest(tmp_path, name, examples):
-    text = (copy_stored(tmp_path, name) / "manifest.json").read_text()
+def test_any_value_in_a_manifest(talker, talker_logits, tmp_path, name, examples):
+    original, expected = (FORMATS / name, stored_logits(name)) if name else (talker, talker_logits)
+    text = (copy_artifact(original, tmp_path) / "manifest.json").read_text()
 
     @settings(fuzzing, max_examples=examples)
     @given(st.sampled_from(places_in(json.loads(text))), JSON_VALUES)
@@ -145,22 +144,24 @@ def test_any_value_in_a_manifest(tmp_path, name, examples):
     @example(("source", "identity"), "\ud800")
     def check(place, value):
         (tmp_path / "manifest.json").write_text(json.dumps(with_value(json.loads(text), place, value)))
-        assert_refused_or_right(tmp_path, name)
+        assert_refused_or_right(tmp_path, expected)
 
     check()
 
 
 @pytest.mark.parametrize("examples", [40, pytest.param(1500, marks=pytest.mark.full)])
-def test_any_bytes_in_a_manifest(artifact, examples):
+def test_any_bytes_in_a_manifest(talker_logits, artifact, examples):
+    data = (artifact / "manifest.json").read_bytes()
+
     @settings(fuzzing, max_examples=examples)
     @given(
-        st.integers(0, len(MANIFEST)),
+        st.integers(0, len(data)),
         st.integers(0, 3),
         st.binary(max_size=3) | st.sampled_from([b"1", b"7"]),
     )
     def check(at, removed, added):
-        (artifact / "manifest.json").write_bytes(MANIFEST[:at] + added + MANIFEST[at + removed :])
-        assert_refused_or_right(artifact)
+        (artifact / "manifest.json").write_bytes(data[:at] + added + data[at + removed :])
+        assert_refused_or_right(artifact, talker_logits)
 
     check()
 

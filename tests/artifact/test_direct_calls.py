@@ -138,9 +138,13 @@ def assert_any_table_runs(caller, folder, watcher):
 
 
 @needs_x86
-@pytest.mark.parametrize("name", ["1", "1-ring", "2"])
-def test_the_edges_of_the_ranges(name):
+@pytest.mark.parametrize("name", ["1", "1-ring"])
+def test_the_edges_of_the_ranges_in_format_1(name):
     assert_edges_run(FORMATS / name, [])
+
+
+def test_the_edges_of_the_ranges(talker):
+    assert_edges_run(talker, [])
 
 
 @pytest.fixture(

@@ -11,7 +11,7 @@ import pytest
 import kvpass
 from kvpass.artifact.manifest import FORMAT_VERSION
 from support.matching import TINY_BOUND
-from support.stored import FORMATS, needs_x86
+from support.stored import FORMATS, needs_x86, stored_logits
 from support.tiny_models import logits_in_phases
 
 
@@ -20,7 +20,7 @@ from support.tiny_models import logits_in_phases
 def test_each_format_version_runs(version):
     with kvpass.load(FORMATS / str(version)) as model:
         logits = logits_in_phases(model, list(range(42)))
-    np.testing.assert_allclose(logits, np.load(FORMATS / f"{version}.npy")[:42], rtol=0, atol=TINY_BOUND)
+    np.testing.assert_allclose(logits, stored_logits(version), rtol=0, atol=TINY_BOUND)
 
 
 @needs_x86

@@ -4,7 +4,7 @@ import pytest
 
 import kvpass
 from kvpass.artifact.manifest import FORMAT_VERSION
-from support.stored import edit_manifest
+from support.artifacts import edit_manifest
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pytest
 from kvpass.artifact.manifest import read_manifest
 from kvpass.bench.timing import prefill_operations
 from support.commands import run_kvpass
-from support.stored import FORMATS
 
 
 @pytest.mark.parametrize("devices", [1, 2])
@@ -31,6 +30,6 @@ def test_a_prefill_counts_only_the_work_that_it_needs(tiny, compiled):
 
 
 @pytest.mark.parametrize("flag", ["--rounds", "--prefill", "--depth"])
-def test_a_count_of_none_is_refused(capsys, flag):
-    status, _, err = run_kvpass(capsys, "bench", FORMATS / "1", flag, 0)
+def test_a_count_of_none_is_refused(talker, capsys, flag):
+    status, _, err = run_kvpass(capsys, "bench", talker, flag, 0)
     assert status == 2 and flag in err

@@ -3,15 +3,15 @@ import pytest
 import kvpass
 from kvpass.artifact.folder import staging
 from kvpass.artifact.user_cache import cache_folder, default_folder
+from support.artifacts import copy_artifact, edit_manifest
 from support.commands import run_kvpass
-from support.stored import copy_stored, edit_manifest
 
 
 @pytest.fixture
-def cached():
+def cached(talker):
     first, second = (
-        copy_stored(default_folder("a", "0" * 64)),
-        copy_stored(default_folder("b", "1" * 64), "1"),
+        copy_artifact(talker, default_folder("a", "0" * 64)),
+        copy_artifact(talker, default_folder("b", "1" * 64)),
     )
     edit_manifest(second, lambda values: values["source"].update(model="someone/other"))
     return first, second
@@ -23,13 +23,13 @@ def test_an_empty_cache(capsys):
         assert (status, out) == (0, "") and err.startswith("0 artifacts")
 
 
-def test_listing_and_clearing_by_model_or_folder(cached, capsys):
+def test_listing_and_clearing_by_model_or_folder(talking, cached, capsys):
     rows = [line.split("\t") for line in run_kvpass(capsys, "cache", "list")[1].splitlines()]
     assert [(row[0], row[2]) for row in rows] == [
-        (str(cached[0]), "tiny-random-llama"),
+        (str(cached[0]), str(talking)),
         (str(cached[1]), "someone/other"),
     ]
-    assert "context=48" in rows[0][3] and rows[0][1].endswith("KiB")
+    assert "max_sequences=3" in rows[0][3] and rows[0][1].endswith("KiB")
     assert run_kvpass(capsys, "cache", "clear", "someone/other", "unknown")[0] == 2 and cached[1].exists()
     assert run_kvpass(capsys, "cache", "clear", "someone/other")[0] == 0
     assert list(cache_folder().iterdir()) == [cached[0]]
@@ -37,29 +37,29 @@ def test_listing_and_clearing_by_model_or_folder(cached, capsys):
     assert not list(cache_folder().iterdir())
 
 
-def test_clearing_takes_damage_and_leftovers_but_nothing_of_the_users(cached, capsys, tmp_path):
+def test_clearing_takes_damage_and_leftovers_but_nothing_of_the_users(talker, cached, capsys, tmp_path):
     (cached[1] / "manifest.json").write_text("{")
     (default_folder("killed", "2" * 64) / ".kvpass-partial-x").mkdir(parents=True)
     named_alike, link = default_folder("mine", "3" * 64), default_folder("link", "4" * 64)
     named_alike.mkdir()
     (named_alike / "notes").touch()
-    link.symlink_to(copy_stored(tmp_path / "elsewhere"))
-    kept = {named_alike, link, copy_stored(cache_folder() / "chosen-with-o")}
+    link.symlink_to(copy_artifact(talker, tmp_path / "elsewhere"))
+    kept = {named_alike, link, copy_artifact(talker, cache_folder() / "chosen-with-o")}
     assert run_kvpass(capsys, "cache", "clear")[0] == 0
     assert set(cache_folder().iterdir()) == kept and (link / "model.vmfb").exists()
 
 
-def test_clearing_spares_an_export_at_work(capsys):
+def test_clearing_spares_an_export_at_work(talker, capsys):
     with staging(folder := default_folder("a", "0" * 64)) as new:
-        copy_stored(new)
+        copy_artifact(talker, new)
         assert "so it stays" in run_kvpass(capsys, "cache", "clear")[2]
     assert (folder / "model.vmfb").exists()
 
 
-def test_an_export_clears_leftovers_and_a_damaged_manifest_of_its_own(tiny, monkeypatch):
+def test_an_export_clears_leftovers_and_a_damaged_manifest_of_its_own(talker, tiny, monkeypatch):
     def export(checkpoint, source, options, digest, folder, *others):
         with staging(folder) as new:
-            copy_stored(new)
+            copy_artifact(talker, new)
 
     monkeypatch.setattr("kvpass.exporter.pipeline.run_pipeline", export)
     ((folder := kvpass.export_model(tiny())) / "manifest.json").write_text("")

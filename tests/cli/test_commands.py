@@ -11,7 +11,6 @@ import pytest
 import kvpass
 from kvpass.cli.main import COMMANDS, main, make_parser
 from support.commands import run_kvpass, run_tool
-from support.stored import FORMATS, NEWEST, needs_x86
 
 
 def exit_of(capsys, *arguments):
@@ -68,7 +67,6 @@ def test_only_debug_gives_a_traceback(capsys, monkeypatch, error, status, messag
         assert found == status and "Traceback" in err and "in fail" in err
 
 
-@needs_x86
 @pytest.mark.parametrize(
     ("closed", "arguments", "status", "message"),
     [
@@ -80,8 +78,8 @@ def test_only_debug_gives_a_traceback(capsys, monkeypatch, error, status, messag
         (2, ["generate", "--prompt", ""], 2, ""),
     ],
 )
-def test_a_closed_standard_stream(closed, arguments, status, message):
-    done = run_tool("kvpass", *arguments, FORMATS / NEWEST, preexec_fn=lambda: os.close(closed))
+def test_a_closed_standard_stream(talker, closed, arguments, status, message):
+    done = run_tool("kvpass", *arguments, talker, preexec_fn=lambda: os.close(closed))
     assert done.returncode == status and message in done.stderr and done.stderr.count("\n") <= 1
     assert len(done.stdout.split()) == (0 if status else 2)
 
@@ -98,11 +96,10 @@ def test_odd_paths_are_refused(tiny, path):
             kvpass.export_model(tiny(), path)
 
 
-@needs_x86
-def test_output_to_a_full_disk(capsys, monkeypatch):
+def test_output_to_a_full_disk(talker, capsys, monkeypatch):
     with open("/dev/full", "w") as full, monkeypatch.context() as patch:  # noqa: PTH123
         patch.setattr(sys, "stdout", full)
-        status = main(["generate", str(FORMATS / NEWEST), "--prompt", "w1", "--max-tokens", "2"])
+        status = main(["generate", str(talker), "--prompt", "w1", "--max-tokens", "2"])
     assert (status, capsys.readouterr().err) == (2, "kvpass: error: No space left on device\n")
 
 

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 import kvpass
-from support.stored import FORMATS, NEWEST, assert_runs_as, copy_stored, needs_x86
+from support.artifacts import assert_gives, copy_artifact
 
-pytestmark = [pytest.mark.full, needs_x86]
+pytestmark = pytest.mark.full
 
 
 def start_export(model, folder, *flags, **keywords):
@@ -22,8 +22,10 @@ def names_in(folder):
     return {path.name for path in folder.iterdir()}
 
 
-def test_ctrl_c_and_a_kill_leave_the_old_artifact_and_the_next_export_clears_up(tiny, tmp_path):
-    folder, model = copy_stored(tmp_path / "out"), tiny(num_hidden_layers=1)
+def test_ctrl_c_and_a_kill_leave_the_old_artifact_and_the_next_export_clears_up(
+    talker, talker_logits, tiny, tmp_path
+):
+    folder, model = copy_artifact(talker, tmp_path / "out"), tiny(num_hidden_layers=1)
     for number, stage in [
         (signal.SIGINT, "tracing"),
         (signal.SIGINT, "compiling"),
@@ -34,8 +36,8 @@ def test_ctrl_c_and_a_kill_leave_the_old_artifact_and_the_next_export_clears_up(
         os.killpg(export.pid, number)
         assert "Traceback" not in export.communicate()[1]
         assert export.returncode == (130 if number == signal.SIGINT else -number)
-        assert_runs_as(folder)
-        assert (names_in(folder) == names_in(FORMATS / NEWEST)) == (number == signal.SIGINT)
+        assert_gives(folder, talker_logits)
+        assert (names_in(folder) == names_in(talker)) == (number == signal.SIGINT)
     kvpass.export_model(model, folder)
     assert not list(folder.glob(".*"))
 
@@ -59,8 +61,10 @@ cp -r disk/out after; exit $status
 
 
 @pytest.mark.parametrize("spare", [16, 136], ids=["among the weights", "while compiling"])
-def test_a_full_disk(tiny, tmp_path, spare):
-    taken = sum(-(-path.stat().st_size // 4096) * 4 for path in copy_stored(tmp_path / "old").iterdir())
+def test_a_full_disk(talker, talker_logits, tiny, tmp_path, spare):
+    taken = sum(
+        -(-path.stat().st_size // 4096) * 4 for path in copy_artifact(talker, tmp_path / "old").iterdir()
+    )
     size = f"{taken + spare}k"
     (tmp_path / "disk").mkdir()
     command = ["sh", "-c", ON_A_SMALL_DISK, "sh", size, sys.executable, tiny(num_hidden_layers=1)]
@@ -72,5 +76,5 @@ def test_a_full_disk(tiny, tmp_path, spare):
     assert done.returncode == 2 and done.stderr.endswith("cannot write disk/out: the disk is full\n"), (
         done.stderr
     )
-    assert_runs_as(tmp_path / "after")
-    assert names_in(tmp_path / "after") == names_in(FORMATS / NEWEST)
+    assert_gives(tmp_path / "after", talker_logits)
+    assert names_in(tmp_path / "after") == names_in(talker)

@@ -5,19 +5,6 @@ import pytest
 
 from kvpass.runtime.device.engine import Engine
 from support.families import FAMILIES
-from support.texts import with_words
-from support.tiny_models import VOCABULARY
-
-
-@pytest.fixture(scope="session")
-def talking(tiny, tmp_path_factory):
-    """tiny() with a tokenizer of the words w0 to w100, and a chat template."""
-    return with_words(tiny(), tmp_path_factory.mktemp("talking"), [f"w{n}" for n in range(VOCABULARY)])
-
-
-@pytest.fixture(scope="session")
-def talker(talking, compiled):
-    return compiled(talking, max_sequences=3)
 
 
 @pytest.fixture(scope="session")

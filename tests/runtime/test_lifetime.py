@@ -12,11 +12,7 @@ import pytest
 
 import kvpass
 from kvpass.runtime.device.workers import call_as_batch_task
-from support.stored import FORMATS, NEWEST, copy_stored, needs_x86
-
-pytestmark = needs_x86
-
-ARTIFACT = FORMATS / NEWEST
+from support.artifacts import copy_artifact
 
 
 def run_python(program, *arguments):
@@ -26,8 +22,8 @@ def run_python(program, *arguments):
     return done.stdout
 
 
-def test_every_use_of_what_is_closed_is_refused(tmp_path):
-    model = kvpass.load(ARTIFACT)
+def test_every_use_of_what_is_closed_is_refused(talker, tmp_path):
+    model = kvpass.load(talker)
     sequence, tokens = model.new_sequence(), model.generate("w1")
     sequence.extend([1, 2])
     sequence.save(tmp_path / "saved")
@@ -61,19 +57,19 @@ def test_every_use_of_what_is_closed_is_refused(tmp_path):
         (lambda: itertools.repeat(1), "at most 4,194,304"),
     ],
 )
-def test_a_prompt_without_end_is_refused_unread(prompt, message):
-    with kvpass.load(ARTIFACT) as model, pytest.raises(kvpass.KVPassError, match=message):
+def test_a_prompt_without_end_is_refused_unread(talker, prompt, message):
+    with kvpass.load(talker) as model, pytest.raises(kvpass.KVPassError, match=message):
         model.generate(prompt())
 
 
-def test_two_threads_share_one_stream_of_tokens():
-    with kvpass.load(ARTIFACT) as model, ThreadPoolExecutor(2) as pool:
+def test_two_threads_share_one_stream_of_tokens(talker):
+    with kvpass.load(talker) as model, ThreadPoolExecutor(2) as pool:
         expected, tokens = list(model.generate([1], max_tokens=40)), model.generate([1], max_tokens=40)
         found = [token.id for part in pool.map(list, [tokens] * 2) for token in part]
     assert sorted(found) == sorted(token.id for token in expected)
 
 
-def test_closing_while_another_thread_decodes():
+def test_closing_while_another_thread_decodes(talker):
     def decode(sequence):
         with pytest.raises(kvpass.KVPassError, match="model is closed"):
             while True:
@@ -81,13 +77,13 @@ def test_closing_while_another_thread_decodes():
                 sequence.truncate(0)
 
     for _ in range(5):
-        with ThreadPoolExecutor(1) as pool, kvpass.load(ARTIFACT) as model:
+        with ThreadPoolExecutor(1) as pool, kvpass.load(talker) as model:
             decoding = pool.submit(decode, model.new_sequence())
             model.new_sequence().extend(range(40))
         decoding.result()
 
 
-def test_a_fork_is_refused_and_exit_is_clean_while_a_thread_decodes():
+def test_a_fork_is_refused_and_exit_is_clean_while_a_thread_decodes(talker):
     program = """
 import contextlib, threading
 model = kvpass.load(sys.argv[1], threads=2)
@@ -112,7 +108,7 @@ threading.Thread(target=decode, daemon=True).start()
 model.new_sequence().extend([1])
 """
     assert (
-        run_python(program, ARTIFACT)
+        run_python(program, talker)
         == "the model's threads do not survive a fork; load it in this process\n0\n"
     )
 
@@ -151,8 +147,8 @@ def assert_flat(artifact, cycles, steps):
         assert memory < 2**20 and files <= 0 and threads <= 0, growth
 
 
-def test_memory_stays_flat():
-    assert_flat(ARTIFACT, 30, 1000)
+def test_memory_stays_flat(talker):
+    assert_flat(talker, 30, 1000)
 
 
 @pytest.mark.full
@@ -161,7 +157,7 @@ def test_memory_stays_flat_for_long(tiny, compiled, devices):
     assert_flat(compiled(tiny(num_hidden_layers=1), devices=devices), 200, 100_000)
 
 
-def test_an_interrupt_anywhere_in_a_call_leaves_a_process_that_ends_cleanly():
+def test_an_interrupt_anywhere_in_a_call_leaves_a_process_that_ends_cleanly(talker):
     """A profile function stands for the signal, and raises at each call and return in turn."""
     program = """
 import itertools
@@ -185,7 +181,7 @@ for last in itertools.count():
     assert os.sched_getscheduler(0) == os.SCHED_OTHER
 print(last)
 """
-    assert int(run_python(program, ARTIFACT)) > 50
+    assert int(run_python(program, talker)) > 50
 
 
 def test_a_signal_handlers_error_is_told_from_the_schedulers(monkeypatch):
@@ -208,10 +204,10 @@ def test_a_signal_handlers_error_is_told_from_the_schedulers(monkeypatch):
     assert calls == ["refused"]
 
 
-def test_a_loaded_model_is_whole(tmp_path, monkeypatch):
-    with kvpass.load(ARTIFACT) as model:
+def test_a_loaded_model_is_whole(talker, tmp_path, monkeypatch):
+    with kvpass.load(talker) as model:
         expected = list(model.generate("w1 w2", max_tokens=6))
-    monkeypatch.chdir(copy_stored(tmp_path / "artifact").parent)
+    monkeypatch.chdir(copy_artifact(talker, tmp_path / "artifact").parent)
     with kvpass.load("artifact") as model:
         monkeypatch.chdir("/")
         (tmp_path / "artifact" / "chat_template.jinja").write_text("w9")
