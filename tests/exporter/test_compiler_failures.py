@@ -12,11 +12,11 @@ from kvpass.targets import compile as compiling
 def test_a_fault_is_traced_with_the_verifier_on(tiny, tmp_path, monkeypatch, is_silent):
     run = compiling._iree_compile
 
-    def faulty(module, flags, output, *meanwhile):
+    def faulty(module, flags, output, *others):
         if is_silent and "--verify=false" in flags:
             output.write_text("util.return")
         else:
-            run(module, [*flags, "--iree-hal-target-device=d1=absent"], output, *meanwhile)
+            run(module, [*flags, "--iree-hal-target-device=d1=absent"], output, *others)
 
     monkeypatch.setattr(compiling, "_iree_compile", faulty)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))

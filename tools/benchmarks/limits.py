@@ -17,7 +17,7 @@ _SKIPPING_THE_LAST_MLP = ("llama.cpp", "llama-bench")  # for the tokens whose lo
 class Limits:
     def __init__(self, model: str, artifact: Path, threads: int) -> None:
         self._manifest = read_manifest(artifact)
-        self._machine = Machine(self._manifest.target.arch, threads)
+        self._machine = Machine(self._manifest.target.kernels or self._manifest.target.arch, threads)
         self._config = json.loads((folder_of(model) / "config.json").read_text())
         self._is_cut = model in WIDE_MODELS
         self.product = self._manifest.options["activations"]

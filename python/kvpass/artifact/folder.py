@@ -1,5 +1,6 @@
 """Puts a finished artifact in place, so that a folder holds the old one or the whole new one."""
 
+import logging
 import shutil
 import traceback
 from collections.abc import Iterator
@@ -9,7 +10,9 @@ from pathlib import Path
 from kvpass.artifact.integrity import is_intact
 from kvpass.artifact.manifest import (
     IR_FILES,
+    IR_WEIGHTS_FILE,
     MANIFEST_FILE,
+    WEIGHTS_FILE,
     Manifest,
     is_artifact,
     listed_files,
@@ -18,6 +21,8 @@ from kvpass.artifact.manifest import (
 )
 from kvpass.artifact.replacement import is_unfinished, replace_files, replacing, scratch_in, write_lock
 from kvpass.errors import KVPassError
+
+log = logging.getLogger(__name__)
 
 _NO_ROOM = 2**20  # bytes
 
@@ -38,10 +43,15 @@ def writing_to(path: Path) -> Iterator[None]:
         raise KVPassError(f"cannot write {path}: {error.strerror or error}") from error
 
 
+def _holds_ir(folder: Path) -> bool:
+    """Whether it is the folder of an export that stopped early, and holds no artifact, whole or damaged."""
+    return not (folder / MANIFEST_FILE).exists() and any(
+        (folder / name).is_file() for name in IR_FILES.values()
+    )
+
+
 def _check_contents(folder: Path) -> None:
-    if not is_artifact(folder) and not all(
-        path.name in IR_FILES.values() or is_unfinished(path) for path in folder.iterdir()
-    ):
+    if not is_artifact(folder) and not _holds_ir(folder) and not all(map(is_unfinished, folder.iterdir())):
         raise KVPassError(f"{folder} exists and is not a kvpass artifact; give a new or empty folder")
 
 
@@ -85,6 +95,7 @@ def _install(new: Path, folder: Path) -> None:
     for path in filter(Path.is_dir, list(new.iterdir())):  # a tokenizer's further templates, for tools
         shutil.rmtree(path)
     old, names = listed_files(folder), {path.name for path in new.iterdir()} - {MANIFEST_FILE}
+    old |= {WEIGHTS_FILE} if _holds_ir(folder) else set()
     if clashes := sorted(
         name for name in names if (folder / name).is_dir() or (name not in old and (folder / name).exists())
     ):
@@ -101,6 +112,25 @@ def staging(folder: Path) -> Iterator[Path]:
         yield new
         with write_lock(folder):
             _install(new, folder)
+
+
+@contextmanager
+def staging_ir(folder: Path, stage: str) -> Iterator[tuple[Path, Path]]:
+    """Where to write IR and its weights, which are put in `folder` together if the block succeeds."""
+    with _scratch_in(folder) as new:
+        yield new / IR_FILES[stage], new / WEIGHTS_FILE
+        with write_lock(folder):
+            _check_contents(folder)
+            if is_artifact(folder):
+                (new / WEIGHTS_FILE).rename(new / IR_WEIGHTS_FILE)
+                log.warning(
+                    "%s is the artifact's, so the IR's weights are %s", folder / WEIGHTS_FILE, IR_WEIGHTS_FILE
+                )
+            if clashes := [path.name for path in new.iterdir() if (folder / path.name).is_dir()]:
+                raise KVPassError(
+                    f"{folder / clashes[0]} is a folder, and the export needs its name; move it"
+                )
+            replace_files(new, set(), IR_FILES[stage])
 
 
 def replace_manifest(folder: Path, old: Manifest, new: Manifest) -> None:

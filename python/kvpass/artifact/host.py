@@ -3,7 +3,7 @@
 import math
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -14,15 +14,23 @@ def host_machine() -> str:
     return {"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine)
 
 
+def features_in(cpuinfo: Iterable[str]) -> frozenset[str]:
+    line = next((line for line in cpuinfo if line.startswith(("flags", "Features", "isa"))), "")
+    listed = line.partition(":")[2].strip()
+    if not line.startswith("isa"):
+        return frozenset(listed.split())
+    letters, *others = listed.removeprefix("rv64").split("_")  # RISC-V's, as in rv64imafdc_zba_zbb
+    return frozenset([*letters, *others])
+
+
 @cache
 def host_cpu_features() -> frozenset[str]:
     """As Linux names them; none where they cannot be read."""
     try:
         with Path("/proc/cpuinfo").open() as lines:
-            listed = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+            return features_in(lines)
     except OSError:
         return frozenset()
-    return frozenset(listed.partition(":")[2].split())
 
 
 def host_cores() -> list[set[int]]:

@@ -3,15 +3,37 @@
 import re
 import shlex
 from pathlib import Path
+from typing import Any
 
 from kvpass.artifact.checksum import BY_PAGES, file_checksum
 from kvpass.artifact.manifest import MODULE_FILE, Manifest, source_of
 from kvpass.artifact.ranks import rank_files
 from kvpass.errors import KVPassError
 
+# A manifest's word is not enough for these options, or for an abbreviation of one.
+_RUN_CODE = ("trust_remote_code", "iree_flag", "load_pass_plugin", "add_pass")
+
 
 def _as_argument(path: Path | str) -> str:
     return f"./{path}" if str(path).startswith("-") else str(path)
+
+
+def _compiler_words(options: dict[str, Any], without: tuple[str, ...]) -> list[str]:
+    """Where one may name a file, the user must fill that in."""
+    flags, plugins, passes = (
+        list(map(str, given)) if isinstance(given := options.get(name), list) else []
+        for name in ("iree_flag", "load_pass_plugin", "add_pass")
+    )
+    flags = [each for each in flags if "arch" not in without or "-target-cpu" not in each]
+    shown = [
+        each if re.fullmatch(r"[\w-]+(=[\w+,-]*)?", each) else f"{each.partition('=')[0]}=..."
+        for each in flags
+    ]
+    return [
+        *(f"--iree-flag={each}" for each in shown),
+        *(f"--load-pass-plugin=.../{Path(each).name}" for each in plugins),
+        *(f"--add-pass={each}" for each in passes),
+    ]
 
 
 def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...] = ()) -> str:
@@ -21,9 +43,10 @@ def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...]
     # Without `asked_activations`, `options` has only the outcome, which float weights chose by themselves.
     has_integers = str(options.get("weights")).startswith("int")
     options["activations"] = manifest.asked_activations or (has_integers and options.get("activations"))
+    words += _compiler_words(options, without)
     for name, value in options.items():
         is_given = value is not None and value is not False and re.fullmatch("[a-z_]+", name)
-        if is_given and name not in without and not "trust_remote_code".startswith(name):
+        if is_given and name not in without and not any(each.startswith(name) for each in _RUN_CODE):
             words.append(f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}"))
     return shlex.join([*words, "-o", _as_argument(folder)])
 

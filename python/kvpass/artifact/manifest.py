@@ -353,7 +353,9 @@ def _check_values(manifest: Manifest) -> None:
         if not least <= value <= most:
             raise ValueError(f"{each.name} is out of range")
     # A saved cache repeats these two.
-    if not (typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity).isascii():
+    if not (
+        typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity + manifest.changes
+    ).isascii():
         raise ValueError("weights or identity is not ASCII")
     if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in (AUTO, *STORAGE):
         raise ValueError("kv_dtype is unknown")

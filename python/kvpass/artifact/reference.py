@@ -14,6 +14,11 @@ from kvpass.errors import KVPassError
 REFERENCE_FILE = "reference.npz"
 
 
+def _export_of(manifest: Manifest) -> str:
+    """A rebuild with edits or flags adds to the hash, and is held to the same reference."""
+    return manifest.hash.partition("+")[0]
+
+
 @dataclass(frozen=True, eq=False)
 class Reference:
     ids: list[int]
@@ -22,7 +27,7 @@ class Reference:
 
     def write(self, folder: Path, manifest: Manifest) -> Path:
         with writing_to(path := folder / REFERENCE_FILE), replacing(path) as new:
-            np.savez(new, export=manifest.hash, **vars(self))
+            np.savez(new, export=_export_of(manifest), **vars(self))
         return path
 
 
@@ -39,6 +44,6 @@ def read_reference(folder: Path, manifest: Manifest) -> Reference | None:
         fits = stored.logits.shape == (len(stored.ids), manifest.interface.logit_count)
     except (OSError, ValueError, TypeError, KeyError, EOFError, zipfile.BadZipFile) as error:
         raise KVPassError(f"{path} is damaged ({error}); {way_out}") from error
-    if export != manifest.hash or not fits:
+    if export != _export_of(manifest) or not fits:
         raise KVPassError(f"{path} is from another export; {way_out}")
     return stored

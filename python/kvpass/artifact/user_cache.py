@@ -2,12 +2,11 @@
 
 import glob
 import os
-import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from kvpass.artifact.manifest import MANIFEST_FILE, MODULE_FILE, is_artifact
+from kvpass.artifact.manifest import IR_FILES, MANIFEST_FILE, MODULE_FILE, WEIGHTS_FILE, is_artifact
 from kvpass.artifact.replacement import is_unfinished, remove_abandoned, write_lock
 
 _DIGITS = 16
@@ -31,10 +30,11 @@ def folders_of(model_name: str) -> list[Path]:
 
 def _holds_kvpass_files(folder: Path) -> bool:
     names = {path.name for path in folder.iterdir()}
+    of_ir = {*IR_FILES.values(), WEIGHTS_FILE} if names & {*IR_FILES.values()} else set()
     return (
         is_artifact(folder)
         or {MANIFEST_FILE, MODULE_FILE} <= names  # with a damaged manifest
-        or all(is_unfinished(Path(name)) or re.fullmatch(r"model\.\w+\.mlir", name) for name in names)
+        or all(is_unfinished(Path(name)) or name in of_ir for name in names)
     )
 
 

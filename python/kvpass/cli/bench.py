@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> int:
         # This host's limits and IREE's profiler say nothing of several ranks.
         is_cpu, arch = (
             model.manifest.target.is_host and not model.manifest.is_distributed,
-            model.manifest.target.arch,
+            model.manifest.target.kernels or model.manifest.target.arch,
         )
         machine = Machine(arch, arguments.threads) if is_cpu and has_probes(arch) else None
         product = str(model.manifest.options.get("activations", "f32"))

@@ -4,9 +4,9 @@ import argparse
 from typing import Any
 
 import kvpass
+from kvpass.cli.compiler_flags import add_iree_flag_argument, add_plugin_arguments
 from kvpass.cli.model_source import add_adapter_argument, add_revision_argument
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
-from kvpass.cli.plugin_flags import add_plugin_arguments
 from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
 from kvpass.targets.choice import TARGETS
 
@@ -30,7 +30,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
         "--arch",
         metavar="NAME",
         help="avx512vnni, avx512, avx2, neoni8mm, neondot, neon or portable (default: this host's); "
-        "or a GPU's, such as sm_80",
+        "any CPU that IREE knows, such as znver4 or riscv64; or a GPU's, such as sm_80",
     )
     add_weights_argument(group)
     group.add_argument(
@@ -42,13 +42,15 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--no-kernels", action="store_true", default=None, help="use IREE's generated code alone"
     )
+    add_iree_flag_argument(group)
     add_plugin_arguments(group)
+    group.add_argument("--verbose", action="store_true", help="log what each pass did")
 
 
 def export_keywords(arguments: argparse.Namespace) -> dict[str, Any]:
     """The export options that the user gave."""
     names = ["target", "arch", "weights", "activations", "no_kernels", "trust_remote_code", "adapter"]
-    given = {name: getattr(arguments, name) for name in (*names, "load_pass_plugin", "add_pass")}
+    given = {name: getattr(arguments, name) for name in (*names, "iree_flag", "load_pass_plugin", "add_pass")}
     return placement_keywords(arguments) | {name: value for name, value in given.items() if value is not None}
 
 
@@ -59,7 +61,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="DIR", help="the artifact's folder (default: in the user's cache)"
     )
     parser.add_argument(
-        "--compile-to", default="vmfb", metavar="|".join(STAGES), help="stop early, and write the IR"
+        "--compile-to", default="vmfb", metavar="|".join(STAGES), help="stop early, with IR and its weights"
     )
     parser.add_argument(
         "--distributed", action="store_true", help="a module for each device, to run under mpiexec"

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import sys
 from collections.abc import Collection, Sequence
 from importlib import import_module
@@ -17,7 +18,11 @@ COMMANDS = {
         "config.json --devices 8 --split tokens --memory 24GiB --json",
         "./checkpoint --memory 24GiB,24GiB,48GiB",
     ],
-    "export": [f"{_MODEL} -o smol", "./checkpoint --devices 2 --context 8192 --max-sequences 4"],
+    "export": [
+        f"{_MODEL} -o smol",
+        "./checkpoint --devices 2 --context 8192 --max-sequences 4",
+        f"{_MODEL} -o ir --compile-to torch",
+    ],
     "generate": [
         f'{_MODEL} --prompt "Why is the sky blue?"',
         "smol --prompt Hello --temperature 0.7 --seed 1",
@@ -26,7 +31,7 @@ COMMANDS = {
     "serve": [_MODEL, "smol --host 0.0.0.0 --api-key KEY --max-sequences 32 --cache-memory 4GiB"],
     "verify": ["smol", "smol --save-reference"],
     "bench": ["smol --threads 2"],
-    "rebuild": ["smol"],
+    "rebuild": ["smol", "smol --ir edited.mlir --iree-flag=--iree-llvmcpu-loop-unrolling"],
     "cache": ["list", f"clear {_MODEL}"],
 }
 _ENVIRONMENT = """environment:
@@ -70,6 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if argv is None else argv)
         only = COMMANDS.keys() & words[:1] or COMMANDS  # importing the others would delay the first token
         arguments = make_parser(only).parse_args(words)
+        if getattr(arguments, "verbose", False):
+            logging.getLogger("kvpass").setLevel(logging.DEBUG)
         status: int = arguments.run(arguments)
         return status
 

@@ -14,8 +14,8 @@ from typing import Any
 from iree.compiler import ir
 
 from kvpass.artifact.folder import write_whole
+from kvpass.cli.compiler_flags import add_plugin_arguments
 from kvpass.cli.expected_errors import Diagnostic, unmet_expectations
-from kvpass.cli.plugin_flags import add_plugin_arguments
 from kvpass.cli.reporting import Parser, run_command, standard_input
 from kvpass.errors import KVPassError
 from kvpass.exporter.added_passes import passes_by_point

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +19,7 @@ from kvpass.artifact.user_cache import (
     remove_leftovers,
 )
 from kvpass.errors import KVPassError
-from kvpass.exporter.added_passes import AddedPasses
+from kvpass.exporter.added_passes import AddedPasses, as_list
 from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
 from kvpass.exporter.progress import warn
 from kvpass.frontend.checkpoint import Checkpoint
@@ -74,6 +75,7 @@ def export_model(
     weights: str = "checkpoint",
     activations: str = "auto",
     no_kernels: bool = False,
+    iree_flag: str | Sequence[str] = (),
     load_pass_plugin: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
     add_pass: str | Sequence[str] = (),
     compile_to: str = "vmfb",
@@ -85,11 +87,12 @@ def export_model(
 
     Without `output`, that is a folder in the user's cache. The keywords are `kvpass export`'s flags.
     """
+    start = time.monotonic()
     check_can_export()
     chosen = None if output is None else file_path(output, "the output")
     check_choice("--compile-to", compile_to, STAGES)
     placement = Placement(1, split, kv_repeat, context, max_sequences, kv_dtype).on_devices(devices, shares)
-    compiled_for = find_target(target, arch)
+    compiled_for = find_target(target, arch, list(map(str, as_list(iree_flag, "--iree-flag"))))
     options = ExportOptions(
         placement,
         compiled_for,
@@ -111,10 +114,11 @@ def export_model(
     given = checkpoint.as_given
     digests = Digests(_known_digests(given.name, chosen))
     source = Source(given.name, given.revision or "", checkpoint.identity(digests), digests.of_weights)
-    digest = export_hash(source.identity + checkpoint.other_code(digests), options)
+    digest = export_hash(source.identity + checkpoint.other_code(digests), options, compile_to)
     folder = chosen or _folder_in_cache(given.name, digest)
     check_replaceable(folder)
-    if compile_to == "vmfb" and (manifest := intact_export(folder, digest)):
+    lacks_dumps = any(each.written and not each.written.exists() for each in compiled_for.user_flags)
+    if compile_to == "vmfb" and not lacks_dumps and (manifest := intact_export(folder, digest)):
         log.info("reusing %s", folder)
         warn(manifest.warnings)
         if manifest.source != source:  # the same files, moved or touched
@@ -130,4 +134,5 @@ def export_model(
     from kvpass.exporter.pipeline import run_pipeline
 
     run_pipeline(checkpoint, source, options, digest, folder, compile_to, digests.check_unchanged)
+    log.info("exported in %.1f s", time.monotonic() - start)
     return folder

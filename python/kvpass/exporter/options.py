@@ -56,6 +56,7 @@ class ExportOptions:
             "trust_remote_code": self.trust_remote_code,
             "adapter": self.adapter,
             **({"distributed": True} if self.distributed else {}),
+            **({"iree_flag": flags} if (flags := [each.text for each in self.target.user_flags]) else {}),
             **self.added_passes.as_dict(),
         }
 
@@ -72,12 +73,15 @@ def _own_code(kernel_object: Path | None) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def export_hash(checkpoint_identity: str, options: ExportOptions) -> str:
+def export_hash(checkpoint_identity: str, options: ExportOptions, last_stage: str = "vmfb") -> str:
     covered = [
         checkpoint_identity,
+        last_stage == "vmfb",  # in the cache, IR has a folder of its own
         options.as_dict()
         | {"adapter": None, "load_pass_plugin": None},  # their files count, wherever they are
         options.added_passes.identity,
+        [each.digest for each in options.target.user_flags],
+        options.target.description.cpu_features,  # --arch host has other ones on another host
         tool_versions(),
         _own_code(options.target.kernel_object),
     ]

@@ -12,13 +12,12 @@ import numpy as np
 from iree.compiler import ir
 
 from kvpass.artifact.flag_files import write_flag_files
-from kvpass.artifact.folder import staging, write_whole
+from kvpass.artifact.folder import staging, staging_ir
 from kvpass.artifact.generation_config import refusal_of
 from kvpass.artifact.manifest import (
     DISTRIBUTED_VERSION,
     ENTRY_POINTS,
     FORMAT_VERSION,
-    IR_FILES,
     MODULE_FILE,
     SIZES_PARAMETER,
     WEIGHTS_FILE,
@@ -26,6 +25,7 @@ from kvpass.artifact.manifest import (
     Source,
     Work,
 )
+from kvpass.artifact.vision import VISION_MODULE_FILE
 from kvpass.exporter.checks import (
     check_as_planned,
     check_reach,
@@ -40,6 +40,7 @@ from kvpass.exporter.probe import probe_length
 from kvpass.exporter.progress import stage, warn
 from kvpass.exporter.ranks import compile_ranks
 from kvpass.exporter.sample_texts import PROBE, sample_ids
+from kvpass.exporter.summary import describe_devices, describe_layers
 from kvpass.exporter.traced_plan import with_traced_layers, with_traced_stages, with_traced_state
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.exporter.work import count_work
@@ -66,10 +67,12 @@ from kvpass.planning.limits import MAX_CONTEXT
 from kvpass.planning.placement import Placement
 from kvpass.planning.plan import Plan, make_plan
 from kvpass.quantisation.scaled_activations import scale_activations_like
+from kvpass.sizes import format_size
 from kvpass.targets.cache_access import describe_caches, describe_states
-from kvpass.targets.compile import compile_module
+from kvpass.targets.compile import compile_commands, compile_module
 from kvpass.targets.entry_points import add_entry_points
 from kvpass.targets.offload_to_kernels import step_weight_bytes
+from kvpass.weights.parameters import parameters_of, write_parameters
 
 log = logging.getLogger(__name__)
 
@@ -163,6 +166,14 @@ def _probe_ids(plan: Plan, model: Any, text: TextFormat, work: Work) -> list[int
     return sample_ids(PROBE, text.encode if text.tokenizer else None, vocab_size, length)
 
 
+def _commands_of(folder: Path, options: ExportOptions) -> dict[str, list[list[str]]]:
+    commands = {}
+    for name in sorted(path.name for path in folder.glob("*.vmfb")):
+        devices = options.placement.devices if name == MODULE_FILE else 1
+        commands[name] = compile_commands(options.target, devices, is_decoder=name != VISION_MODULE_FILE)
+    return commands
+
+
 def run_pipeline(
     checkpoint: Checkpoint,
     source: Source,
@@ -189,12 +200,13 @@ def run_pipeline(
             scale_activations_like(hollow, model)
             owner, longest = _import(hollow, weights, plan, takes_plain_positions(model))
             module = owner.operation
+            traced = parameters_of(module)  # all of them, so that one archive serves the IR of either stage
             run_passes(module, pipeline.after_import())
         if last_stage != "torch":
             with stage("rewriting"):
                 longest = _raise_attention(module, pipeline, longest)
                 plan, differences = with_traced_layers(module, plan, longest)
-                log.info("the export is valid for a context of up to %d tokens", longest)
+                log.info("\n".join(describe_layers(plan)))
                 work = count_work(module)
                 # The probe runs on the checkpoint's weights: rounding them first would double that work.
                 ids, originals = _probe_ids(plan, model, text, work), StoredWeights(model, "checkpoint")
@@ -208,8 +220,13 @@ def run_pipeline(
                 if pipeline.added:
                     check_as_planned(module, plan)
                 warn(differences := differences + of_state + of_stages)
+                log.info("\n".join(describe_devices(plan, longest)))
         if last_stage != "vmfb":
-            write_whole(folder / IR_FILES[last_stage], module.get_asm(enable_debug_info=True))
+            size = format_size(sum(each.byte_size for each in traced.values()))
+            with stage(f"writing the IR and {size} of weights"), staging_ir(folder, last_stage) as paths:
+                paths[0].write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")
+                write_parameters(paths[1], traced, weights.read)
+                check_unchanged()
             return
 
         interface, sizes = interface_of(module, model, plan, longest, shift), CacheSizes.read(module)
@@ -265,6 +282,8 @@ def run_pipeline(
                 tool_versions=tool_versions(),
                 files={path.name: path.stat().st_size for path in sorted(new.iterdir()) if path.is_file()},
                 checksums={},
+                compile_commands=_commands_of(new, options),
+                changes=options.added_passes.identity,
                 format_version=DISTRIBUTED_VERSION if options.distributed else FORMAT_VERSION,
                 warnings=[*warnings, *differences, *precision.warnings, *limits],
             ).write(new)

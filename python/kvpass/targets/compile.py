@@ -7,19 +7,23 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from subprocess import PIPE
+from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.tools.binaries import find_tool
 
 from kvpass.artifact.manifest import source_of
-from kvpass.errors import KVPassError, one_line
+from kvpass.errors import KVPassError
 from kvpass.ir.devices import device_count, device_name
-from kvpass.ir.pass_manager import mlir_context, run_passes
+from kvpass.ir.pass_manager import run_passes
+from kvpass.ir.pass_options import flag_of
 from kvpass.targets.iree_passes.await_writes import AwaitWrites
 from kvpass.targets.iree_passes.copy_gathered_slices import CopyGatheredSlices
 from kvpass.targets.iree_passes.count_collectives import CountCollectives
@@ -28,6 +32,7 @@ from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
 from kvpass.targets.iree_passes.read_in_place import ReadInPlace
 from kvpass.targets.iree_passes.replay_batches import INDIRECT_COMMANDS, ReplayBatches
+from kvpass.targets.iree_tool import iree_compile, reason_of
 from kvpass.targets.target import Target
 
 _OBJECTS = "--iree-hal-executable-object-search-path"
@@ -83,93 +88,132 @@ def _run_beside(
 
 
 def _iree_compile(
-    module: ir.Operation, flags: list[str], output: Path, meanwhile: Callable[[], None] = _nothing
+    module: ir.Operation,
+    flags: list[str],
+    output: Path,
+    target: Target,
+    meanwhile: Callable[[], None] = _nothing,
 ) -> None:
     """Links the kernels beside `output`. A failure keeps the IR, and gives the command that repeats it."""
     module.write_bytecode(source := io.BytesIO())
-    tool = Path(find_tool("iree-compile")).resolve()
-    flags = [flag for flag in flags if not flag.startswith(_OBJECTS)]
+    tool, further = iree_compile(), [each.argument for each in target.user_flags]
     # IREE hands its linker's command to a shell unquoted, so no folder's name may get into it.
+    own = [f"{_OBJECTS}=.", "--iree-llvmcpu-embedded-linker-path=iree-lld"]
+    own += ["-o", output.name] * bool(further)  # a user's flags may print
     done = _run_beside(
         meanwhile,
-        [tool, "-", *flags, f"{_OBJECTS}=.", "--iree-llvmcpu-embedded-linker-path=iree-lld"],
+        [tool, "-", *flags, *own, *further],
         source.getvalue(),
         output.parent,
         os.environ | {"TMPDIR": ".", "PATH": os.pathsep.join([str(tool.parent), *os.get_exec_path()])},
     )
-    if done.returncode == 0:
+    if done.returncode == 0 and not further:
         output.write_bytes(done.stdout)
-        return
-    if done.returncode == -signal.SIGINT:  # Ctrl-C goes to both processes
+    elif done.returncode == 0:
+        print((done.stdout + done.stderr).decode(errors="replace"), end="", file=sys.stderr)
+    elif done.returncode == -signal.SIGINT:  # Ctrl-C goes to both processes
         raise KeyboardInterrupt
-    errors = [line for line in done.stderr.decode(errors="replace").splitlines() if "error" in line]
-    reason = errors[0][:300] if errors else f"status {done.returncode}"
-    kept = Path(tempfile.mkdtemp(prefix="kvpass-"))
-    (kept / "model.mlirbc").write_bytes(source.getvalue())
-    for kernels in output.parent.glob("*.o"):
-        shutil.copy(kernels, kept)
-    flags = [flag for flag in flags if flag != _UNVERIFIED]
-    again = shlex.join(
-        map(str, [tool, kept / "model.mlirbc", *flags, f"{_OBJECTS}={kept}", "-o", kept / "output"])
+    else:
+        kept = Path(tempfile.mkdtemp(prefix="kvpass-"))
+        (kept / "model.mlirbc").write_bytes(source.getvalue())
+        for kernels in output.parent.glob("*.o"):
+            shutil.copy(kernels, kept)
+        flags = [*(flag for flag in flags if flag != _UNVERIFIED), f"{_OBJECTS}={kept}", *further]
+        again = shlex.join(map(str, [tool, kept / "model.mlirbc", *flags, "-o", kept / "output"]))
+        reason = reason_of(done.stderr.decode(errors="replace"), done.returncode)
+        raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """Passes of ours, and then one run of the compiler."""
+
+    passes: list[Any]
+    flags: list[str]
+    stop: str | None  # the phase after which it stops; None to make the module
+
+
+def _stages(target: Target, devices: int, is_decoder: bool) -> list[_Stage]:
+    is_host, step = target.description.is_host, target.step_function
+    on_stream = [*target.stream_passes(), CountCollectives(), AwaitWrites(), ElideStaging()]
+    on_hal = (
+        [ReplayBatches("embed"), ReplayBatches("forward_embeddings")]
+        if is_host
+        else target.hal_passes(devices)
     )
-    raise KVPassError(f"iree-compile failed: {reason}\nTo see it all, run: {again}")
-
-
-def _stop_at(phase: str) -> list[str]:
-    return [f"--compile-to={phase}", "--emit-mlir-bytecode"]
+    # By the phase of the IR that they run on.
+    passes: dict[str | None, list[Any]] = {
+        # With two devices the copies are few, and not worth starting the compiler once more.
+        "flow": [ReadInPlace()] if is_host and devices > 2 else [],
+        "stream": [*on_stream, HoistSizes(step), PreallocateScratch(step)],
+        "hal": on_hal,
+    }
+    stops = [phase for phase in passes if passes[phase] and is_decoder]
+    passes[None] = [CopyGatheredSlices()] if is_decoder and not is_host else []
+    flags = compile_flags(target, devices, "none" if is_decoder else "torch")
+    return [
+        _Stage(
+            passes[start],
+            [
+                *(flag for flag in flags if not flag.startswith(_OBJECTS)),
+                *[INDIRECT_COMMANDS] * (is_host and stop == "hal"),
+                *[f"--compile-from={start}"] * bool(start),
+                *[f"--compile-to={stop}", "--emit-mlir-bytecode"] * bool(stop),
+            ],
+            stop,
+        )
+        for start, stop in pairwise([None, *stops, None])
+    ]
 
 
 def _compile_to(
-    phase: str, module: ir.Operation, flags: list[str], output: Path, meanwhile: Callable[[], None] = _nothing
+    module: ir.Operation, flags: list[str], output: Path, target: Target, meanwhile: Callable[[], None]
 ) -> ir.Module:
     """Verifying after each pass would take a quarter of the time. Parsing the result verifies it once."""
-    flags = [*flags, *_stop_at(phase)]
-    _iree_compile(module, [*flags, _UNVERIFIED], output, meanwhile)
+    _iree_compile(module, [*flags, _UNVERIFIED], output, target, meanwhile)
     try:
         return ir.Module.parse(output.read_bytes())
     except ir.MLIRError:
-        _iree_compile(module, flags, output)  # fails at the pass that is at fault
+        _iree_compile(module, flags, output, target)  # fails at the pass that is at fault
         raise
 
 
-def _schedule(
-    module: ir.Operation, target: Target, flags: list[str], output: Path, meanwhile: Callable[[], None]
-) -> ir.Module:
-    if not target.description.is_host:
-        run_passes(module, [CopyGatheredSlices()])
-    # With two devices the copies are few, and not worth starting the compiler once more.
-    if not target.description.is_host or device_count(module) <= 2:
-        return _compile_to("stream", module, flags, output, meanwhile)
-    dispatches = _compile_to("flow", module, flags, output)
-    run_passes(dispatches.operation, [ReadInPlace()])
-    return _compile_to("stream", dispatches.operation, [*flags, "--compile-from=flow"], output, meanwhile)
-
-
-def _compile_decoder(
+def _compile(
     module: ir.Operation,
     target: Target,
-    flags: list[str],
     output: Path,
+    is_decoder: bool,
     meanwhile: Callable[[], None] = _nothing,
 ) -> None:
-    scheduled, step = _schedule(module, target, flags, output, meanwhile), target.step_function
-    passes = [*target.stream_passes(), CountCollectives(), AwaitWrites(), ElideStaging()]
-    run_passes(scheduled.operation, [*passes, HoistSizes(step), PreallocateScratch(step)])
-    passes, indirect = target.hal_passes(device_count(module)), []
-    if target.description.is_host:
-        passes, indirect = [ReplayBatches("embed"), ReplayBatches("forward_embeddings")], [INDIRECT_COMMANDS]
-    if not passes:
-        _iree_compile(scheduled.operation, [*flags, "--compile-from=stream"], output)
-        return
-    recording = _compile_to("hal", scheduled.operation, [*flags, *indirect, "--compile-from=stream"], output)
-    run_passes(recording.operation, passes)
-    _iree_compile(recording.operation, [*flags, "--compile-from=hal"], output)
+    for stage in _stages(target, device_count(module), is_decoder):
+        run_passes(module, stage.passes)
+        if stage.stop is None:
+            _iree_compile(module, stage.flags, output, target)
+        else:
+            beside = meanwhile if stage.stop == "stream" else _nothing
+            owner = _compile_to(module, stage.flags, output, target, beside)
+            module = owner.operation
 
 
-def _keep_source(module: ir.Operation, target: Target, output: Path) -> None:
+def compile_commands(target: Target, devices: int, *, is_decoder: bool) -> list[list[str]]:
+    """A pipe of them, run in an artifact's folder, makes a module from the IR that is kept of it."""
+    commands = []
+    for stage in _stages(target, devices, is_decoder):
+        if stage.passes:
+            commands.append(["kvpass-opt", "--mlir-print-debuginfo", *map(flag_of, stage.passes)])
+        further = [each.recorded for each in target.user_flags]
+        commands.append(["iree-compile", "-", *stage.flags, f"{_OBJECTS}=.", *further])
+    return commands
+
+
+def keep_source(text: bytes, compiled: Path) -> None:
+    source_of(compiled).write_bytes(gzip.compress(text, compresslevel=6, mtime=0))
+
+
+def _keep_inputs(module: ir.Operation, target: Target, output: Path) -> None:
     """As text, which can be mended if a later IREE spells an op otherwise; and the kernels that it calls."""
     text = module.get_asm()
-    source_of(output).write_bytes(gzip.compress(text.encode(), compresslevel=6, mtime=0))
+    keep_source(text.encode(), output)
     kernels = target.kernel_object
     if kernels and f'"{kernels.name}"' in text:
         shutil.copyfile(kernels, output.with_name(kernels.name))
@@ -177,14 +221,14 @@ def _keep_source(module: ir.Operation, target: Target, output: Path) -> None:
 
 def compile_function(module: ir.Operation, target: Target, output: Path) -> None:
     """For one device, and with the torch function itself as the entry point."""
-    _keep_source(module, target, output)
-    _iree_compile(module, compile_flags(target, 1, "torch"), output)
+    _keep_inputs(module, target, output)
+    _compile(module, target, output, is_decoder=False)
 
 
 def compile_module(module: ir.Operation, target: Target, output: Path, meanwhile: Callable[[], None]) -> None:
     """Calls `meanwhile` while the compiler runs, which mostly keeps only one core busy."""
-    _keep_source(module, target, output)
-    _compile_decoder(module, target, compile_flags(target, device_count(module)), output, meanwhile)
+    _keep_inputs(module, target, output)
+    _compile(module, target, output, True, meanwhile)
 
 
 def copy_module(compiled: Path, output: Path) -> None:
@@ -193,16 +237,6 @@ def copy_module(compiled: Path, output: Path) -> None:
     shutil.copyfile(source_of(compiled), source_of(output))
 
 
-def compile_again(compiled: Path, target: Target, output: Path, *, is_decoder: bool) -> None:
-    """From the IR that was kept beside `compiled`."""
-    with mlir_context():
-        try:
-            owner = ir.Module.parse(gzip.decompress(source_of(compiled).read_bytes()))
-        except ir.MLIRError as error:
-            raise KVPassError(f"this IREE does not read {source_of(compiled)}: {one_line(error)}") from error
-        module = owner.operation
-        flags = compile_flags(target, device_count(module), "none" if is_decoder else "torch")
-        if is_decoder:
-            _compile_decoder(module, target, flags, output)
-        else:
-            _iree_compile(module, flags, output)
+def compile_again(module: ir.Operation, target: Target, output: Path, *, is_decoder: bool) -> None:
+    """IR that an artifact kept, with the kernels that are beside `output`."""
+    _compile(module, target, output, is_decoder)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvpass.artifact.manifest import TargetDescription
 from kvpass.targets.arithmetic import Arithmetic
+from kvpass.targets.iree_flags import IreeFlag
 from kvpass.targets.kernels.abi import DOTS, Dot
 
 if TYPE_CHECKING:  # choosing a target must not import the compiler
@@ -21,6 +22,7 @@ if TYPE_CHECKING:  # choosing a target must not import the compiler
 class Target(ABC):
     name: str  # as --target has it
     arch: str
+    user_flags: tuple[IreeFlag, ...]  # --iree-flag
 
     step_function: ClassVar[str]  # the entry point whose commands are replayed
     divides_keys: ClassVar[bool]  # a short call's attention shares out each token's keys
@@ -42,6 +44,10 @@ class Target(ABC):
     @abstractmethod
     def flags(self) -> list[str]:
         """For `iree-compile`."""
+
+    @abstractmethod
+    def with_flags(self, flags: tuple[IreeFlag, ...]) -> Target:
+        """With the user's own flags, which may change what a host needs."""
 
     @property
     @abstractmethod

@@ -29,7 +29,7 @@ def _provenance(manifest: Manifest) -> dict[str, str]:
     """What keys and values depend on, besides the tokens."""
     weights = manifest.options["weights"]
     return {
-        "model": manifest.source.identity,
+        "model": manifest.source.identity + manifest.changes,
         "weights": "checkpoint" if weights == "f32" else weights,  # widening changes no number
         "kv_dtype": manifest.kv_dtype,
     }

@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from kvpass.artifact.manifest import Interface, TargetDescription
 from kvpass.errors import KVPassError
+from kvpass.targets.iree_flags import IreeFlag
 from kvpass.targets.kernels.abi import LARGEST_BUFFER
 from kvpass.targets.target import Target
 
@@ -52,6 +53,7 @@ _VULKAN_FAMILIES = (
 class GpuTarget(Target):
     name: str
     arch: str
+    user_flags: tuple[IreeFlag, ...] = ()
 
     step_function = "step"
     divides_keys = counts_workers = stages_rows = reads_bf12 = widens_weights = False
@@ -79,6 +81,9 @@ class GpuTarget(Target):
     def converts_f16(self) -> bool:
         """Elsewhere we convert with integers, as IREE's f16 is silently wrong on some Vulkan devices."""
         return self.name in ("cuda", "hip")
+
+    def with_flags(self, flags: tuple[IreeFlag, ...]) -> Target:
+        return replace(self, user_flags=flags)
 
     def uses_kernels(self, no_kernels: bool) -> bool:
         if no_kernels:
