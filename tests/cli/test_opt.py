@@ -1,11 +1,13 @@
 import io
+import re
 from pathlib import Path
 
 import pytest
 
 import kvpass
-from kvpass.cli.opt import main
+from kvpass.cli.opt import PASSES, main
 from support.commands import run_tool
+from support.families import FAMILIES
 
 LAYER = Path(__file__).parents[1] / "lit" / "Inputs" / "layer.mlir"
 PIPELINE = ["--raise-attention", "--inject-causal-mask=context=96", "--inject-rows"]
@@ -97,3 +99,47 @@ def test_what_mlir_cannot_bear_is_refused_too(tmp_path, make):
     (tmp_path / "in.mlir").write_bytes(make())
     done = run_tool("kvpass-opt", tmp_path / "in.mlir")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
+
+
+def test_every_pass_is_listed_with_its_options(opt):
+    status, out, _ = opt("--list-passes")
+    assert status == 0 and all(f"  --{each.name}\n      " in out for each in PASSES)
+    assert "--shard\n      Divides a module among devices.\n        devices=<int> (default: 1)\n" in out
+
+
+def test_each_pass_is_timed(opt):
+    status, _, log = opt(LAYER, "--inject-rows", "--inject-kv-cache", "--mlir-timing")
+    rows = re.findall(r"(?m)^ +([\d.]+) s +[\d.]+%  (\S+)", log)
+    assert status == 0 and [name for _, name in rows] == [
+        "inject-rows",
+        "inject-kv-cache",
+        "(parsing,",
+        "total",
+    ]
+    assert sum(float(seconds) for seconds, _ in rows[:-1]) == pytest.approx(float(rows[-1][0]), abs=1e-3)
+
+
+def test_torch_is_imported_only_if_a_pass_evaluates_something():
+    program = "import sys; from kvpass.cli.opt import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+    flags = [
+        "--raise-attention",
+        "--shard=devices=2",
+        "--inject-kv-cache",
+        "--offload-to-kernels",
+        "--lower-attention",
+    ]
+    assert run_tool("python", "-c", program, LAYER, *flags, "-o", "/dev/null").stdout == "0 False\n"
+
+
+@pytest.mark.parametrize(
+    "family", ["llama", *(pytest.param(each, marks=pytest.mark.full) for each in ("deepseek_v3", "lfm2"))]
+)
+def test_the_pipeline_is_what_an_export_runs(tiny, tmp_path, opt, family):
+    model = tiny() if family == "llama" else tiny(FAMILIES[family][0], **FAMILIES[family][1])
+    for stage in ("torch", "passes"):
+        kvpass.export_model(
+            model, tmp_path / "ir", compile_to=stage, shares="1,2", max_sequences=3, kv_dtype="f32"
+        )
+    flag = "--export-pipeline=shares=1,2 context=96 max-sequences=3 kv-dtype=f32"
+    status, out, _ = opt(tmp_path / "ir" / "model.torch.mlir", flag)
+    assert status == 0 and "kvpass.all_reduce" in out and out == opt(tmp_path / "ir" / "model.passes.mlir")[1]

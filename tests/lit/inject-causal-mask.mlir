@@ -334,3 +334,34 @@ func.func @own_windows(%q: !q) -> !q {
       : (!q, !q, !q) -> !q
   return %1 : !q
 }
+
+// -----
+
+// Ops that share a mask each keep their own window and slopes.
+// CHECK-LABEL: @own_attributes
+// CHECK: "kvpass.attention"{{.*}}window = 8
+// CHECK: "kvpass.attention"{{.*}}slopes = [2.500000e-01]
+// CHECK-NOT: window
+// CHECK: "kvpass.attention"
+// CHECK-NOT: {{window|slopes}}
+!q = !torch.vtensor<[1,1,?,8],f32>
+!list = !torch.vtensor<[?],si64>
+!column = !torch.vtensor<[?,1],si64>
+!bits = !torch.vtensor<[?,?],i1>
+func.func @own_attributes(%q: !q) -> !q {
+  %none = torch.constant.none
+  %int1 = torch.constant.int 1
+  %int2 = torch.constant.int 2
+  %tokens = torch.aten.size.int %q, %int2 : !q, !torch.int -> !torch.int
+  %keys = torch.aten.arange %tokens, %none, %none, %none, %none
+      : !torch.int, !torch.none, !torch.none, !torch.none, !torch.none -> !list
+  %queries = torch.aten.unsqueeze %keys, %int1 : !list, !torch.int -> !column
+  %mask = torch.aten.le.Tensor %keys, %queries : !list, !column -> !bits
+  %0 = torch.operator "kvpass.attention"(%q, %q, %q, %mask) {causal = true, window = 8,
+      head_map = [0], original_kv_heads = 1, scale = 0.5, optional_operands = ["mask"]} : (!q, !q, !q, !bits) -> !q
+  %1 = torch.operator "kvpass.attention"(%0, %0, %0, %mask) {causal = true, slopes = [0.25],
+      head_map = [0], original_kv_heads = 1, scale = 0.5, optional_operands = ["mask"]} : (!q, !q, !q, !bits) -> !q
+  %2 = torch.operator "kvpass.attention"(%1, %1, %1, %mask) {causal = true,
+      head_map = [0], original_kv_heads = 1, scale = 0.5, optional_operands = ["mask"]} : (!q, !q, !q, !bits) -> !q
+  return %2 : !q
+}

@@ -26,3 +26,6 @@ func.func @four_layers(%q: !q, %k: !q, %v: !q, %indices: !list {kvpass.role = "i
       : (!q, !q, !q, !list) -> !q
   return %3 : !q
 }
+
+// One that needs a wider cache cannot read the other's.
+// RUN: sed 's/%%3 = \(.*\){$/%%3 = \1{cache_dtype = "f32",/' %s | kvpass-opt --share-caches | not grep reads_layer

@@ -43,6 +43,8 @@ def export_command(folder: Path, manifest: Manifest, *, without: tuple[str, ...]
     # Without `asked_activations`, `options` has only the outcome, which float weights chose by themselves.
     has_integers = str(options.get("weights")).startswith("int")
     options["activations"] = manifest.asked_activations or (has_integers and options.get("activations"))
+    if "arch" in without and manifest.compile_commands and not manifest.target.kernels:
+        options["no_kernels"] = False  # that CPU had none
     words += _compiler_words(options, without)
     for name, value in options.items():
         is_given = value is not None and value is not False and re.fullmatch("[a-z_]+", name)

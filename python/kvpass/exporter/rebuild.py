@@ -106,7 +106,9 @@ def rebuild(
     for each in edits:
         log.info("%s is edited; kvpass verify holds the result against transformers", each.path)
     if edits and folder.resolve().parent == cache_folder().resolve():
-        warn([f"{folder} is in the cache, where the model's next export replaces it; copy it to keep the edit"])
+        warn(
+            [f"{folder} is in the cache, where the model's next export replaces it; copy it to keep the edit"]
+        )
 
     with writing_to(folder), scratch_in(folder) as new:
         for name in kernels:  # this installation's own may take other arguments

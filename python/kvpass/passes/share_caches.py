@@ -36,9 +36,16 @@ class ShareCaches:
             own = Attention.read(op)
             if own.reads_layer is not None:
                 continue
-            if (
-                cached := (own.key, own.value, own.head_map, own.latent_width, own.window, own.chunked)
-            ) in layers:
+            cached = (
+                own.key,
+                own.value,
+                own.head_map,
+                own.latent_width,
+                own.cache_dtype,
+                own.window,
+                own.chunked,
+            )
+            if cached in layers:
                 replace(own, reads_layer=layers[cached]).replace(op)
             else:
                 layers[cached] = len(layers)

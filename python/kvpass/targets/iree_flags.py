@@ -101,7 +101,7 @@ def check_flags(flags: Sequence[IreeFlag]) -> None:
             if re.fullmatch(names, flag.name):
                 raise KVPassError(f"--iree-flag cannot set {flag.text.partition('=')[0]}: {reason}")
     arguments = [each.recorded if each.written else each.argument for each in flags]
-    if (done := run_on_empty_module(["--compile-to=start", *arguments])).returncode:
+    if (done := run_on_empty_module(["--compile-to=input", *arguments])).returncode:
         raise KVPassError(f"iree-compile refuses an --iree-flag: {reason_of(done.stderr, done.returncode)}")
 
 

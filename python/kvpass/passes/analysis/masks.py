@@ -30,9 +30,9 @@ class CausalMask:
     chunked: bool = False
 
 
-def _probe_lengths(mask: ir.Value, context: int) -> list[int]:
+def _probe_lengths(mask: ir.Value, window: int | None, context: int) -> list[int]:
     """A long context is not tried in full: a mask changes its pattern only where its constants say."""
-    numbers: list[Any] = []
+    numbers: list[Any] = [window]
     for op in ancestors([mask], stop=is_size):
         numbers += shape_of(op.results[0]) if is_tensor(op.results[0]) else [literal(op.results[0])]
     scales = [abs(int(each)) for each in numbers if isinstance(each, int | float) and abs(each) < context]
@@ -61,6 +61,14 @@ def _is_line(bias: torch.Tensor, slope: float, visible: torch.Tensor | None) -> 
     return bool(deviations.abs().max() <= _ROUNDING * max(bias.abs().max(), abs(slope) * levels.shape[1]))
 
 
+def _causal(length: int, window: int, chunked: bool) -> torch.Tensor:
+    visible = torch.ones(length, length, dtype=torch.bool).tril_().triu_(1 - window)
+    if chunked:
+        chunks = torch.arange(length) // window
+        visible &= chunks[:, None] == chunks
+    return visible
+
+
 class _Reader:
     """Sees the mask at its longest length first, and holds the shorter ones to what it found there."""
 
@@ -83,7 +91,8 @@ class _Reader:
     def check(self, length: int) -> None:
         assert self.attention.mask is not None
         visible = torch.ones(1, length, length, dtype=torch.bool)
-        visible = visible.tril_() if self.attention.causal else visible
+        if self.attention.causal:  # the op's own attributes hide keys too
+            visible &= _causal(length, self.attention.window or length, self.attention.chunked)
         biases = {}
         for term in terms_of(self.attention.mask):
             values = self.evaluated(term, length)
@@ -98,10 +107,7 @@ class _Reader:
         if not self.window:
             self.window = int(visible[0, :, 0].sum())
             self.chunked = 1 < self.window < length and int(visible[0, self.window].sum()) == 1
-        expected = torch.ones(length, length, dtype=torch.bool).tril_().triu_(1 - self.window)
-        if self.chunked:
-            chunks = torch.arange(length) // self.window
-            expected &= chunks[:, None] == chunks
+        expected = _causal(length, self.window, self.chunked)
         if self.window == 0 or not all(torch.equal(head, expected) for head in visible):
             raise RefusalError(
                 self.op, "the attention mask is neither causal nor a causal sliding window or chunk"
@@ -138,12 +144,12 @@ def read_mask(op: ir.Operation, context: int) -> CausalMask:
         if not attention.causal:
             raise RefusalError(op, "attention has no mask, so tokens see later ones and cannot be cached")
         return CausalMask(attention.window, attention.slopes, chunked=attention.chunked)
-    lengths = _probe_lengths(attention.mask, context)
+    lengths = _probe_lengths(attention.mask, attention.window, context)
     if lengths[-1] > _LONGEST_PROBE:
         raise TooLongError(op, "the mask's window is too long to check", _LONGEST_PROBE)
     for length in reversed(lengths):
         reader.check(length)
-    slopes = torch.zeros(attention.query_heads, dtype=torch.float64)
+    slopes = torch.tensor(attention.slopes or [0.0] * attention.query_heads, dtype=torch.float64)
     for term in terms_of(attention.mask):
         slopes += torch.tensor(reader.slopes.get(term, [0.0]), dtype=torch.float64)
     window = reader.window if reader.window < lengths[-1] else None
