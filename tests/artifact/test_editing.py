@@ -74,7 +74,7 @@ def test_an_edit_in_place(artifact, capsys, is_packed):
         (lambda text: text, ["--iree-flag=--iree-nonsense"], "Unknown command line argument"),
         (
             lambda text: text,
-            ["--iree-flag=--iree-preprocessing-pass-pipeline=nonsense"],
+            ["--iree-flag=--iree-llvmcpu-embedded-linker-path=false"],
             "iree-compile failed",
         ),
     ],

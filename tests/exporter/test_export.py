@@ -46,8 +46,13 @@ def edit_weights(folder, change):
 def test_the_module_entry_point_logs_each_stage_and_prints_the_folder(tiny, tmp_path):
     done = run_tool("python", "-m", "kvpass.export", tiny(), "-o", tmp_path / "out", "--kv-repeat", 3)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'out'}\n")
-    for line in ("2 attention blocks of 6 query / 2 KV heads", "KV heads 2 -> 6", "2 caches, 49,152 bytes"):
+    for line in (
+        "2 attention layers with 6 query heads and 2 KV heads",
+        "device 0: 48.00 KiB",
+        "exported in",
+    ):
         assert line in done.stderr
+    assert "inject-" not in done.stderr and "replicate-" not in done.stderr
     manifest = manifest_of(tmp_path / "out")
     assert (manifest["original_kv_heads"], manifest["effective_kv_heads"]) == (2, 6)
     assert manifest["tool_versions"]["iree-base-compiler"].startswith("3.")
@@ -172,9 +177,13 @@ def test_a_folder_of_other_files_is_left_alone(own_checkpoint):
     assert (own_checkpoint / "model.safetensors").exists()
 
 
-def test_stopping_early_writes_ir_without_weights(tiny, tmp_path, capsys):
+def test_stopping_early_writes_ir_and_verbose_shows_the_passes(tiny, tmp_path, capsys):
     for stage in ("torch", "passes"):
-        assert run_kvpass(capsys, "export", tiny(), "-o", tmp_path / "ir", "--compile-to", stage)[0] == 0
+        status, _, log = run_kvpass(
+            capsys, "export", tiny(), "-o", tmp_path / "ir", "--compile-to", stage, "--verbose"
+        )
+        assert status == 0
+    assert "raise-attention: 2 attention blocks of 6 query / 2 KV heads" in log
     traced, rewritten = (
         (tmp_path / "ir" / f"model.{stage}.mlir").read_text() for stage in ("torch", "passes")
     )

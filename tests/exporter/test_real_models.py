@@ -93,7 +93,8 @@ def test_the_first_command_of_the_readme(tmp_path, capsys):
     assert done.returncode == 0, done.stderr
     assert "scatter" in done.stdout and "<|" not in done.stdout
     assert (
-        "30 attention blocks and 121 projections use" in done.stderr and "no kernel takes" not in done.stderr
+        "30 attention layers with 9 query heads and 3 KV heads" in done.stderr
+        and "no kernel takes" not in done.stderr
     )
     again = run_tool("kvpass", "generate", SMALL, "--prompt", QUESTION)
     assert again.stdout == done.stdout and "reusing" in again.stderr

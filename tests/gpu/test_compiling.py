@@ -176,7 +176,7 @@ def test_no_binding_has_an_offset(stream_ir):
 
 
 def test_the_log_names_the_kernels(tiny, tmp_path, caplog):
-    with caplog.at_level(logging.INFO, "kvpass"):
+    with caplog.at_level(logging.DEBUG, "kvpass"):
         kvpass.export_model(tiny(num_hidden_layers=1), tmp_path, target="metal", no_kernels=True)
     assert (
         "1 attention blocks and 5 projections use metal kernels" in caplog.text

@@ -40,7 +40,7 @@ from kvpass.exporter.probe import probe_length
 from kvpass.exporter.progress import stage, warn
 from kvpass.exporter.ranks import compile_ranks
 from kvpass.exporter.sample_texts import PROBE, sample_ids
-from kvpass.exporter.summary import describe_devices, describe_layers
+from kvpass.exporter.summary import describe_devices, describe_layers, describe_target
 from kvpass.exporter.traced_plan import with_traced_layers, with_traced_stages, with_traced_state
 from kvpass.exporter.vision import export_vision_tower
 from kvpass.exporter.work import count_work
@@ -229,6 +229,7 @@ def run_pipeline(
                 check_unchanged()
             return
 
+        log.info(describe_target(options))
         interface, sizes = interface_of(module, model, plan, longest, shift), CacheSizes.read(module)
         with staging(folder) as new:
             text_settings = save_text_files(checkpoint, text, model, new)

@@ -1,11 +1,18 @@
-"""What an export tells its user of the model that it traced, and of the cache on each device."""
+"""What an export tells its user of the model that it traced, the cache on each device, and the target."""
 
+from kvpass.exporter.options import ExportOptions
 from kvpass.planning.plan import Plan
 from kvpass.sizes import format_size
 
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def describe_target(options: ExportOptions) -> str:
+    target = options.target
+    code = f"{target.kernels_name} kernels" if options.kernels else "generated code alone"
+    return f"target: {target.name} ({target.arch}), with {code}"
 
 
 def describe_layers(plan: Plan) -> list[str]:

@@ -104,4 +104,4 @@ class AbsorbLatent:
             if found := _match(Attention.read(op)):
                 _absorb(op, found)
                 count += 1
-        log.info("%s: %d of %d attention blocks attend in a latent space", self.name, count, len(ops))
+        log.debug("%s: %d of %d attention blocks attend in a latent space", self.name, count, len(ops))

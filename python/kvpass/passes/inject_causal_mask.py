@@ -44,7 +44,7 @@ class InjectCausalMask:
         indices = ensure_argument(function, "indices")
         for op, mask in found:
             replace(Attention.read(op), mask=None, causal=True, indices=indices, **asdict(mask)).replace(op)
-        log.info(
+        log.debug(
             "%s: %d masks replaced, %d of them with a window and %d with ALiBi",
             self.name,
             len(found),

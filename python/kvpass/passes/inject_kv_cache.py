@@ -113,7 +113,7 @@ class InjectKVCache:
         for device, spec in placed:
             sizes[device] += spec.page_bytes * spec.pool.default_pages(self.context, self.max_sequences)
         per_device = " + ".join(f"{size:,}" for _, size in sorted(sizes.items()))
-        log.info("%s: %d caches, %s bytes", self.name, len(placed), per_device)
+        log.debug("%s: %d caches, %s bytes", self.name, len(placed), per_device)
 
     def _spec_of(self, attention: Attention) -> CacheSpec:
         return CacheSpec(

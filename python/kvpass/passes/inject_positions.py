@@ -113,4 +113,4 @@ class InjectPositions:
         for op, rewrite in rewrites:
             builder = Builder(op)
             replace_op(op, rewrite(builder, builder.view(positions, (DYNAMIC,))))
-        log.info("%s: %d counts of the tokens replaced", self.name, len(rewrites))
+        log.debug("%s: %d counts of the tokens replaced", self.name, len(rewrites))

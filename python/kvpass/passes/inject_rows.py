@@ -71,4 +71,4 @@ class InjectRows:
                         Builder(op).create("torch.aten.size.int", [operand.type], count).result
                     )
         erase_dead_ops(function)
-        log.info("%s: %d values are cut down to the wanted rows", self.name, len(selected))
+        log.debug("%s: %d values are cut down to the wanted rows", self.name, len(selected))

@@ -43,4 +43,4 @@ class InjectState:
             replace(read_recurrent(op), indices=indices, slots=slots).replace(op)
         replace(sizes, pools=(*sizes.pools, STATE_POOL)).attach(module)
         per_device = " + ".join(f"{size:,}" for _, size in sorted(page_bytes.items()))
-        log.info("%s: %d states, %s bytes for a sequence", self.name, len(ops), per_device)
+        log.debug("%s: %d states, %s bytes for a sequence", self.name, len(ops), per_device)

@@ -123,4 +123,4 @@ class LowerAttention:
         for function in functions(module):
             _lower_gathers(function)
             lower_devices(function)
-        log.info("%s: %d attention blocks lowered to generated code", self.name, len(ops))
+        log.debug("%s: %d attention blocks lowered to generated code", self.name, len(ops))

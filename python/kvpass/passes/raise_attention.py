@@ -95,7 +95,7 @@ class RaiseAttention:
                 try:
                     found = _from_sdpa(op) if name_of(op) == _SDPA else match_softmax_attention(op)
                 except NoMatchError as reason:
-                    log.info(
+                    log.debug(
                         "%s: the softmax at %s is not attention: %s", self.name, describe(op.location), reason
                     )
                     near_misses.append(
@@ -116,4 +116,4 @@ class RaiseAttention:
         if not blocks:
             raise near_misses[0] if near_misses else RefusalError(module, _NONE_FOUND)
         shapes = sorted({f"{each.query_heads} query / {each.kv_heads} KV heads" for each in blocks})
-        log.info("%s: %d attention blocks of %s", self.name, len(blocks), ", ".join(shapes))
+        log.debug("%s: %d attention blocks of %s", self.name, len(blocks), ", ".join(shapes))

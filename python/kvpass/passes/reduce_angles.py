@@ -47,4 +47,4 @@ class ReduceAngles:
                     rest = builder.pointwise("sub.Tensor", rest, turns, part)
                 reduced[angle] = rest
             op.operands[0] = reduced[angle]
-        log.info("%s: %d angles", self.name, len(reduced))
+        log.debug("%s: %d angles", self.name, len(reduced))

@@ -65,7 +65,7 @@ class ReplicateKVHeads:
             key, value = (selector.select(heads, 1, sources) for heads in (attention.key, attention.value))
             replace(attention, key=key, value=value, head_map=head_map, kv_repeat=self.repeat).replace(op)
             obstacles |= selector.obstacles
-        log.info("%s: KV heads %s in %d blocks", self.name, ", ".join(sorted(changes)), len(ops))
+        log.debug("%s: KV heads %s in %d blocks", self.name, ", ".join(sorted(changes)), len(ops))
         for obstacle in sorted(obstacles):
             log.info("%s: heads are copied after %s, not in the weights", self.name, obstacle)
 

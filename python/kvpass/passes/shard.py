@@ -258,7 +258,9 @@ class Shard:
         counts = Counter(split_layers(decoder_function(module), shares))
         number_caches(module)
         number_layers(module)
-        log.info("%s: %s layers on %d devices", self.name, " + ".join(map(str, counts.values())), len(shares))
+        log.debug(
+            "%s: %s layers on %d devices", self.name, " + ".join(map(str, counts.values())), len(shares)
+        )
 
     def _divide_layers(self, module: ir.Operation, shares: Shares) -> None:
         decoder, sharder = decoder_function(module), _Sharder(shares)
@@ -297,7 +299,7 @@ class Shard:
 
     def _report(self, decoder: ir.Operation, sharder: _Sharder) -> None:
         done = ", ".join(f"{count} {what}" for what, count in sharder.counts.items())
-        log.info(
+        log.debug(
             "%s: %s divided among %d devices, attention by %s", self.name, done, sharder.devices, self.split
         )
         for obstacle in sorted(sharder.obstacles):

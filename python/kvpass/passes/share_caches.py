@@ -49,7 +49,7 @@ class ShareCaches:
                 replace(own, reads_layer=layers[cached]).replace(op)
             else:
                 layers[cached] = len(layers)
-        log.info(
+        log.debug(
             "%s: %d of %d attention blocks read an earlier one's cache",
             self.name,
             len(ops) - len(layers),

@@ -64,7 +64,7 @@ class OffloadToKernels:
         target.check_generated_code(module)
         if entries := list(calls.entries.values()):
             target.define_kernels(module, EXECUTABLE, entries)
-        log.info(
+        log.debug(
             "%s: %d attention blocks%s and %d projections use %s kernels",
             self.name,
             blocks,

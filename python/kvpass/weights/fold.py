@@ -134,7 +134,7 @@ class FoldWeights:
                 whole = build_unpacking(builder, shape_of(value), found, loaded) if found else loaded[""]
                 value.replace_all_uses_with(builder.convert(whole, type_of(value).dtype))
         sizes = self._sizes()
-        log.info("%s: %d tensors, %s bytes", self.name, len(sizes), f"{sum(sizes.values()):,}")
+        log.debug("%s: %d tensors, %s bytes", self.name, len(sizes), f"{sum(sizes.values()):,}")
 
     def write_archive(self, path: Path, others: Mapping[str, bytes] | None = None) -> None:
         others = others or {}
