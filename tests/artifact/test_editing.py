@@ -11,8 +11,9 @@ import kvpass
 from kvpass.artifact.folder import intact_export
 from kvpass.artifact.manifest import read_manifest
 from kvpass.artifact.reference import read_reference
+from support.artifacts import edit_manifest
 from support.commands import run_kvpass
-from support.stored import copy_stored, edit_manifest, needs_x86
+from support.stored import needs_x86
 
 
 @pytest.fixture
@@ -97,8 +98,8 @@ def test_damaged_ir_is_not_taken_for_an_edit(artifact, capsys):
 
 
 @needs_x86
-def test_a_manifest_cannot_have_the_compiler_write_files_or_load_code(tmp_path, capsys):
-    folder, plugin = copy_stored(tmp_path / "artifact"), "--iree-load-plugin=./absent.so"
+def test_a_manifest_cannot_have_the_compiler_write_files_or_load_code(artifact, tmp_path, capsys):
+    folder, plugin = artifact, "--iree-load-plugin=./absent.so"
     recorded = [f"--iree-hal-dump-executable-sources-to={tmp_path / 'dump'}", "--iree-llvmcpu-loop-unrolling"]
     edit_manifest(folder, lambda values: values["options"].update(iree_flag=[*recorded, plugin]))
     status, _, error = run_kvpass(capsys, "rebuild", folder)

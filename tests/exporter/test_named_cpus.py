@@ -66,7 +66,7 @@ def test_a_module_for_a_named_cpu_matches_and_needs_its_features(tiny, compiled,
     assert_matches(compiled, model := tiny(num_hidden_layers=1), arch="haswell")
     assert (compiled(model, arch="haswell") / "avx2.o").is_file()
     lacking = host.host_cpu_features() - {"abm"}  # which only its generated code may use
-    monkeypatch.setattr("kvpass.runtime.device.engine.host_cpu_features", lambda: lacking)
+    monkeypatch.setattr("kvpass.runtime.device.requirements.host_cpu_features", lambda: lacking)
     with pytest.raises(kvpass.KVPassError, match="needs abm, which this CPU lacks; export it here"):
         kvpass.load(compiled(model, arch="haswell"))
 
