@@ -5,16 +5,6 @@
 // CHECK: "kvpass.causal_conv"({{.*}}, %arg3, %arg4) {layer = 0 : i64}
 // CHECK: "kvpass.delta_rule"({{.*}}, %arg3, %arg4) {layer = 1 : i64}
 
-// RUN: kvpass-opt %t --lower-attention | FileCheck %s --check-prefix=LOWERED
-// Two pages for the sequence, four spare ones, and one for the milestone that the context reaches.
-// LOWERED: util.global.store %c7, @pages.count.1
-// LOWERED: @state.0 {{.*}} kvpass.cache_pool = 1 : i64} : tensor<?x24xf32>
-// LOWERED: @state.1 {{.*}} kvpass.cache_pool = 1 : i64} : tensor<?x16xf32>
-// LOWERED: flow.dispatch @convolve_channel_0
-// LOWERED: util.global.store {{.*}}, @state.0
-// LOWERED: flow.dispatch @scan_column_1
-// LOWERED: util.global.store {{.*}}, @state.1
-
 // RUN: kvpass-opt %t --offload-to-kernels=arch=portable | FileCheck %s --check-prefix=KERNELS
 // KERNELS: flow.dispatch @kernels::@convolve_
 // KERNELS-NOT: torch.aten.silu

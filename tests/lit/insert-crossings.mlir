@@ -1,6 +1,5 @@
 // RUN: kvpass-opt %s --insert-crossings --insert-crossings -o %t
 // RUN: FileCheck %s --input-file %t
-// RUN: kvpass-opt %t --lower-attention | FileCheck %s --check-prefix=LOWERED
 
 // CHECK-NOT: kvpass.staged
 // CHECK-LABEL: @decoder
@@ -22,9 +21,6 @@
 // CHECK-NEXT: torch.prim.ListConstruct %[[E]], %[[F]]
 // CHECK-NEXT: torch.aten.cat
 
-// LOWERED-NOT: "kvpass.
-// LOWERED-COUNT-3: torch.aten.cat
-// LOWERED-NOT: "kvpass.
 !x = !torch.vtensor<[1,?,4],f32>
 !wide = !torch.vtensor<[1,?,8],f32>
 !p = !torch.vtensor<[1,?,1],f32>

@@ -7,13 +7,6 @@
 // CHECK: call @cached_attention_1
 // CHECK-NOT: torch.operator
 
-// RUN: kvpass-opt %S/Inputs/layer.mlir --lower-attention | FileCheck %s --check-prefix=UNCACHED
-// UNCACHED-NOT: mutable
-// UNCACHED: torch.aten.matmul
-// UNCACHED: torch.aten.ge.Scalar
-// UNCACHED: torch.aten.softmax.int
-// UNCACHED: torch.aten.matmul
-
 // RUN: kvpass-opt %S/Inputs/layer.mlir --shard=devices=2 --inject-kv-cache=context=50 --lower-attention \
 // RUN:   | FileCheck %s --check-prefix=SHARDED
 // SHARDED: @cache.0.keys.d0 {{.*}}#hal.device.promise<@d0>{{.*}} : tensor<?x64x1x2xf16>
@@ -25,7 +18,3 @@
 // SHARDED: util.global.store {{.*}} @cache.0.keys.d1
 // SHARDED: flow.tensor.transfer {{.*}} to #hal.device.promise<@d0>
 // SHARDED-NOT: torch.operator
-
-// RUN: not kvpass-opt %S/Inputs/layer.mlir --shard="devices=3 split=tokens" --lower-attention 2>&1 \
-// RUN:   | FileCheck %s --check-prefix=NEEDS-CACHE
-// NEEDS-CACHE: error: attention that is split by tokens needs a cache

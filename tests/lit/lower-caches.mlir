@@ -1,5 +1,5 @@
 // RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache="context=100 max-sequences=3" -o %t
-// RUN: kvpass-opt %t --lower-attention | FileCheck %s
+// RUN: kvpass-opt %t --lower-caches --lower-caches | FileCheck %s
 
 // The sizes are in no type, so that a loader can choose others.
 // CHECK: util.initializer attributes {kvpass.default_sizes}
@@ -28,7 +28,7 @@
 // RUN: kvpass-opt %t.positions --inject-positions --inject-kv-cache="context=100 max-sequences=3" | diff - %t.positions
 
 // Under a split by tokens, each device has a table, and half of each page's tokens.
-// RUN: kvpass-opt %S/Inputs/layer.mlir --shard="devices=4 split=tokens" --inject-kv-cache=context=100 --lower-attention \
+// RUN: kvpass-opt %S/Inputs/layer.mlir --shard="devices=4 split=tokens" --inject-kv-cache=context=100 --lower-caches \
 // RUN:   | FileCheck %s --check-prefix=TOKENS
 // TOKENS: pools = [{page_tokens = 64 : i64, window = 0 : i64}]
 // TOKENS: util.global private mutable @pages.table.d3 {stream.affinity = #hal.device.promise<@d3>}
@@ -37,9 +37,9 @@
 // TOKENS: call @write_cache_{{.*}}, %pages.table.d0, %cache.0.keys.d0, %cache.0.values.d0)
 // TOKENS: call @write_cache_{{.*}}, %pages.table.d3, %cache.0.keys.d3, %cache.0.values.d3)
 
-// RUN: sed 's/kv_heads = 2 : i64, name/kv_heads = 3 : i64, name/' %t | not kvpass-opt --lower-attention 2>&1 \
+// RUN: sed 's/kv_heads = 2 : i64, name/kv_heads = 3 : i64, name/' %t | not kvpass-opt --lower-caches 2>&1 \
 // RUN:   | FileCheck %s --check-prefix=MISMATCH
 // MISMATCH: error: malformed kvpass.write_cache: its keys and values are not its cache's
 
-// RUN: sed 's/kvpass.cache_sizes/other.sizes/' %t | not kvpass-opt --lower-attention 2>&1 | FileCheck %s --check-prefix=UNSIZED
+// RUN: sed 's/kvpass.cache_sizes/other.sizes/' %t | not kvpass-opt --lower-caches 2>&1 | FileCheck %s --check-prefix=UNSIZED
 // UNSIZED: error: the module has caches and no kvpass.cache_sizes

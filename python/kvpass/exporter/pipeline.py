@@ -58,9 +58,9 @@ from kvpass.ir.cache import CacheSizes
 from kvpass.ir.diagnostics import RefusalError, TooLongError
 from kvpass.ir.graph import functions
 from kvpass.ir.pass_manager import mlir_context, run_passes
+from kvpass.passes.analysis.position_tables import check_position_tables
 from kvpass.passes.analysis.token_locality import check_token_locality
 from kvpass.passes.inject_causal_mask import InjectCausalMask
-from kvpass.passes.inject_kv_cache import check_position_tables
 from kvpass.passes.pipeline import ExportPipeline
 from kvpass.passes.raise_attention import UNDERSTOOD_OPS
 from kvpass.planning.limits import MAX_CONTEXT

@@ -1,7 +1,6 @@
 """Module-level declarations: globals, and functions written as templates."""
 
 from functools import cache
-from importlib.resources import files
 from typing import Any
 
 import jinja2
@@ -14,20 +13,22 @@ from kvpass.ir.graph import block_of, ops_in
 
 
 @cache
-def _template(package: str, names: str) -> jinja2.Template:
-    """Several names, with spaces between, are read as one text."""
-    source = "".join(
-        files(package).joinpath("templates", name).read_text(encoding="utf-8") for name in names.split()
-    )
+def _templates(package: str) -> jinja2.Environment:
     # Jinja's own `{%` and `{#` are MLIR too.
     delimiters = ("{{%", "%}}", "{{", "}}", "{{#", "#}}")
-    return jinja2.Template(
-        source, *delimiters, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    return jinja2.Environment(
+        *delimiters,
+        loader=jinja2.PackageLoader(package),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        auto_reload=False,
     )
 
 
 def render(package: str, name: str, /, **values: Any) -> str:
-    return str(_template(package, name).render(**values))
+    """Fills in a file of the package's `templates/`. It only lays text out: callers decide and compute."""
+    return _templates(package).get_template(name).render(**values)
 
 
 def symbol_name(op: ir.Operation) -> str | None:

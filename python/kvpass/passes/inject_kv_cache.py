@@ -21,33 +21,15 @@ from kvpass.cache_types import STORAGE
 from kvpass.ir.attention import ATTENTION, Attention, decoder_function
 from kvpass.ir.builder import Builder, device_of
 from kvpass.ir.cache import Cache, CacheSizes, CacheWrite
-from kvpass.ir.diagnostics import RefusalError, TooLongError
-from kvpass.ir.evaluate import evaluate
-from kvpass.ir.graph import literal, name_of, ops_in, produced_by
-from kvpass.ir.signature import ensure_argument, find_argument
-from kvpass.ir.tensors import carries_tokens, shape_of, type_of
-from kvpass.passes.analysis.lengths import known_at
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import ops_in, produced_by
+from kvpass.ir.signature import ensure_argument
+from kvpass.ir.tensors import type_of
+from kvpass.passes.analysis.position_tables import check_position_tables
 from kvpass.passes.analysis.token_locality import check_token_locality
 from kvpass.planning.placement import Placement, check_choice
 
 log = logging.getLogger(__name__)
-
-
-def check_position_tables(function: ir.Operation, context: int) -> None:
-    """A table of positions ends somewhere, and generated code would read on past it."""
-    positions = find_argument(function, "positions")
-    for op in ops_in(function, "aten.embedding", "aten.index_select") if positions is not None else ():
-        is_embedding = name_of(op) == "aten.embedding"
-        ids, axis = (op.operands[1], 0) if is_embedding else (op.operands[2], literal(op.operands[1]))
-        if not carries_tokens(ids) or carries_tokens(op.operands[0]):
-            continue
-        try:
-            last_row = int(evaluate(ids, known_at(function, context)).max())
-        except RefusalError:
-            continue  # it looks up something other than positions
-        if (excess := last_row + 1 - shape_of(op.operands[0])[axis]) > 0:
-            limit = context - excess
-            raise TooLongError(op, f"the model has learned only {limit} positions", limit)
 
 
 def _like(indices: ir.Value, slots: ir.Value, builder: Builder) -> ir.Value:

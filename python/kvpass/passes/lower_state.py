@@ -1,7 +1,16 @@
-"""Turns the recurrent ops into loops that IREE compiles for any target, with a workgroup for each lane."""
+"""Turns the recurrent ops into plain loops that IREE compiles for any target.
+
+    kvpass.delta_rule(..., %indices, %slots)    =>    %state = util.global.load @state.1
+                                                      %out, %new = flow.dispatch @scan_column(..., %state)
+                                                      util.global.store %new, @state.1
+
+Each workgroup takes one channel of a convolution, or one column of a scan's head.
+"""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 from iree.compiler import ir
 
@@ -44,15 +53,18 @@ class _Lowering:
         return dispatch.build(self._executables[key], self._executables[key], [dispatch.tokens])
 
 
-def lower_state(module: ir.Operation) -> None:
-    ops = recurrent_ops(module)
-    for op in ops:
-        if read_recurrent(op).slots is None:
-            raise RefusalError(op, f"{name_of(op)} needs a state to run in; run inject-state first")
-    if ops:
+@dataclass(frozen=True)
+class LowerState:
+    name: ClassVar[str] = "lower-state"
+
+    def run(self, module: ir.Operation) -> None:
+        if not (ops := recurrent_ops(module)):
+            return
+        for op in ops:
+            if read_recurrent(op).slots is None:
+                raise RefusalError(op, f"{name_of(op)} needs a state to run in; run inject-state first")
         pools, lowering = Pools(module), _Lowering(module)
         for op in ops:
-            replace_op(
-                op, pools.dispatch_on_state(Builder(op), read_recurrent(op), partial(lowering.call, op))
-            )
+            call = partial(lowering.call, op)
+            replace_op(op, pools.dispatch_on_state(Builder(op), read_recurrent(op), call))
         pools.finish()

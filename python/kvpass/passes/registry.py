@@ -9,7 +9,7 @@ from kvpass.passes.inject_positions import InjectPositions
 from kvpass.passes.inject_rows import InjectRows
 from kvpass.passes.inject_state import InjectState
 from kvpass.passes.insert_crossings import InsertCrossings
-from kvpass.passes.lower_attention import LowerAttention
+from kvpass.passes.lower_attention import LOWERING_PASSES, LowerAttention
 from kvpass.passes.pipeline import ExportPipeline
 from kvpass.passes.raise_attention import RaiseAttention
 from kvpass.passes.reduce_angles import ReduceAngles
@@ -34,5 +34,6 @@ NEUTRAL_PASSES: list[type[Pass | Pipeline]] = [
     InsertCrossings,
     ExtractRank,
     LowerAttention,
+    *LOWERING_PASSES,
     ExportPipeline,
 ]

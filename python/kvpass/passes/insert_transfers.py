@@ -1,28 +1,22 @@
-"""Turns a sharded function's reductions, sends, lookups and device marks into IREE's transfers."""
+"""Turns a sharded module's device marks into IREE's transfers.
 
-from functools import reduce
+    %a = relu %x    on 0          %a = relu %x
+    %b = tanh %a    on 1    =>    %b = tanh (flow.tensor.transfer %a to @d1)
+
+IREE infers each op's device from those. The marks are gone afterwards, so this is the last pass to need them.
+"""
+
+from dataclasses import dataclass
 from itertools import pairwise
+from typing import ClassVar
 
 from iree.compiler import ir
 
 from kvpass.ir.builder import DEVICE, Builder, device_of
-from kvpass.ir.devices import ALL_REDUCE, LOOKUP, SEND, affinity
-from kvpass.ir.graph import block_of, erase_dead_ops, ops_in, producer, replace_op, terminator, users
-from kvpass.ir.tensors import carries_tokens, is_tensor, shape_of, type_of
-
-
-def _lower_all_reduce(op: ir.Operation) -> None:
-    # Every device adds in the same order, so that their copies of the result stay equal to the last bit.
-    replace_op(op, *(reduce(Builder(op, device).add, op.operands) for device in range(len(op.results))))
-
-
-def _lower_lookup(op: ir.Operation) -> None:
-    builder, (table, ids) = Builder(op), op.operands
-    own = builder.pointwise("sub.Scalar", ids, op.attributes["first_id"].value, 1)
-    clamped = builder.pointwise("clamp", own, 0, shape_of(table)[0] - 1)
-    is_held = builder.view(builder.pointwise("eq.Tensor", own, clamped, dtype="i1"), (*shape_of(ids), 1))
-    rows = builder.aten("embedding", type_of(op.result), table, clamped, -1, False, False)
-    replace_op(op, builder.pointwise("where.ScalarOther", is_held, rows, 0.0))
+from kvpass.ir.devices import affinity
+from kvpass.ir.diagnostics import RefusalError
+from kvpass.ir.graph import block_of, functions, name_of, ops_in, producer, terminator, users
+from kvpass.ir.tensors import carries_tokens, is_tensor, type_of
 
 
 def _send(builder: Builder, name: str, value: ir.Value) -> ir.Value:
@@ -33,12 +27,12 @@ def _send(builder: Builder, name: str, value: ir.Value) -> ir.Value:
 
 
 def _is_elsewhere(value: ir.Value, device: int | None) -> bool:
-    """Arguments are on no device: IREE would import one again for each use, and cut a submission there."""
+    """Arguments count too: without a transfer, IREE imports one at each use and ends a submission there."""
     return is_tensor(value) and device_of(producer(value)) != device
 
 
 def _group_by_round(function: ir.Operation) -> dict[ir.Operation | None, int]:
-    """Orders the ops by how many exchanges precede them, and within such a round by device.
+    """Orders the ops by how many transfers precede them, and within such a round by device.
 
     IREE cuts a block into submissions greedily, and makes many small ones of interleaved devices.
     """
@@ -53,12 +47,12 @@ def _group_by_round(function: ir.Operation) -> dict[ir.Operation | None, int]:
 
 
 def _sends_of(value: ir.Value, rounds: dict[ir.Operation | None, int]) -> dict[int, str]:
-    """By device, the op that a value must pass before it is used there."""
+    """Maps each device to the transfer or barrier that the value needs before it is used there."""
     source, consumers = producer(value), users(value)
     if remote := {device_of(each) or 0 for each in consumers if _is_elsewhere(value, device_of(each))}:
         return dict.fromkeys(sorted(remote), "flow.tensor.transfer")
     if consumers and carries_tokens(value) and all(rounds[each] > rounds[source] for each in consumers):
-        # Or IREE would put the work that made it into the later submission, which waits for other devices.
+        # Without it, IREE moves the producer into the later submission, which waits for other devices.
         return {device_of(source) or 0: "flow.tensor.barrier"}
     return {}
 
@@ -78,17 +72,17 @@ def _insert_transfers(function: ir.Operation, rounds: dict[ir.Operation | None, 
                     consumer.replace_uses_of_with(value, sent)
 
 
-def lower_devices(function: ir.Operation) -> None:
-    for op in ops_in(function, LOOKUP):  # the module of one rank has these too
-        _lower_lookup(op)
-    if device_of(terminator(function)) is None:
-        return
-    for op in ops_in(function, ALL_REDUCE):
-        _lower_all_reduce(op)
-    for op in ops_in(function, SEND):
-        replace_op(op, op.operands[0])  # like any use on another device, it gets a transfer below
-    erase_dead_ops(function)
-    _insert_transfers(function, _group_by_round(function))
-    for op in ops_in(function):
-        if DEVICE in op.attributes:
-            del op.attributes[DEVICE]
+@dataclass(frozen=True)
+class InsertTransfers:
+    name: ClassVar[str] = "insert-transfers"
+
+    def run(self, module: ir.Operation) -> None:
+        sharded = [each for each in functions(module) if device_of(terminator(each)) is not None]
+        for op in (op for function in sharded for op in ops_in(function)):
+            if name_of(op).startswith("kvpass."):
+                raise RefusalError(op, f"{name_of(op)} still needs its device; lower it before {self.name}")
+        for function in sharded:
+            _insert_transfers(function, _group_by_round(function))
+            for op in ops_in(function):
+                if DEVICE in op.attributes:
+                    del op.attributes[DEVICE]
