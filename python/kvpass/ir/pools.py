@@ -56,6 +56,27 @@ def _load(builder: Builder, name: str, tensor: ir.Type, size_name: str) -> Sized
     return Sized(name, load(name, tensor), load(size_name, ir.IndexType.get()))
 
 
+def _page_tables_text(sizes: CacheSizes, devices: list[int | None]) -> str:
+    numbers = range(len(sizes.pools))
+    header = ["%slots", "%context", "%stride", *(f"%count_{number}" for number in numbers)]
+    # An element is the value of the last choice whose selector equals its number: a page, or a header field.
+    choices = [("%pool", number, f"%page_{number}") for number in numbers]
+    choices += [("%at", at, field) for at, field in enumerate(header)]
+    return render(
+        __package__,
+        "page_tables.mlir.j2",
+        sizes=sizes,
+        pool_count=len(sizes.pools),
+        rings=[(pool, pool.pages_held(sizes.context)) for pool in sizes.pools],
+        page_tokens=min(pool.page_tokens for pool in sizes.pools if not pool.holds_state),
+        least_stride=STATE_ENTRIES if STATE_POOL in sizes.pools else 1,
+        header=len(header),
+        choices=choices,
+        last_choice=len(choices),
+        tables={table_name(device): affinity(device) for device in devices},
+    )
+
+
 class Pools:
     """Declares each global once. Call `finish` when all caches have been asked for."""
 
@@ -105,15 +126,7 @@ class Pools:
     def finish(self) -> None:
         sizes, before = self.sizes, ops_in(self._module)
         if "pages.slots" not in map(symbol_name, before):
-            values = {
-                "sizes": sizes,
-                "ring_pages": [pool.pages_held(sizes.context) for pool in sizes.pools],
-                "page_tokens": min(pool.page_tokens for pool in sizes.pools if not pool.holds_state),
-                "least_stride": STATE_ENTRIES if STATE_POOL in sizes.pools else 1,
-                "header": PAGE_COUNTS + len(sizes.pools),
-                "tables": {table_name(each): affinity(each) for each in table_devices(self._module)},
-            }
-            append_symbols(self._module, render(__package__, "page_tables.mlir.j2", **values))
+            append_symbols(self._module, _page_tables_text(sizes, table_devices(self._module)))
         append_symbols(self._module, render(__package__, "pools.mlir.j2", tensors=self._tensors, sizes=sizes))
         # IREE fails on a function that uses a dynamic global before its definition.
         first_function = next(op for op in before if op.name in ("func.func", "util.func"))

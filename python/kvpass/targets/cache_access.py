@@ -1,7 +1,7 @@
 """The entry points that copy pages out and in and set page tables, and the description of what they copy."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 from iree.compiler import ir
 
@@ -77,20 +77,55 @@ def describe_states(module: ir.Operation) -> list[StateTensor]:
     return sorted(found, key=lambda each: (each.layer, each.device))
 
 
+@dataclass(frozen=True)
+class _PoolTensor:
+    number: int  # as `read_pages` and `write_pages` take it
+    symbol: str | None
+    type: ir.Type
+    page_shape: list[int]
+    pool: int
+    device: int
+    affinity: ir.Attribute | None
+    copy_number: int  # of the global that `read_pages` copies to, which tensors of one type and device share
+
+
+def _numbered_tensors(module: ir.Operation, devices: list[int | None]) -> list[_PoolTensor]:
+    found = [*_pool_tensors(module, "cache"), *_pool_tensors(module, "state")]
+    copies: dict[tuple[ir.Type, int], int] = {}
+    tensors = []
+    for number, (_, device, *_, op) in enumerate(found):
+        tensor = op.attributes["type"].value
+        tensors.append(
+            _PoolTensor(
+                number=number,
+                symbol=symbol_name(op),
+                type=tensor,
+                page_shape=tensor.shape[1:],
+                pool=op.attributes[CACHE_POOL].value,
+                device=device,
+                affinity=affinity(devices[device]),
+                copy_number=copies.setdefault((tensor, device), number),
+            )
+        )
+    return tensors
+
+
 def add_cache_access(module: ir.Operation, sizes: CacheSizes, devices: list[int | None]) -> None:
-    caches = [
-        {
-            "symbol": symbol_name(op),
-            "type": op.attributes["type"].value,
-            "pool": op.attributes[CACHE_POOL].value,
-            "device": device,
-            "affinity": affinity(devices[device]),
-        }
-        for _, device, *_, op in [*_pool_tensors(module, "cache"), *_pool_tensors(module, "state")]
-    ]
+    caches = _numbered_tensors(module, devices)
+    on_devices = [[each for each in caches if each.device == device] for device in range(len(devices))]
     values = {
         "caches": caches,
-        "pools": len(sizes.pools),
+        "cache_count": len(caches),
+        "copies": [each for each in caches if each.copy_number == each.number],
+        # A cache's number and its block. Any other number goes to block 0.
+        "own_blocks": [(each.number, each.number) for each in caches[1:]],
+        "copy_blocks": [(each.number, each.copy_number) for each in caches if each.copy_number],
+        "devices": [
+            {"number": number, "caches": own, "cache_count": len(own)}
+            for number, own in enumerate(on_devices)
+        ],
+        "pools": range(len(sizes.pools)),
+        "pool_count": len(sizes.pools),
         "header": PAGE_COUNTS + len(sizes.pools),
         "tables": {table_name(device): affinity(device) for device in devices},
     }

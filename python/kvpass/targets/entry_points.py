@@ -35,7 +35,14 @@ def _lower_torch(module: ir.Operation) -> None:
 
 def _take_sizes_from_loader(module: ir.Operation, pools: int, device: ir.Attribute | None) -> None:
     default = next(op for op in ops_in(module) if "kvpass.default_sizes" in op.attributes)
-    values = {"pools": pools, "device": device, "scope": PARAMETER_SCOPE, "key": SIZES_PARAMETER}
+    names = ["slots", "context", *(f"count.{pool}" for pool in range(pools))]
+    values = {
+        "names": names,
+        "count": len(names),
+        "device": device,
+        "scope": PARAMETER_SCOPE,
+        "key": SIZES_PARAMETER,
+    }
     count = len(ops_in(module))
     append_symbols(module, render(__package__, "loaded_sizes.mlir.j2", **values))
     for op in ops_in(module)[count:]:
@@ -56,11 +63,11 @@ def add_entry_points(module: ir.Operation, interface: Interface, sizes: CacheSiz
     values = {
         "width": interface.embedding_width,
         "vocabulary": result_width,
-        "is_staged": STAGED in module.attributes,
+        "is_pipelined": STAGED in module.attributes,
         "token_limit": interface.vocab_size,
         "largest_shift": interface.largest_shift,
         "devices": interface.devices,
-        "shared": "attributes {iree.abi.stub, inlining_policy = #util.inline.never}",
+        "stub": "attributes {iree.abi.stub, inlining_policy = #util.inline.never}",
         "ring_chunk": interface.ring_slack + 1 if interface.ring else None,
         "table": table_name(devices[0]),
         "table_device": affinity(devices[0]),

@@ -18,15 +18,25 @@ from kvpass.ir.tensors import type_of
 
 _EXECUTABLE = "exchanges"
 _KINDS = {SEND_TO: 0, RECEIVE_FROM: 1, SUM_RANKS: 2}  # the plugin's `enum kind`
+_FIELDS = ("kind", "peer", "bytes", "sent", "received")  # of its `struct exchange`
 
 
 @dataclass(frozen=True)
 class _Entry:
-    kind: int | None  # None if it only holds its place in the order
+    kind: int | None  # None for `kvpass.finish`, which only waits for the exchanges before it
     peer: int
     size: int  # in bytes
     is_per_token: bool
     bindings: tuple[str, ...]
+
+    @property
+    def calls_mpi(self) -> bool:
+        return self.kind is not None
+
+    @property
+    def buffers(self) -> dict[str, bool]:
+        """The struct's pointers, and whether each is bound. The others are null."""
+        return {name: name in self.bindings for name in ("sent", "received")}
 
 
 def _lower(op: ir.Operation, names: dict[_Entry, str]) -> None:
@@ -66,4 +76,5 @@ class LowerExchanges:
             for op in ops_in(function, *EXCHANGES):
                 _lower(op, names)
         if names:
-            append_symbols(module, render(__package__, "exchanges.mlir.j2", name=_EXECUTABLE, entries=names))
+            text = render(__package__, "exchanges.mlir.j2", name=_EXECUTABLE, entries=names, fields=_FIELDS)
+            append_symbols(module, text)

@@ -39,7 +39,18 @@ def _define(module: ir.Operation, entry: Entry, launches: Launches) -> str:
     text = module_text(
         {name: launch for name, (_, launch) in zip(names, launches, strict=True)}, list(entry.bindings)
     )
-    values = {"entry": entry, "names": names, "launches": launches, "ptx": ir.StringAttr.get(text)}
+    exports = [
+        {
+            "name": name,
+            "launch": launch,
+            "grid": {axis: extent.as_affine() for axis, extent in zip("xyz", launch.grid, strict=True)},
+            "most_tokens": most,
+            "fallback": fallback,
+        }
+        for name, fallback, (most, launch) in zip(names, [*names[1:], None], launches, strict=True)
+    ]
+    bindings = ["#buffer"] * len(entry.bindings)
+    values = {"entry": entry, "bindings": bindings, "exports": exports, "ptx": ir.StringAttr.get(text)}
     append_symbols(module, render(__package__, "kernel.mlir.j2", **values))
     return names[0]
 

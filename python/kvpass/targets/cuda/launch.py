@@ -25,6 +25,11 @@ class Extent:
     def blocks(self, tokens: int) -> int:
         return max(ceil_div(tokens * self.times, self.over) + self.shared // tokens + self.fixed, 1)
 
+    def as_affine(self) -> str:
+        """Of the token count `n`, without the lower bound."""
+        shared = f" + {self.shared} floordiv n" if self.shared else ""
+        return f"(n * {self.times}) ceildiv {self.over}{shared} + {self.fixed}"
+
 
 ONE, FOR_EACH_TOKEN = Extent(1), Extent(times=1)
 

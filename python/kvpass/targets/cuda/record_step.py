@@ -103,6 +103,17 @@ class _Step:
         return _Place("in", number * _LIST_STRIDE + _constant(offset), _constant(length))
 
 
+def _entry_points_text(step: _Step) -> str:
+    buffers = {"in": len(step.arguments) * _LIST_STRIDE}
+    buffers |= {f"out_{number}": size for number, size in enumerate(step.sizes)}
+    submissions = [
+        {f"slot_{number}_{slot}": place for slot, place in enumerate(places)}
+        for number, (_, places) in enumerate(step.submissions)
+    ]
+    values = {"step": step, "stride": _LIST_STRIDE, "buffers": buffers, "submissions": submissions}
+    return render(__package__, "step_graph.mlir.j2", **values)
+
+
 def _buffer_operands(command: ir.Operation) -> range | tuple[int, ...]:
     """Where it has a buffer, or the number of a slot."""
     if command.name == _COMMAND + "dispatch":
@@ -155,6 +166,6 @@ class RecordStep:
             return
         if "record_step" in step.symbols:
             return
-        append_symbols(module, render(__package__, "step_graph.mlir.j2", step=step, stride=_LIST_STRIDE))
+        append_symbols(module, _entry_points_text(step))
         for number, (recorder, _) in enumerate(step.submissions):
             _copy_commands(recorder, find_function(module, f"record_step.{number}"))

@@ -63,7 +63,17 @@ class ReplayBatches:
         recorders = [
             (op.attributes["callee"].value, [str(each.type) for each in op.operands]) for op in calls
         ]
-        values = {"function": self.function, "sizes": len(sizes), "recorders": recorders, "ways": _WAYS}
+        values = {
+            "function": self.function,
+            "ways": _WAYS,
+            "size_numbers": range(len(sizes)),
+            "size_count": len(sizes),
+            "all_sizes": _WAYS * len(sizes),
+            "recorders": recorders,
+            "declarations": dict(recorders),
+            "recording_count": len(recorders),
+            "all_recordings": _WAYS * len(recorders),
+        }
         append_symbols(module, render(__package__, "recordings.mlir.j2", **values))
         first = self._call(calls[0], "find_recordings", sizes, ir.IndexType.get())
         for number, op in enumerate(calls):

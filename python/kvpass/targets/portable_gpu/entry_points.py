@@ -12,7 +12,7 @@ from kvpass.targets.portable_gpu.executable import define_kernel
 
 
 def _define_step_kernels(module: ir.Operation, interface: Interface, converts_f16: bool) -> str:
-    """Gives their text too, without which the calls of them would not parse."""
+    """Returns their text, which the entry points' text needs in order to parse."""
     per_token, per_row = Binding(8, per=0), Binding(8, per=1)
     lists = {
         "slots": per_token,
@@ -21,12 +21,19 @@ def _define_step_kernels(module: ir.Operation, interface: Interface, converts_f1
         "rows": per_row,
         "table": Binding(4),
     }
-    lists |= {"safe_slots": per_token, "safe_positions": per_token, "safe_rows": per_row, "flaw": Binding(4)}
+    lists |= {
+        "safe_slots": per_token,
+        "safe_positions": per_token,
+        "safe_rows": per_row,
+        "nan_if_invalid": Binding(4),
+    }
     limits = {"tokens": interface.vocab_size, "largest_shift": interface.largest_shift}
     row = {"logits": Binding(4 * interface.logit_count, per=0), "token": per_token}
     entries = [
-        Entry("screen", "screen", lists, limits, sizes=2),
-        Entry("screen_with_tokens", "screen", {"tokens": per_token} | lists, limits, sizes=2),
+        Entry("validate_inputs", "validate_inputs", lists, limits, sizes=2),
+        Entry(
+            "validate_inputs_and_tokens", "validate_inputs", {"tokens": per_token} | lists, limits, sizes=2
+        ),
         Entry("greedy", "greedy", row, {"count": interface.logit_count}),
     ]
     return "\n".join(

@@ -1,6 +1,7 @@
 """Builds the kernels that a module calls, for any of the GPU targets."""
 
 from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any
 
 from iree.compiler import ir
@@ -38,7 +39,7 @@ _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], _Grid]]] 
     "attend": (attention.attend, lambda given: (given["query_heads"], "n")),
     "convolve": (recurrence.convolve, _across_lanes),
     "scan": (recurrence.scan, _across_lanes),
-    "screen": (steps.screen, lambda given: (1, "1")),
+    "validate_inputs": (steps.validate_inputs, lambda given: (1, "1")),
     "greedy": (steps.greedy, lambda given: (1, "n")),
 }
 
@@ -66,7 +67,8 @@ def check_weights(entries: Sequence[Entry], limit: int) -> None:
 def define_kernel(module: ir.Operation, entry: Entry, converts_f16: bool) -> ir.Operation:
     """In an executable of its own: IREE gives each entry of one the shared memory of them all."""
     build, grid = _KERNELS[entry.kernel]
-    values = {"entry": entry, "grid": grid(entry.constants), "threads": THREADS}
+    extents = dict(zip_longest("xyz", grid(entry.constants), fillvalue=1))
+    values = {"entry": entry, "grid": extents, "sizes": range(entry.sizes), "threads": THREADS}
     append_symbols(module, render(__package__, "kernel.mlir.j2", **values))
     executable = ops_in(module)[-1]
     (function,) = functions(ops_in(executable, "builtin.module")[0])

@@ -6,8 +6,8 @@ from kvpass.targets.portable_gpu.attention import LOWEST
 from kvpass.targets.portable_gpu.workgroup import THREADS, Workgroup
 
 
-def screen(group: Workgroup) -> None:
-    """If a number is out of range, gives lists with which nothing is written or misread, and a NaN flaw."""
+def validate_inputs(group: Workgroup) -> None:
+    """If any input is out of range, replaces the lists by harmless ones, and makes the result a NaN."""
     given, (tokens, rows) = group.constants, group.sizes
     table = group.sized_buffer("table", "i32", PAGE_COUNTS)
     limits = {
@@ -23,12 +23,12 @@ def screen(group: Workgroup) -> None:
         )
 
     own = sum((faults(name, tokens, limit) for name, limit in limits.items()), faults("rows", rows, tokens))
-    is_sound = group.reduce(own) < 0.5
+    is_valid = group.reduce(own) < 0.5
     for name, count, harmless in (("slots", tokens, 2**32 - 1), ("positions", tokens, 0), ("rows", rows, 0)):
         with each_of(group.thread, count, THREADS) as at:
-            group.put_listed(f"safe_{name}", at, is_sound.select(group.listed(name, at), harmless))
+            group.put_listed(f"safe_{name}", at, is_valid.select(group.listed(name, at), harmless))
     with only_if(group.thread.equals(0)):
-        group.buffer("flaw", "i32")[0] = is_sound.select(0, 0x7FC00000)
+        group.buffer("nan_if_invalid", "i32")[0] = is_valid.select(0, 0x7FC00000)
 
 
 def greedy(group: Workgroup) -> None:
