@@ -1,7 +1,7 @@
 // RUN: kvpass-opt %s --insert-crossings --insert-crossings -o %t
 // RUN: FileCheck %s --input-file %t
 
-// CHECK-NOT: kvpass.staged
+// CHECK-NOT: kvpass.pipelined
 // CHECK-LABEL: @decoder
 // Any device can make a weight, and has the positions.
 // CHECK: %[[W:.+]] = torch.operator "kvpass.parameter"

@@ -25,7 +25,7 @@ def lower(
     target = options.target
     packer = WeightPacker(target, weights.read, arithmetic, head_keys)
     offload = [OffloadWithWeights(target.name, target.arch, weights=packer)] if options.kernels else []
-    fold = FoldWeights(weights.read, widens_late=target.widens_weights)
+    fold = FoldWeights(weights.read, keeps_narrow=target.widens_weights)
     by_target = LowerExchanges if target.description.is_host else LowerCollectives
     exchanges: list[Pass] = [by_target()] if options.distributed else []
     run_passes(module, [*offload, fold, LowerAttention(), *exchanges])

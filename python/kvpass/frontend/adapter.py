@@ -24,7 +24,7 @@ _TOLERANCE = 1e-3  # of the logits' range; merging only changes the order of sum
 
 
 def _widen_on_disk(model: Any) -> None:
-    """In f32, a large model would not fit in memory, and in 16 bits a merge would round the adapter away."""
+    """Converts to f32 in a mapped file, to spare RAM. A 16-bit merge would round the adapter away."""
     parameters = [each for each in model.parameters() if each.is_floating_point()]
     with writing_to(folder := cache_folder()):
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,7 +67,7 @@ def _vocabulary_layers(model: Any) -> list[Any]:
 
 
 def _resize_vocabulary(model: Any, adapter: ModelFiles) -> None:
-    """To the size that the adapter was trained with. New rows are NaN until the adapter fills them."""
+    """Resizes to the vocabulary that the adapter was trained with. New rows are NaN until it fills them."""
     layers, shapes = _vocabulary_layers(model), _tensor_shapes(adapter)
     old_size, new_sizes = len(layers[0].weight), set()
     for name, layer in ((name, each) for name, each in model.named_modules() if each in layers):

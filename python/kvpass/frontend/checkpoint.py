@@ -62,7 +62,7 @@ class ModelFiles:
 
     @cached_property
     def plain_folder(self) -> Path:
-        """What transformers is given. It would add an adapter that it finds there by itself."""
+        """The folder for transformers: in UTF-8, and without an adapter, which it would load by itself."""
         return in_plain_utf8(self.folder, self, without=[ADAPTER_CONFIG])
 
     @property
@@ -82,7 +82,7 @@ class ModelFiles:
 class Checkpoint(ModelFiles):
     is_trusted: bool = False
     adapter: ModelFiles | None = None
-    is_given_as_adapter: bool = False  # the user named only the adapter, and that its base model
+    is_given_as_adapter: bool = False  # the user named only the adapter, whose config names this base
 
     @property
     def as_given(self) -> ModelFiles:

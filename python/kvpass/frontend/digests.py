@@ -1,4 +1,4 @@
-"""The SHA-256 of a checkpoint's files, without reading those that are known."""
+"""The SHA-256 of a checkpoint's files, without rereading those hashed before."""
 
 import hashlib
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvpass.errors import KVPassError
 
-# A file system's clock: a tick of the kernel's, or on some whole seconds.
+# The resolution of timestamps: the kernel's tick, or on some file systems whole seconds.
 _FINE_STEP_NS, _COARSE_STEP_NS = 2 * 10**7, 2 * 10**9
 
 
@@ -33,8 +33,8 @@ def _name_in_hub_cache(path: Path) -> str | None:
     return blob.name if is_blob and path.stat().st_mtime_ns <= path.lstat().st_mtime_ns else None
 
 
-def _outwait_clock_step(path: Path) -> None:
-    """Until then, another change could leave the file's times as they are."""
+def _wait_for_next_tick(path: Path) -> None:
+    """Within the tick of its last change, a file could change again and keep its timestamps."""
     changed = path.stat().st_ctime_ns
     step = _FINE_STEP_NS if changed % 10**7 else _COARSE_STEP_NS
     time.sleep(min(max(changed + step - time.time_ns(), 0), step) / 1e9)
@@ -54,7 +54,7 @@ class Digests:
                 return name
             if not (digest := self._known.get(state)):
                 if is_weights:
-                    _outwait_clock_step(path)
+                    _wait_for_next_tick(path)
                 with path.open("rb") as file:
                     digest = hashlib.file_digest(file, "sha256").hexdigest()
         except OSError as error:

@@ -1,4 +1,4 @@
-"""Editors save a BOM, or UTF-16. transformers fails on such a file, or passes over it in silence."""
+"""Re-encodes config files that have a BOM or are UTF-16, which transformers rejects or silently skips."""
 
 import json
 import tempfile

@@ -46,9 +46,8 @@ def use_traceable_experts(model: Any) -> None:
     for module in model.modules():
         if not hasattr(module, "has_post_expert_norm"):
             continue
-        if (
-            module.has_gate
-        ):  # transformers gives the gate one row for each choice, and we keep the tokens apart
+        # transformers calls the gate on [tokens * choices, width], and we on [tokens, choices, width].
+        if module.has_gate:
             sample = torch.linspace(-3, 3, 24 * module.gate_up_proj.shape[2 if module.is_transposed else 1])
             flat, nested = (module._apply_gate(sample.view(*rows, -1)) for rows in ((24,), (4, 6)))
             if not torch.allclose(flat.flatten(), nested.flatten(), equal_nan=True):

@@ -27,14 +27,14 @@ _WEIGHT_NAMES = [
     name + ending for name in ("model.safetensors", "pytorch_model.bin") for ending in ("", _INDEX)
 ]
 _ADAPTER_WEIGHT_NAMES = ("adapter_model.safetensors", "adapter_model.bin")
-# Without one of these, a model would still load, and be another.
+# If one of these failed to download, the model would still load, and behave differently.
 _NEEDED_FILES = (
     *("config.json", "generation_config.json", ADAPTER_CONFIG, "chat_template.*"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
 )
 
 
-def _check_beside(index: Path, names: Any) -> None:
+def _check_plain_names(index: Path, names: Any) -> None:
     if not isinstance(names, list) or not names:
         raise KVPassError(f"{index} is damaged: its list of files is missing")
     if outside := [name for name in names if not is_plain_name(name)]:
@@ -45,14 +45,14 @@ def _weight_files(folder: Path, names: Collection[str]) -> tuple[Path, ...]:
     """The files that transformers will load, and no others. They need not be there."""
     config = folder / "config.json"
     if config.is_file() and (name := read_json_object(config).get("transformers_weights")) is not None:
-        _check_beside(config, [name])
+        _check_plain_names(config, [name])
     else:
         name = next((each for each in _WEIGHT_NAMES if each in names), None)
     if name is None or not name.endswith(_INDEX) or not (folder / name).is_file():
         return () if name is None else (folder / name,)
-    places = read_side_file(folder / name).get("weight_map")
-    shards = list(places.values()) if isinstance(places, dict) else []
-    _check_beside(folder / name, shards)
+    weight_map = read_side_file(folder / name).get("weight_map")
+    shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    _check_plain_names(folder / name, shards)
     return tuple(folder / shard for shard in sorted(set(shards)))
 
 
@@ -61,18 +61,18 @@ def _adapter_weight_files(folder: Path, names: Collection[str]) -> tuple[Path, .
 
 
 def _check_side_files(folder: Path) -> None:
-    """What transformers would pass over in silence, or read from beyond the files that are hashed."""
+    """Refuses settings that transformers would silently ignore, or that name files which are not hashed."""
     ends = read_side_file(path := folder / "generation_config.json").get("eos_token_id")
     if ends is not None and not all(
         type(each) is int for each in (ends if isinstance(ends, list) else [ends])
     ):
         raise KVPassError(f"eos_token_id in {path} must be a token id or a list of them, not {ends!r:.40}")
     if names := read_side_file(path := folder / "tokenizer_config.json").get("fast_tokenizer_files"):
-        _check_beside(path, names)
+        _check_plain_names(path, names)
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Location:
     """A folder, or a commit on the hub whose small files have been downloaded."""
 
     name: str
@@ -84,7 +84,7 @@ class _Place:
         return (self.folder / ADAPTER_CONFIG).exists()
 
     def weights(self, choose: Callable[[Path, Collection[str]], tuple[Path, ...]]) -> tuple[Path, ...]:
-        """They may not have been downloaded yet."""
+        """The weight files, which may not have been downloaded yet."""
         names = file_names(self.folder)
         chosen = choose(self.folder, names)
         is_here = chosen and all(path.exists() for path in chosen)
@@ -95,7 +95,7 @@ class _Place:
         return chosen
 
 
-def _find_place(model: object, revision: str | None, is_trusted: bool, what: str) -> _Place:
+def _locate(model: object, revision: str | None, is_trusted: bool, what: str) -> _Location:
     if not isinstance(model, str | os.PathLike) or model == "":
         raise KVPassError(f"{what} must be a hub id or a folder, not {model!r}")
     path = file_path(model, what)
@@ -103,30 +103,30 @@ def _find_place(model: object, revision: str | None, is_trusted: bool, what: str
     if not path.is_dir():
         refuse_gguf_file(path)
     if path.is_dir():
-        place = _Place(str(path.resolve()), None, path.resolve())
+        location = _Location(str(path.resolve()), None, path.resolve())
     elif not path.exists() and is_hub_id(model):
         folder = download(str(model), revision, [*TEXT_FILES, *[CODE_FILES] * is_trusted], _NEEDED_FILES)
-        place = _Place(str(model), folder.name, folder)  # the commit, in case the branch moves
+        location = _Location(str(model), folder.name, folder)  # the commit, in case the branch moves
     else:
         raise KVPassError(f"{model} is neither a folder nor a hub id")
-    _check_side_files(place.folder)
-    return place
+    _check_side_files(location.folder)
+    return location
 
 
-def _adapter_in(place: _Place) -> ModelFiles:
-    if not place.has_adapter:
+def _adapter_in(location: _Location) -> ModelFiles:
+    if not location.has_adapter:
         raise KVPassError(
-            f"--adapter must be an adapter or {NO_ADAPTER}, and {place.name} holds no {ADAPTER_CONFIG}"
+            f"--adapter must be an adapter or {NO_ADAPTER}, and {location.name} holds no {ADAPTER_CONFIG}"
         )
-    check_mergeable(read_side_file(place.folder / ADAPTER_CONFIG), place.name)
-    if not (weight_files := place.weights(_adapter_weight_files)):
-        raise KVPassError(f"{place.name} holds no {' or '.join(_ADAPTER_WEIGHT_NAMES)}")
-    return ModelFiles(place.name, place.revision, place.folder, weight_files)
+    check_mergeable(read_side_file(location.folder / ADAPTER_CONFIG), location.name)
+    if not (weight_files := location.weights(_adapter_weight_files)):
+        raise KVPassError(f"{location.name} holds no {' or '.join(_ADAPTER_WEIGHT_NAMES)}")
+    return ModelFiles(location.name, location.revision, location.folder, weight_files)
 
 
-def _is_adapter_alone(place: _Place) -> bool:
-    return place.has_adapter and not (
-        (place.folder / "config.json").exists() and place.weights(_weight_files)
+def _is_adapter_alone(location: _Location) -> bool:
+    return location.has_adapter and not (
+        (location.folder / "config.json").exists() and location.weights(_weight_files)
     )
 
 
@@ -152,31 +152,31 @@ def find_checkpoint(
     """`before_download` may refuse the model while it has all but its weights."""
     if not isinstance(trust_remote_code, bool):  # the text "no" would count as true
         raise KVPassError(f"trust_remote_code must be True or False, not {trust_remote_code!r}")
-    place, merged = _find_place(model, revision, trust_remote_code, "the model"), None
-    if is_adapter := _is_adapter_alone(place):
+    location, merged = _locate(model, revision, trust_remote_code, "the model"), None
+    if is_adapter := _is_adapter_alone(location):
         if adapter is not None:
             raise KVPassError(f"{model} is an adapter itself; with --adapter, give a base model")
-        merged, base = _adapter_in(place), base_of(read_side_file(place.folder / ADAPTER_CONFIG), model)
-        place = _find_place(*base, trust_remote_code, "the adapter's base model")
+        merged, base = _adapter_in(location), base_of(read_side_file(location.folder / ADAPTER_CONFIG), model)
+        location = _locate(*base, trust_remote_code, "the adapter's base model")
     elif adapter not in (None, NO_ADAPTER):
-        merged = _adapter_in(_find_place(adapter, None, trust_remote_code, "--adapter"))
-    if place.has_adapter and adapter is None:
+        merged = _adapter_in(_locate(adapter, None, trust_remote_code, "--adapter"))
+    if location.has_adapter and adapter is None:
         if merged:
             raise KVPassError(
-                f"{place.name}, the base of {model}, holds an adapter too; give it with --adapter {model}"
+                f"{location.name}, the base of {model}, holds an adapter too; give it with --adapter {model}"
             )
         raise ambiguous_adapter(model)
-    weight_files = place.weights(_weight_files)
-    if not (place.folder / "config.json").is_file():
-        raise KVPassError(f"{place.name} holds no config.json")
+    weight_files = location.weights(_weight_files)
+    if not (location.folder / "config.json").is_file():
+        raise KVPassError(f"{location.name} holds no config.json")
     if not weight_files:
         raise KVPassError(
-            f"{place.name} holds no weights: no model.safetensors, pytorch_model.bin or index of shards"
+            f"{location.name} holds no weights: no model.safetensors, pytorch_model.bin or index of shards"
         )
     checkpoint = Checkpoint(
-        place.name, place.revision, place.folder, weight_files, trust_remote_code, merged, is_adapter
+        location.name, location.revision, location.folder, weight_files, trust_remote_code, merged, is_adapter
     )
-    if place.revision and not all(path.exists() for path in weight_files):
+    if location.revision and not all(path.exists() for path in weight_files):
         before_download(checkpoint)
     for files in filter(None, [merged, checkpoint]):
         _fetch_weights(files)

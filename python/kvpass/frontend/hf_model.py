@@ -32,7 +32,7 @@ FLOAT_TYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat1
 
 @contextmanager
 def refusing(what: str) -> Iterator[None]:
-    """Runs transformers quietly, and makes a refusal of whatever it raises."""
+    """Runs transformers quietly, and turns whatever it raises into a `KVPassError`."""
     hf_logging = transformers.utils.logging
     verbosity, had_bars = hf_logging.get_verbosity(), hf_logging.is_progress_bar_enabled()
     hf_logging.set_verbosity_error()
@@ -50,7 +50,7 @@ def refusing(what: str) -> Iterator[None]:
 
 
 def load_config(checkpoint: Checkpoint) -> Any:
-    """Of the plain model: quantised weights are ours to read."""
+    """The config without its quantisation, as kvpass reads quantised weights itself."""
     values = without_quantisation(read_config(checkpoint.folder))
     # Where `from_config` looks for the model's own code. A saved one names wherever the model once was.
     values.pop("_name_or_path", None)
@@ -64,7 +64,7 @@ def load_config(checkpoint: Checkpoint) -> Any:
 
 
 def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
-    """One with towers is loaded as it was saved: a class for its text alone may not know its keys."""
+    """A multimodal model is loaded whole, as its text-only class may not know the checkpoint's keys."""
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if checkpoint.runs_own_code or (is_causal and whole not in (config.architectures or ())):
@@ -73,7 +73,7 @@ def auto_class(checkpoint: Checkpoint, config: Any) -> Any:
 
 
 def _file_dtypes(checkpoint: Checkpoint) -> list[torch.dtype]:
-    """What the config says need not be what the files hold."""
+    """The float types in the weight files, which may differ from the config's."""
     dtypes = set()
     for path in checkpoint.weight_files:
         if path.suffix == ".safetensors":

@@ -12,17 +12,17 @@ from kvpass.frontend.text_part import text_part, without_unbuildable_towers
 from kvpass.planning.rope import depends_on_length
 
 
-def _hold_first_rope_tables(model: Any) -> None:
-    """A RoPE module starts with the table for short texts. As a default one, it never looks for another."""
+def _freeze_rope_tables(model: Any) -> None:
+    """Marks dynamic RoPE as default, so that it keeps its initial table, the one for short texts."""
 
-    def held(kind: Any) -> Any:
+    def frozen(kind: Any) -> Any:
         if isinstance(kind, dict):
-            return {layer_type: held(each) for layer_type, each in kind.items()}
+            return {layer_type: frozen(each) for layer_type, each in kind.items()}
         return "default" if depends_on_length(kind) else kind
 
     for module in model.modules():
         if hasattr(module, "rope_type"):
-            module.rope_type = held(module.rope_type)
+            module.rope_type = frozen(module.rope_type)
 
 
 def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool, loaded: Any = None) -> Any:
@@ -41,7 +41,7 @@ def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool, loaded: 
         model = text_part(model)
         use_traceable_experts(model)
     if stops_at_rope_switch:
-        _hold_first_rope_tables(model)
+        _freeze_rope_tables(model)
     # Untied: only the loaded model knows which weights really are the same.
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):

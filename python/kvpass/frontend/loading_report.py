@@ -1,4 +1,4 @@
-"""Holds what transformers loaded against the checkpoint. It goes on whatever is missing or left over."""
+"""Checks transformers' loading report, as it only warns of missing and unexpected tensors."""
 
 import logging
 import re
@@ -14,7 +14,7 @@ _DRAFT_LAYER_COUNTS = re.compile("nextn|mtp.*(layers|modules|depth)")
 
 
 def _kind_of(key: str) -> str:
-    """The same for a module's weight and bias, in every layer."""
+    """The key without its layer number, and without `.weight` or `.bias`."""
     return re.sub(r"\.\d+(?=\.)|\.(weight|bias)$", "", key)
 
 

@@ -35,7 +35,7 @@ def _name_of(target: Any) -> str:
 
 
 def _decompositions(program: Any, understood: Container[str]) -> dict[Any, Any]:
-    """Empty unless an activation meets such an op, as they cost a second trace. Masks are only evaluated."""
+    """Empty unless an unknown op takes an activation, as decomposing costs a second trace."""
     activations = {
         node for node in program.graph.nodes if node.name == program.graph_signature.user_inputs[0]
     }

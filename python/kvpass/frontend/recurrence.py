@@ -1,7 +1,7 @@
 """Has transformers' recurrent layers call one op for each convolution or scan.
 
 transformers marks the functions that a GPU library may replace, with that library's names for them. While a
-model is traced, they are replaced by ours. Each is then held against the function that it stood for.
+model is traced, they are replaced by ours. Each is then compared with the function that it replaced.
 """
 
 import inspect
@@ -114,7 +114,7 @@ _REPLACEMENTS: dict[str, Callable[..., Any]] = {
 
 
 def _library_name(function: Any) -> str | None:
-    """What `use_kernel_func_from_hub_with_fallback` was told."""
+    """The name that the function's `use_kernel_func_from_hub_with_fallback` decorator was given."""
     function = getattr(type(function), "forward", function)  # a module, if the `kernels` package is installed
     if not inspect.isfunction(function) or not function.__closure__:
         return None
@@ -124,7 +124,7 @@ def _library_name(function: Any) -> str | None:
     return _library_name(cells["func"].cell_contents) if "func" in cells else None
 
 
-class _Seam:
+class _PatchedFunction:
     """One of the model's functions, and the distinct calls that were traced in its place."""
 
     def __init__(self, name: str, function: Any) -> None:
@@ -162,12 +162,14 @@ def _shape_of(tensor: Any) -> torch.Size:
 
 @contextmanager
 def traceable_recurrence(model: Any) -> Iterator[None]:
-    seams = []
+    patched = []
     with ExitStack() as stack:
         for source in {sys.modules.get(type(each).__module__) for each in model.modules()} - {None}:
             for attribute, function in list(vars(source).items()):
                 if (name := _library_name(function)) in _REPLACEMENTS:
-                    seams.append(stack.enter_context(patch.object(source, attribute, _Seam(name, function))))
+                    patched.append(
+                        stack.enter_context(patch.object(source, attribute, _PatchedFunction(name, function)))
+                    )
         yield
-    for seam in seams:
-        seam.check()
+    for each in patched:
+        each.check()

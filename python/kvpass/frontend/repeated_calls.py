@@ -23,11 +23,11 @@ _PLAIN = (bool, int, float, str, type(None), type(...), torch.dtype, torch.devic
 
 
 class _UnknownArgumentError(Exception):
-    """More than its description might decide what a call does with it."""
+    """An argument that cannot be part of a cache key, so the call is traced as usual."""
 
 
 def _describe(value: Any, tensors: list[FakeTensor]) -> Hashable:
-    """Also collects the distinct tensors."""
+    """A cache key for a call's argument. Appends its distinct tensors to `tensors`."""
     kind: Any = type(value)
     if kind in _PLAIN:
         return kind, repr(value)  # 1, 1.0 and True are equal, as are 0.0 and -0.0
@@ -50,7 +50,7 @@ def _number_of(tensor: FakeTensor, among: list[FakeTensor]) -> int | None:
     return next((number for number, each in enumerate(among) if each is tensor), None)
 
 
-def _circumstances() -> Hashable:
+def _call_context() -> Hashable:
     """What else shapes a call's nodes: torch's modes, and the source lines that a refusal would name."""
     found: list[Hashable] = [torch.is_grad_enabled(), torch.get_default_dtype()]
     found += torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
@@ -63,7 +63,7 @@ def _circumstances() -> Hashable:
 
 
 def _may_repeat(func: Callable[..., Any]) -> bool:
-    """Others' functions may have state. Properties and changes in place may have effects but no node."""
+    """Only torch's pure functions: others may have state, and properties and in-place ops side effects."""
     module = getattr(func, "__module__", None) or "torch"  # the methods of tensors have none
     name = getattr(func, "__name__", "_")
     has_effects = name in ("__get__", "__set__") or (name.endswith("_") and not name.endswith("__"))
@@ -80,8 +80,8 @@ def _is_about_sizes(node: fx.Node) -> bool:
     return isinstance(node.meta.get("val"), torch.SymInt | torch.SymBool)
 
 
-def _another(tensor: FakeTensor) -> FakeTensor:
-    """With the same layout, which does not follow later changes to the first's."""
+def _alias(tensor: FakeTensor) -> FakeTensor:
+    """A new fake tensor with the same metadata, which later changes to the first do not affect."""
     with in_kernel_invocation_manager(tensor.fake_mode):
         return FakeTensor(tensor.fake_mode, tensor, tensor.fake_device)
 
@@ -97,7 +97,7 @@ class _Call:
         copies = dict(zip(self.inputs, inputs, strict=True))
         for node in self.nodes:
             copies[node] = tracer.graph.node_copy(node, lambda each: copies.get(each, each))
-        result = tensors[self.result] if isinstance(self.result, int) else _another(self.result)
+        result = tensors[self.result] if isinstance(self.result, int) else _alias(self.result)
         track_tensor(result, fx.Proxy(copies[self.output], tracer), constant=None, tracer=tracer)
         return result
 
@@ -118,7 +118,7 @@ def _record(
     if output not in own or not is_pure or depends_on_values or len(set(inputs)) < len(inputs):
         return None
     number = _number_of(result, tensors)
-    return _Call(inputs, nodes, output, _another(result) if number is None else number)
+    return _Call(inputs, nodes, output, _alias(result) if number is None else number)
 
 
 class RepeatedCalls(TorchFunctionMode):
@@ -139,7 +139,7 @@ class RepeatedCalls(TorchFunctionMode):
         with torch._C.DisableTorchFunction(), suppress(_UnknownArgumentError):
             arguments = _describe((args, list(kwargs.items())), tensors)
             inputs = [_node_of(each, tracer) for each in tensors]
-            key = (func, arguments, tracer, _circumstances()) if all(inputs) else None
+            key = (func, arguments, tracer, _call_context()) if all(inputs) else None
             if call := self._calls.get(key):
                 return call.repeat(tensors, inputs, tracer)
         last = next(reversed(tracer.graph.nodes))

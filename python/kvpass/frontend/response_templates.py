@@ -56,7 +56,7 @@ def _for_text(template: Any) -> dict[str, Any]:
 
 
 def template_of_type(tokenizer: Any, config: Any, sample_prompt: str) -> dict[str, Any]:
-    """That of the model's type is for the chat format of its makers, which a tuned model may not have."""
+    """transformers' template for the model type, unless this is a tuned model with another chat format."""
     template = get_response_template(tokenizer, config) or {}
     anchors = template.get("start_anchor", "")
     fits = any(each in sample_prompt for each in ([anchors] if isinstance(anchors, str) else anchors))

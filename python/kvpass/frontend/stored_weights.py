@@ -31,22 +31,21 @@ class StoredWeights:
         if weights not in AT_EXPORT:
             return
         tables = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
-        projections = (
-            each for each in text_projections(model) if not each.is_router
-        )  # rounding would upset one
+        # Routers stay as they are: rounding would change their choices.
+        projections = (each for each in text_projections(model) if not each.is_router)
         chosen = {_identity(each.weight): (weights, each.is_transposed) for each in projections}
         chosen |= {_identity(table.weight): ("int8", False) for table in tables}
         made = {}
-        for identity, (name, is_turned) in chosen.items():
+        for identity, (name, is_transposed) in chosen.items():
             if (key := first_keys.get(identity)) and not isinstance(
                 tensor := self._tensors[key], QuantisedTensor
             ):
-                quantised = quantise(key, tensor.mT if is_turned else tensor, AT_EXPORT[name])
-                made[key] = quantised.mT if is_turned else quantised
+                quantised = quantise(key, tensor.mT if is_transposed else tensor, AT_EXPORT[name])
+                made[key] = quantised.mT if is_transposed else quantised
         self._tensors = {key: made.get(self._canonical[key], each) for key, each in self._tensors.items()}
 
     def canonical_key(self, key: str) -> str | None:
-        """The same for tied weights; None for a tensor that is not saved."""
+        """One key for all the names of a tied weight; None for a tensor that is not saved."""
         return self._canonical.get(key)
 
     def _dtype(self, key: str) -> torch.dtype:

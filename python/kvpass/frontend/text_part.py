@@ -28,7 +28,7 @@ def without_unbuildable_towers(config: Any) -> Iterator[None]:
 
 
 def text_part(model: Any) -> Any:
-    """Most take text alone. One that wraps a whole language model may insist on an image, as BLIP-2 does."""
+    """Unwraps the language model of one that insists on an image, as BLIP-2 does. Most take text alone."""
     if model.config.get_text_config(decoder=True) is model.config or hasattr(model, "lm_head"):
         return model
     for child in model.children():

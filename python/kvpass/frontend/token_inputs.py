@@ -50,7 +50,7 @@ def _columns(value: ir.Value) -> int:
 
 
 def widen_embeddings(function: ir.Operation, embeddings: ir.Value, tokens: ir.Value) -> None:
-    """Of the traced function, which takes both and returns the logits and what it looked up."""
+    """Rewrites the traced function, which takes both and returns the logits and its own embeddings."""
     extras, end = _made_of_ids(function, tokens), terminator(function)
     for each in extras:
         if not is_tensor(each) or not keeps_tokens_apart((1, DYNAMIC, _columns(each)), shape_of(each)):

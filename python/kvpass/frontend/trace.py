@@ -30,13 +30,13 @@ def _takes(model: Any, argument: str) -> bool:
 
 
 def _noise_like(weight: Any, dtype: torch.dtype) -> Any:
-    """Costs no memory, where unpacking or widening every weight would take minutes."""
+    """A strided stand-in that takes no memory. Unpacking or widening every weight would take minutes."""
     noise = torch.randn(sum(weight.shape), generator=torch.Generator().manual_seed(0)) / max(weight.shape)
     return noise.to(torch.promote_types(weight.dtype, dtype)).as_strided(weight.shape, [1] * weight.dim())
 
 
 def takes_plain_positions(model: Any) -> bool:
-    """Whether positions from 0 are what it makes itself. If not, its own way of counting must be traced."""
+    """Whether the model's default positions are 0, 1, 2... If not, the code that makes them is traced."""
     if not _takes(model, "position_ids"):
         return False
     ids = torch.full((1, 2), model.get_input_embeddings().weight.shape[0] // 2)
@@ -98,7 +98,7 @@ def _asked_at(guard: Any) -> str:
 def _longest_traced(program: Any, context: int, longest: int) -> int:
     """A trace follows one side of each `if` on the length, and is right only where they all agree.
 
-    That must hold up to `context`. Gives how far it does, up to `longest`.
+    That must hold up to `context`. Returns how far it does, up to `longest`.
     """
     inputs = [node.meta["val"] for node in program.graph.nodes if node.name in ARGUMENT_ROLES]
     lengths = [each.shape[1] for each in inputs]

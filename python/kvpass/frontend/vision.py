@@ -9,7 +9,7 @@ from kvpass.frontend.programs import export_program
 
 
 def _through_connector(model: Any, pixels: Any) -> Any:
-    """Their own `get_image_features` first drops blank tiles, which no trace can follow."""
+    """These models' `get_image_features` first drops blank tiles, which no trace can follow."""
     return model.connector(model.vision_model(pixel_values=pixels).last_hidden_state)[0]
 
 

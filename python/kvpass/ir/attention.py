@@ -44,17 +44,17 @@ class Attention:
     original_kv_heads: int  # the layer's count before any copying or sharding
     kv_repeat: int = 1
     soft_cap: float | None = None
-    slopes: tuple[float, ...] | None = None  # ALiBi: what a head's score loses for each token of distance
+    slopes: tuple[float, ...] | None = None  # ALiBi: each head's penalty for a token of distance
     latent_width: int | None = None  # `value` is `key`, of which this many columns count; it is cached once
     causal: bool = False
     window: int | None = None  # a token sees this many tokens, itself included
     chunked: bool = False  # of those, only the ones from the last multiple of `window` on
-    checked_length: int | None = None  # the mask that `causal` replaced was seen to be so up to this length
+    checked_length: int | None = None  # how far the mask that `causal` replaced was checked
     token_part: int = 0  # only keys whose index % token_parts is token_part are seen and cached
     token_parts: int = 1
     cache_dtype: str | None = None  # what this layer's cache needs, whatever the other layers get
-    reads_layer: int | None = None  # its keys and values are those of this one of the layers with a cache
-    layer: int | None = None  # after `shard`: its own number among those layers
+    reads_layer: int | None = None  # it reads that layer's cache; only layers that own one are counted
+    layer: int | None = None  # after `shard`: its own number, counted likewise
     mask: ir.Value | None = None  # the graph's own: true where visible, or added to the scores
     sinks: ir.Value | None = None  # [query heads]: the score of one more key, whose value is zero
     indices: ir.Value | None = None  # [tokens]: each token's place in its sequence
@@ -92,7 +92,7 @@ class Attention:
         output = type_of(self.query).with_size(3, self.value_width)
         return [output, output.with_size(3, 1)] if self.returns_lse else [output]
 
-    def fault(self) -> str | None:
+    def malformation(self) -> str | None:
         """Why the op is malformed, if it is."""
         heads = self._heads
         if not all(is_tensor(each) and type_of(each).rank == 4 for each in heads):
@@ -171,11 +171,11 @@ class Attention:
             }
             fields |= {name: get(name) for name in _ATTRIBUTES if name in op.attributes}
             attention = Attention(**fields, cache=cache, returns_lse=len(op.results) == 2)
-            fault = attention.fault()
+            malformation = attention.malformation()
         except (TypeError, ValueError, AttributeError) as error:
-            fault = str(error)
-        if fault:
-            raise RefusalError(op, f"malformed {ATTENTION}: {fault}")
+            malformation = str(error)
+        if malformation:
+            raise RefusalError(op, f"malformed {ATTENTION}: {malformation}")
         return attention
 
 
@@ -189,13 +189,13 @@ def cache_owners(module: ir.Operation) -> list[ir.Operation]:
 
 
 def number_caches(module: ir.Operation) -> None:
-    """Before the ops are divided, after which their order no longer tells."""
+    """Records each cache's layer before sharding, after which the order of the ops no longer shows it."""
     for number, op in enumerate(cache_owners(module)):
         op.attributes["layer"] = to_attribute(number)
 
 
 def decoder_function(module: ir.Operation) -> ir.Operation:
-    """The one function with attention in it, checked."""
+    """The one function that has attention ops, which are verified."""
     found = [function for function in functions(module) if ops_in(function, ATTENTION)]
     if not found:
         raise RefusalError(module, f"found no {ATTENTION}; run raise-attention first")

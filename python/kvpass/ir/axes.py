@@ -1,6 +1,6 @@
 """Along which axes an op treats each index on its own.
 
-This one table says both where a selection of heads may pass, and whether tokens meet outside attention.
+This one table says both where a selection of heads may pass, and whether tokens mix outside attention.
 """
 
 from collections.abc import Callable
@@ -105,14 +105,14 @@ def _lookup(op: ir.Operation, axis: int) -> Axes | None:
 
 
 def _attention(op: ir.Operation, axis: int) -> Axes | None:
-    """Tokens do meet here, but in the one way that a cache can stand in for."""
+    """Attention mixes tokens, but counts as local, as its cache supplies the earlier ones."""
     return (
         [2, 2, 2, *(0 if carries_tokens(each) else None for each in op.operands[3:])] if axis == 2 else None
     )
 
 
 def _recurrent(op: ir.Operation, axis: int) -> Axes | None:
-    """Likewise, with a state."""
+    """A recurrent op counts as local too, as its state stands for the earlier tokens."""
     return (
         [next(iter(type_of(each).dynamic_axes), None) for each in tensor_operands(op)] if axis == 1 else None
     )

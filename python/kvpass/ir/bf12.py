@@ -16,7 +16,7 @@ from kvpass.quantisation.config import PANEL
 PACK_BF12 = "kvpass.pack_bf12"
 
 _HEADER_BYTES, _EXCEPTION_BYTES = 2 * PANEL, 8
-# For so many weights, room for one exception; and the most that are worth their slow, sparse loop.
+# Weights for each exception: what room is made for, and the fewest at which the sparse loop still pays.
 _USUAL_SPACING, _LEAST_SPACING = 2048, 128
 
 
@@ -30,13 +30,13 @@ def _call(name: str, *words: int) -> int:
 
 
 def count_exceptions(rows: torch.Tensor, group: int) -> int:
-    """-1 if a weight is not finite."""
+    """Counts the weights that 12 bits cannot hold. Returns -1 if any is not finite."""
     rows = rows.contiguous()
     return _call("kvpass_count_exceptions", rows.data_ptr(), *rows.shape, group)
 
 
 def packed_words(rows: torch.Tensor, group: int, exceptions: int) -> int:
-    """In int32. The room for exceptions grows in few steps, so that like layers share their kernels."""
+    """The size in int32. Room for exceptions doubles, so that like layers get one size and share kernels."""
     room = -(-rows.numel() // _USUAL_SPACING)
     while room < exceptions:
         room *= 2
@@ -52,7 +52,7 @@ def pack_bf12(rows: torch.Tensor, group: int, words: int) -> torch.Tensor:
 
 
 def build_pack_bf12(builder: Builder, value: ir.Value, rows: torch.Tensor, group: int) -> ir.Value | None:
-    """`rows` are the value's. None if 12 bits do not hold them, or save nothing."""
+    """`rows` is the value's data. Returns None if 12 bits do not hold it, or save nothing."""
     exceptions = count_exceptions(rows, group)
     words = packed_words(rows, group, exceptions)
     if not 0 <= exceptions <= rows.numel() // _LEAST_SPACING or 4 * words >= rows.nbytes:

@@ -43,7 +43,7 @@ def from_attribute(attribute: ir.Attribute) -> Any:
 
 
 class Builder:
-    """Inserts before one operation, with its location and, unless told another, its device."""
+    """Inserts ops before `before`. They take its location, and by default its device."""
 
     def __init__(self, before: ir.Operation, device: int | None = None) -> None:
         self.point = ir.InsertionPoint(before)
@@ -133,7 +133,7 @@ class Builder:
         return self.aten("permute", result, value, list(order))
 
     def slice(self, value: ir.Value, axis: int, start: int, end: int) -> ir.Value:
-        axis %= type_of(value).rank  # one spelling, so that equal slices of a weight are stored once
+        axis %= type_of(value).rank  # one form, so that equal slices of a weight are stored once
         return self.aten(
             "slice.Tensor", type_of(value).with_size(axis, end - start), value, axis, start, end, 1
         )

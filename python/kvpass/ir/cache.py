@@ -78,7 +78,7 @@ def write_ops(module: ir.Operation) -> list[ir.Operation]:
 
 
 def readers_of(write: ir.Operation) -> list[ir.Operation]:
-    """In order, so its own layer's attention comes first."""
+    """The attention ops that read a write, in program order: its own layer's comes first."""
 
     def order(one: ir.Operation, other: ir.Operation) -> int:
         return -1 if one.is_before_in_block(other) else 1

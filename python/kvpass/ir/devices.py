@@ -18,8 +18,8 @@ SEND = "kvpass.send"
 # An embedding in the rows of a table from `first_id` on: zeros for the ids that it lacks.
 LOOKUP = "kvpass.lookup"
 DEVICE_COUNT = "kvpass.devices"
-# On a module whose devices only send, so that one can start on the next call before the others finish.
-STAGED = "kvpass.staged"
+# Marks pipeline parallelism: the devices only send, so one can start the next call before the others finish.
+PIPELINED = "kvpass.pipelined"
 
 
 def device_count(module: ir.Operation) -> int:
@@ -55,6 +55,7 @@ def result_devices(op: ir.Operation) -> Sequence[int | None]:
 
 
 def derived_from(function: ir.Operation, sources: Sequence[ir.Value]) -> set[ir.Value]:
+    """The forward slice: `sources`, and every value that depends on them."""
     found = set(sources)
     for op in ops_in(function):
         if not found.isdisjoint(op.operands):
@@ -62,17 +63,17 @@ def derived_from(function: ir.Operation, sources: Sequence[ir.Value]) -> set[ir.
     return found
 
 
-def homes_in(function: ir.Operation) -> dict[ir.Value, int]:
-    """The device of each value that only one has: the embeddings, and what is made of any argument."""
+def owners_in(function: ir.Operation) -> dict[ir.Value, int]:
+    """Maps each value that only one device has to that device. Any device can recompute the others."""
     totals = [result for op in ops_in(function, ALL_REDUCE) for result in op.results]
     varying = derived_from(function, [*block_of(function).arguments, *totals])
     embeddings = find_argument(function, "embeddings")
-    homes = {} if embeddings is None else {embeddings: 0}
+    owners = {} if embeddings is None else {embeddings: 0}
     for op in ops_in(function):
         if op.results and op.results[0] in varying:
             placed = zip(op.results, result_devices(op), strict=True)
-            homes |= {result: device for result, device in placed if device is not None}
-    return homes
+            owners |= {result: device for result, device in placed if device is not None}
+    return owners
 
 
 def build_send(builder: Builder, value: ir.Value) -> ir.Value:

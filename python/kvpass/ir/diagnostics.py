@@ -39,5 +39,5 @@ class TooLongError(RefusalError):
 
 
 def unsupported(op: ir.Operation, what: str) -> RefusalError:
-    """For what a model may well do, and kvpass cannot."""
+    """The refusal of a valid model that needs something kvpass lacks."""
     return RefusalError(op, f"kvpass has no support for {what}; {WAY_OUT}")

@@ -49,7 +49,7 @@ class Dispatch:
         return {name: Binding.of(tensor) for name, tensor in self._types.items()}
 
     def build(self, executable: str, entry: str, workload: Sequence[ir.Value]) -> list[ir.Value]:
-        """Gives the outputs, then the inputs that are changed in place."""
+        """Returns the outputs, then the inputs that are changed in place."""
 
         def dynamic_sizes(names: Sequence[str]) -> list[ir.Value]:
             return [

@@ -37,7 +37,7 @@ def is_head_projection(op: ir.Operation) -> bool:
 
 
 def is_projected(value: ir.Value) -> bool:
-    """Whether it comes of a projection, as heads do and a table of positions does not."""
+    """Whether it depends on a projection, as heads do and RoPE's tables do not."""
 
     def is_projection(op: ir.Operation) -> bool:
         return name_of(op) in (*PROJECTIONS, "flow.dispatch")

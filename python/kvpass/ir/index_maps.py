@@ -1,6 +1,6 @@
 """Follows elements through ops that only move them, by running those ops on an array of indices.
 
-Any chain of views, transposes and slices is handled alike, so a fused QKV layout needs no pattern of its own.
+Any chain of views, transposes and slices is handled alike, so a fused QKV needs no pattern of its own.
 The token axis counts as one element; only ops that leave it whole are followed.
 """
 
@@ -58,7 +58,7 @@ def dense_array(value: ir.Value) -> np.ndarray | None:
         return np.array(op.attributes["value"]).reshape(shape_of(value))
     if op is None or (dtype := _RESOURCE_DTYPES.get(type_of(value).dtype)) is None:
         return None
-    # The bindings read no resource, but print it in hex, after its alignment, with an op that stands alone.
+    # The bindings cannot read a dense resource. But a detached op prints it in hex, after its alignment.
     alone = op.clone(False)
     blob = re.search(r'"0x[0-9A-F]{8}([0-9A-F]*)"', alone.get_asm())
     alone.erase()
@@ -67,7 +67,7 @@ def dense_array(value: ir.Value) -> np.ndarray | None:
 
 
 def move(op: ir.Operation, array: np.ndarray) -> np.ndarray | None:
-    """What the op makes of an array shaped like one token of its operand; None if it is not a plain move."""
+    """Applies the op to an array shaped like one token of its operand. None unless it only moves data."""
     name = name_of(op)
     if name not in MOVES or not is_tensor(op.operands[0]) or not is_tensor(op.result):
         return None
@@ -95,7 +95,7 @@ def move(op: ir.Operation, array: np.ndarray) -> np.ndarray | None:
 
 
 def origins(value: ir.Value) -> Iterator[tuple[ir.Value, np.ndarray]]:
-    """The value and each one it is moved from, nearest first, with its elements' numbers there."""
+    """Walks up through data movement, and yields each source with the map of `value`'s elements into it."""
     elements = numbered(value)
     while True:
         yield value, elements

@@ -1,7 +1,7 @@
 """Runs a module in PyTorch, an op at a time, with only one block of weights in f32 at once.
 
-Several variants go through together, and differ in what attention and projections make of their inputs. A
-value that is the same in all of them is computed once.
+Several variants, such as cache types, run together. They differ in how attention and projections round
+their inputs. A value that is the same in all of them is computed once.
 """
 
 from collections.abc import Callable, Sequence

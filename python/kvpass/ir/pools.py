@@ -22,7 +22,7 @@ from kvpass.ir.symbols import append_symbols, render, symbol_name
 from kvpass.ir.tensors import DYNAMIC, TensorType
 
 CACHE_DEVICE, CACHE_POOL = "kvpass.cache_device", "kvpass.cache_pool"
-# Where a page table has them.
+# The offsets of a page table's header fields.
 SLOTS, CONTEXT, STRIDE, PAGE_COUNTS = range(4)
 TABLE_TYPE = "tensor<?xi32>"
 
@@ -97,7 +97,7 @@ class Pools:
     def dispatch_on_state(
         self, builder: Builder, op: Recurrent, call: Callable[..., list[ir.Value]], **more_constants: int
     ) -> ir.Value:
-        """`call` takes what `KernelCalls.call` does after the kernel. Gives the op's result."""
+        """`call` takes what `KernelCalls.call` does after the kernel. Returns the op's result."""
         tensor, pool = (
             TensorType((DYNAMIC, op.state.page_elements)).as_builtin(),
             self.sizes.pools.index(STATE_POOL),

@@ -1,4 +1,4 @@
-"""The ops by which the module of one rank meets the others'."""
+"""The ops by which one rank's module exchanges data with the others'."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ SEND_TO = "kvpass.send_to"
 RECEIVE_FROM = "kvpass.receive_from"
 # The sum over all ranks. One that sends nothing adds zeros.
 SUM_RANKS = "kvpass.sum_ranks"
-# What it is sent, once the exchanges before it are over. If that is nothing, its result means nothing.
+# Waits for the exchanges before it, and passes `sent` through. Without that, its result is undefined.
 FINISH = "kvpass.finish"
 EXCHANGES = (SEND_TO, RECEIVE_FROM, SUM_RANKS, FINISH)
 
@@ -24,20 +24,20 @@ DONE = TensorType((1,), "si32")
 @dataclass(frozen=True)
 class Exchange:
     name: str
-    counted: ir.Value  # an argument whose dynamic size is that of what crosses
+    sized_like: ir.Value  # an argument that has the dynamic size of the data
     after: ir.Value
     sent: ir.Value | None = None
     received: TensorType | None = None
     peer: int | None = None
 
     def build(self, builder: Builder) -> ir.Operation:
-        operands = [self.counted, self.after, *([] if self.sent is None else [self.sent])]
+        operands = [self.sized_like, self.after, *([] if self.sent is None else [self.sent])]
         results = [DONE, *([] if self.received is None else [self.received])]
         return builder.custom(self.name, results, operands, peer=self.peer)
 
     @staticmethod
     def read(op: ir.Operation) -> "Exchange":
-        counted, after, *sent = op.operands
+        sized_like, after, *sent = op.operands
         received = type_of(op.results[1]) if len(op.results) > 1 else None
         peer = op.attributes["peer"].value if "peer" in op.attributes else None
-        return Exchange(name_of(op), counted, after, sent[0] if sent else None, received, peer)
+        return Exchange(name_of(op), sized_like, after, sent[0] if sent else None, received, peer)

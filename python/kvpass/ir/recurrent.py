@@ -1,4 +1,4 @@
-"""The ops in which tokens meet through a state of fixed size.
+"""The ops that mix tokens through a state of fixed size.
 
 `kvpass.causal_conv` is a short convolution of each channel. In the two scans, each head has a matrix S:
 
@@ -55,7 +55,7 @@ class Recurrent(ABC):
     def state(self) -> StateSpec: ...
 
     @abstractmethod
-    def fault(self) -> str | None:
+    def malformation(self) -> str | None:
         """Why the op is malformed, if it is."""
 
     @abstractmethod
@@ -63,7 +63,7 @@ class Recurrent(ABC):
 
     @property
     def numbers(self) -> tuple[int, ...]:
-        """The model's own, of its channels or heads."""
+        """The indices that its channels or heads have in the unsharded model."""
         return self.held or tuple(range(self.result_type.shape[2]))
 
     def replace(self, op: ir.Operation) -> None:
@@ -80,7 +80,7 @@ class Recurrent(ABC):
 @dataclass(frozen=True)
 class Convolution(Recurrent):
     input: ir.Value  # [1, tokens, channels]
-    weight: ir.Value  # [taps, channels]; the last tap meets the token itself
+    weight: ir.Value  # [taps, channels]; the last tap is the token's own
     bias: ir.Value | None
     dilation: int
 
@@ -105,7 +105,7 @@ class Convolution(Recurrent):
         taps, channels = shape_of(self.weight)
         return StateSpec([(taps - 1) * self.dilation, channels], 1, runs_of(self.numbers))
 
-    def fault(self) -> str | None:
+    def malformation(self) -> str | None:
         taps, channels = shape_of(self.weight)
         if type_of(self.input) != TensorType((1, DYNAMIC, channels)):
             return "its input must be f32 of [1, ?, channels]"
@@ -152,7 +152,7 @@ class Scan(Recurrent):
         _, _, heads, width = shape_of(self.value)
         return StateSpec([heads, shape_of(self.key)[3], width], 0, runs_of(self.numbers))
 
-    def fault(self) -> str | None:
+    def malformation(self) -> str | None:
         (_, _, heads, width), key_width = shape_of(self.value), shape_of(self.key)[3]
         keys = (self.numbers[-1] // self.group - self.numbers[0] // self.group + 1, key_width)
         decays = (heads, 1 if shape_of(self.decay)[-1] == 1 else key_width)
@@ -188,11 +188,11 @@ def read_recurrent(op: ir.Operation) -> Recurrent:
         held = tuple(numbers_in(get("held", ())))
         found = replace(found, layer=get("layer"), held=held, indices=indices, slots=slots)
         is_counted = len(found.numbers) == found.result_type.shape[2]
-        fault = found.fault() if is_counted else "`held` must number all its channels or heads"
+        malformation = found.malformation() if is_counted else "`held` must number all its channels or heads"
     except (TypeError, ValueError, IndexError, AssertionError, ZeroDivisionError) as error:
-        fault = str(error)
-    if fault:
-        raise RefusalError(op, f"malformed {name}: {fault}")
+        malformation = str(error)
+    if malformation:
+        raise RefusalError(op, f"malformed {name}: {malformation}")
     return found
 
 
@@ -201,7 +201,7 @@ def recurrent_ops(module: ir.Operation) -> list[ir.Operation]:
 
 
 def number_layers(module: ir.Operation) -> None:
-    """So that a device's share of an op is known for what it is."""
+    """Records each op's layer, so that its shards can be told from other layers'."""
     for layer, op in enumerate(recurrent_ops(module)):
         if (found := read_recurrent(op)).layer is None:
             replace(found, layer=layer).replace(op)

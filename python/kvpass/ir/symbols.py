@@ -43,7 +43,7 @@ def find_function(module: ir.Operation, name: str) -> ir.Operation:
 
 
 def append_symbols(module: ir.Operation, text: str) -> None:
-    """Moves what `text` defines into the module. What it only declares, the module must already have."""
+    """Parses `text`, and moves its symbols into the module, except those that the module already has."""
     parsed = ir.Module.parse(text)
     present = {symbol_name(op) for op in ops_in(module)} - {None}
     for op in ops_in(parsed.operation):

@@ -60,7 +60,7 @@ def _parse(type_: ir.Type) -> TensorType | None:
 
 
 def forget_types() -> None:
-    """A type that has been read keeps its context alive."""
+    """Clears the cache of parsed types, which would keep their MLIR context alive."""
     _parse.cache_clear()
 
 

@@ -1,4 +1,4 @@
-"""Keeps a quantised weight packed for generated code, which works out its values as it uses them."""
+"""Keeps a quantised weight packed for generated code, which dequantises it on the fly."""
 
 from collections.abc import Mapping
 from math import prod
@@ -42,7 +42,7 @@ def parts_of(tensor: QuantisedTensor, arrangement: Arrangement) -> dict[str, tor
 
 
 def _float_values(builder: Builder, codes: ir.Value, kind: str) -> ir.Value:
-    """From the bits as a signed number. An exponent of 0 has no leading 1, and the step of one of 1."""
+    """Decodes FP8 or FP4 codes, given as signed integers. A subnormal has the step of exponent 1."""
     (mantissa_bits, least_step), magnitudes = _FLOAT_CODES[kind], 2.0 ** (CODE_BITS[kind] - 1)
     bits = builder.convert(codes, "f32")
     magnitude = builder.pointwise("remainder.Scalar", bits, magnitudes)

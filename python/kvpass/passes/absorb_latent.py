@@ -34,7 +34,7 @@ class _Latent:
 
 
 def _single_head(heads: ir.Value) -> ir.Value | None:
-    """What every head is a copy of."""
+    """The one head that all these heads are copies of, if there is one."""
     width = shape_of(heads)[3]
     for source, elements in origins(heads):
         if shape_of(source) == (1, 1, DYNAMIC, width) and (elements == np.arange(width)).all():
@@ -60,7 +60,7 @@ def _match(attention: Attention) -> _Latent | None:
         return None
     if not is_row_per_token(latent) or not is_constant(weight) or is_tensor(bias):
         return None
-    # Any fused QKV without RoPE has passed so far.
+    # A fused QKV projection without RoPE also gets this far, but its input feeds the queries too.
     feeding_query = ancestors([attention.query], stop=lambda op: name_of(op) == ATTENTION)
     if producer(origin(latent)[0]) in {None, *feeding_query}:
         return None

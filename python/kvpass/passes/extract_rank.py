@@ -6,8 +6,8 @@
     %h1 = linear %o1                 on 1         %done2 = kvpass.send_to(%done1, %h1) {peer = 0}
     return all_gather(%h0, %h1)      on 0         return kvpass.finish(%done2)
 
-Every rank has its exchanges in the order of the whole module, so none can wait for another in a circle.
-Only rank 0 is given embeddings. A rank with no result gives one column that means nothing.
+Every rank has its exchanges in the order of the whole module, so they cannot deadlock.
+Only rank 0 is given embeddings. A rank with no result returns one column of undefined values.
 
 Where the devices are stages, the last returns its hidden states, and rank 0 gets a function of its own for
 the output head. Its decoder then waits for no later stage, and can start on the next chunk.
@@ -26,11 +26,11 @@ from kvpass.ir.devices import (
     ALL_GATHER,
     ALL_REDUCE,
     DEVICE_COUNT,
+    PIPELINED,
     SEND,
-    STAGED,
     derived_from,
     device_count,
-    homes_in,
+    owners_in,
     result_devices,
 )
 from kvpass.ir.diagnostics import RefusalError
@@ -59,18 +59,18 @@ def _check_crossing(op: ir.Operation, value: ir.Value) -> None:
         raise RefusalError(op, f"a {value.type} cannot cross between ranks; try another --split")
 
 
-def _check(function: ir.Operation, homes: dict[ir.Value, int]) -> None:
+def _check(function: ir.Operation, owners: dict[ir.Value, int]) -> None:
     for op in ops_in(function):
         name, device = name_of(op), device_of(op)
         if name == ALL_REDUCE and set(map(type_of, op.operands)) != {TensorType(shape_of(op.results[0]))}:
             raise RefusalError(op, "ranks can sum only f32 tensors of one shape")
         for value in op.operands:
-            if name in (SEND, ALL_GATHER) or (device is not None and homes.get(value, device) != device):
+            if name in (SEND, ALL_GATHER) or (device is not None and owners.get(value, device) != device):
                 _check_crossing(op, value)
 
 
 def _row_width(value: ir.Value) -> int | None:
-    """If it is f32 rows, one after another."""
+    """The width of a token's row, if the value is contiguous rows of f32."""
     shape = shape_of(value)
     if type_of(value).dtype != "f32" or DYNAMIC not in shape or prod(shape[: shape.index(DYNAMIC)]) != 1:
         return None
@@ -81,18 +81,18 @@ def _is_row_count(op: ir.Operation, rows: ir.Value) -> bool:
     return name_of(op) == "aten.size.int" and op.operands[0] == rows
 
 
-def _output_head(function: ir.Operation, homes: dict[ir.Value, int]) -> list[ir.Operation]:
+def _output_head(function: ir.Operation, owners: dict[ir.Value, int]) -> list[ir.Operation]:
     """The last stage's send and the ops after it, if they need nothing else of the call; or else none."""
     module, rows, results = (
         module_of(function),
         find_argument(function, "rows"),
         terminator(function).operands,
     )
-    if STAGED not in module.attributes or rows is None or len(results) != 1 or not _row_width(results[0]):
+    if PIPELINED not in module.attributes or rows is None or len(results) != 1 or not _row_width(results[0]):
         return []
     ops = list(ancestors(results, stop=lambda op: name_of(op) == SEND or _is_row_count(op, rows)))
     sends = [op for op in ops if name_of(op) == SEND]
-    if len(sends) != 1 or homes.get(hidden := sends[0].operands[0]) != device_count(module) - 1:
+    if len(sends) != 1 or owners.get(hidden := sends[0].operands[0]) != device_count(module) - 1:
         return []
     others, arguments = [op for op in ops if op != sends[0]], set(block_of(function).arguments)
     needs_more = any(not arguments.isdisjoint(op.operands) for op in others if not _is_row_count(op, rows))
@@ -125,8 +125,8 @@ def _outline_head(function: ir.Operation, ops: list[ir.Operation]) -> None:
 
 class _Extractor:
     def __init__(self, function: ir.Operation, rank: int) -> None:
-        self._function, self._rank, self._homes = function, rank, homes_in(function)
-        _check(function, self._homes)
+        self._function, self._rank, self._owners = function, rank, owners_in(function)
+        _check(function, self._owners)
         self._first, self._rows = block_of(function).arguments[0], find_argument(function, "rows")
         self._by_rows = derived_from(function, [] if self._rows is None else [self._rows])
         # The decoder's first argument is the embedder's result, so the order holds across the two.
@@ -141,22 +141,22 @@ class _Extractor:
         peer: int | None = None,
         received: TensorType | None = None,
     ) -> ir.Value:
-        """Gives what arrives, which has as many rows as `like`."""
-        counted = self._rows if like in self._by_rows else self._first
+        """Returns the received value, which has as many rows as `like`."""
+        sized_like = self._rows if like in self._by_rows else self._first
         received = None if name == SEND_TO else received or type_of(like)
-        op = Exchange(name, counted, self._latest, sent, received, peer).build(Builder(before))
+        op = Exchange(name, sized_like, self._latest, sent, received, peer).build(Builder(before))
         self._latest = op.results[0]
         return op.results[-1]
 
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
-        if old in self._homes:
-            self._homes[new] = self._rank
+        if old in self._owners:
+            self._owners[new] = self._rank
         (self._by_rows.add if old in self._by_rows else self._by_rows.discard)(new)
         old.replace_all_uses_with(new)
 
     def _pass_on(self, op: ir.Operation, value: ir.Value, destination: int | None) -> ir.Value:
-        """Gives the value as the destination has it."""
-        source = self._homes.get(value, destination)
+        """Returns the value as the destination has it."""
+        source = self._owners.get(value, destination)
         if source != destination == self._rank:
             return self._exchange(RECEIVE_FROM, op, value, None, source)
         if destination != source == self._rank:
@@ -164,7 +164,7 @@ class _Extractor:
         return value
 
     def _sum(self, op: ir.Operation) -> ir.Value:
-        own = [each for each in op.operands if self._homes.get(each, 0) == self._rank]
+        own = [each for each in op.operands if self._owners.get(each, 0) == self._rank]
         part = reduce(Builder(op).add, own) if own else None
         return self._exchange(SUM_RANKS, op, op.results[self._rank], part)
 
@@ -179,19 +179,19 @@ class _Extractor:
                 self._replace(result, Builder(op).cat(pieces, axis))
 
     def run(self) -> None:
-        function, end, giver = self._function, terminator(self._function), 0
-        if head := _output_head(function, self._homes):
+        function, end, result_rank = self._function, terminator(self._function), 0
+        if head := _output_head(function, self._owners):
             if self._rank == 0:
                 _outline_head(function, head)
             hidden = head[0].operands[0]
-            giver = self._homes[hidden]
+            result_rank = self._owners[hidden]
             end.operands[0] = Builder(end).view(hidden, (1, DYNAMIC, _row_width(hidden) or 0))
             self._by_rows.add(end.operands[0])
             erase_dead_ops(function)
         for op in ops_in(function, SEND, ALL_GATHER, ALL_REDUCE):
             self._cross(op)
         for position, value in enumerate(end.operands):
-            if self._rank != giver:  # the embedder's result keeps its type, as the decoder takes it
+            if self._rank != result_rank:  # the embedder's result keeps its type, as the decoder takes it
                 result = _NO_RESULT if value in self._by_rows else None
                 end.operands[position] = self._exchange(FINISH, end, value, None, received=result)
             elif self._latest != self._first:
@@ -218,7 +218,7 @@ class ExtractRank:
         for op in (op for function in functions(module) for op in ops_in(function)):
             if DEVICE in op.attributes:
                 del op.attributes[DEVICE]
-        for name in (DEVICE_COUNT, STAGED):
+        for name in (DEVICE_COUNT, PIPELINED):
             if name in module.attributes:
                 del module.attributes[name]
         module.attributes[RANK] = to_attribute(self.rank)

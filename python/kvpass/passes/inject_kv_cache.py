@@ -5,8 +5,8 @@
         kvpass.attention(%q, %indices, %slots, %written) {cache}
 
 The first stores each token where its slot's page table says, and the second attends up to the token's index.
-With `rings`, a sliding layer holds only its window's pages. An op's own `cache_dtype` goes before `kv_dtype`.
-One with `reads_layer` gets no write: it takes that layer's.
+With `rings`, a sliding layer holds only its window's pages. An op's own `cache_dtype` overrides `kv_dtype`.
+An op with `reads_layer` gets no write, and reads that layer's cache.
 """
 
 import logging
@@ -32,8 +32,8 @@ from kvpass.planning.placement import Placement, check_choice
 log = logging.getLogger(__name__)
 
 
-def _like(indices: ir.Value, slots: ir.Value, builder: Builder) -> ir.Value:
-    """The slots of the same tokens: after inject-rows, a layer that writes nothing may have only the rows."""
+def _slots_for(indices: ir.Value, slots: ir.Value, builder: Builder) -> ir.Value:
+    """The slots of the tokens in `indices`. After inject-rows, a layer without a write may have fewer."""
     rows = produced_by(indices, "aten.index_select")
     return builder.aten("index_select", type_of(slots), slots, 0, rows.operands[2]) if rows else slots
 
@@ -82,15 +82,12 @@ class InjectKVCache:
                 placed.append((device, cache.spec))
             if attention.token_part not in (own := writes[device, layer]):
                 raise RefusalError(op, f"attention reads layer {layer}, which has no cache before it")
-            (cache, written), own_slots = (
-                own[attention.token_part],
-                _like(attention.indices, slots, Builder(op)),
-            )
+            cache, written = own[attention.token_part]
+            own_slots = _slots_for(attention.indices, slots, Builder(op))
             cached = replace(attention, key=None, value=None, cache=cache, slots=own_slots, written=written)
             replace(cached, cache_dtype=None, layer=None).replace(op)
-        CacheSizes(self.context, self.max_sequences, tuple(pools_of(spec for _, spec in placed))).attach(
-            module
-        )
+        pools = tuple(pools_of(spec for _, spec in placed))
+        CacheSizes(self.context, self.max_sequences, pools).attach(module)
         sizes = Counter[int]()
         for device, spec in placed:
             sizes[device] += spec.page_bytes * spec.pool.default_pages(self.context, self.max_sequences)

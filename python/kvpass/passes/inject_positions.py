@@ -4,7 +4,7 @@
     %c = cumsum (ones [1, %tokens])   =>   %c = %positions + 1
     %r = slice %table, 2, 2 + %tokens      %r = index_select %table, %positions + 2
 
-Each candidate is evaluated at several lengths, and replaced only if it counts alike at all of them. What
+Each candidate is evaluated at several lengths, and replaced only if it has the same offset at each. What
 feeds nothing but attention masks is left to `inject-causal-mask`.
 """
 
@@ -32,7 +32,7 @@ _COUNTERS = ("aten.arange", "aten.arange.start", "aten.arange.start_step", "aten
 _SLICE = "aten.slice.Tensor"
 _LENGTHS = (2, 3, 17, 130, 4096)
 
-# Gives what stands for an op's result, from the positions as a list.
+# Builds an op's replacement from the list of positions.
 Rewrite = Callable[[Builder, ir.Value], ir.Value]
 Known = dict[int, dict[ir.Value, Any]]
 
@@ -59,7 +59,7 @@ def _match_counter(op: ir.Operation, known: Known) -> Rewrite | None:
 
 
 def _match_slice(op: ir.Operation, known: Known) -> Rewrite | None:
-    """A table's rows from a fixed one on; or all the tokens, cut out by their count."""
+    """Matches `table[start : start + tokens]`, and `x[:tokens]` of a value that has just those tokens."""
     source, axis = op.operands[0], literal(op.operands[1])
     if not isinstance(axis, int) or shape_of(op.result)[axis] != DYNAMIC:
         return None
@@ -68,7 +68,7 @@ def _match_slice(op: ir.Operation, known: Known) -> Rewrite | None:
     for length, values in known.items():
         start, end, step = (evaluate(each, values) for each in op.operands[2:])
         rows = range(length if size == DYNAMIC else size)[start:end:step]
-        # A table ends somewhere, and `inject-kv-cache` holds the context to that.
+        # The slice may stop at the table's end: `inject-kv-cache` limits the context to that.
         if rows.step != 1 or not (
             len(rows) == length or (rows.stop == size and len(rows) < length and starts)
         ):

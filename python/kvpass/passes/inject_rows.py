@@ -3,7 +3,7 @@
 %a = <the last attention>            %a = <the last attention>
 return head(mlp(%a))           =>    return head(mlp(index_select %a, %rows))
 
-Layers that only read an earlier one's cache come after the last attention that counts.
+The last attention is the last that writes a cache: layers that only read one run on the rows alone.
 """
 
 import logging
@@ -43,8 +43,8 @@ class InjectRows:
             raise RefusalError(function, "the module is already sharded; run inject-rows before `shard`")
         check_token_locality(function)
         rows = ensure_argument(function, "rows")
-        remembering = [*cache_owners(module), *ops_in(function, *RECURRENT)]
-        for_all_tokens = set(ancestors(op.results[0] for op in remembering))
+        stateful = [*cache_owners(module), *ops_in(function, *RECURRENT)]
+        for_all_tokens = set(ancestors(op.results[0] for op in stateful))
         selected: dict[ir.Value, ir.Value] = {}
         for op in ops_in(function):
             if op in for_all_tokens:

@@ -3,7 +3,7 @@
     kvpass.delta_rule(%q, %k, %v, %decay, %beta)
     =>  kvpass.delta_rule(%q, %k, %v, %decay, %beta, %indices, %slots) {layer = 1}
 
-A token of index 0 starts from zeros. Any other goes on from the state that its slot's page table names.
+A token of index 0 starts from zeros. Any other continues from the state that its slot's page table names.
 """
 
 import logging

@@ -5,7 +5,7 @@
     %y = relu %a           on 1         %y = relu (kvpass.send %a)     on 1
 
 Each goes just before the first use, so no device waits for a value while it has other work. The embeddings
-start on the first device. Every device has the other arguments, and can make what no argument reaches.
+start on the first device. Every device has the other arguments, and computes the constants itself.
 """
 
 from dataclasses import dataclass
@@ -17,23 +17,23 @@ from kvpass.ir.builder import Builder, device_of, to_attribute
 from kvpass.ir.devices import (
     ALL_GATHER,
     ALL_REDUCE,
+    PIPELINED,
     SEND,
-    STAGED,
     build_all_gather,
     build_send,
     device_count,
-    homes_in,
+    owners_in,
 )
 from kvpass.ir.graph import erase_dead_ops, functions, items_of, literal, name_of, ops_in, replace_op
 from kvpass.ir.tensors import is_tensor, type_of
 
 
 def _insert_gathers(function: ir.Operation) -> None:
-    homes = homes_in(function)
+    owners = owners_in(function)
     copies: dict[tuple[int, tuple[ir.Value, ...]], list[ir.Operation]] = {}
     for op in ops_in(function, "aten.cat"):
         pieces = tuple(items_of(op.operands[0]))
-        held_by = {homes.get(piece) for piece in pieces}
+        held_by = {owners.get(piece) for piece in pieces}
         if None not in held_by and len(held_by) > 1:
             copies.setdefault((literal(op.operands[1]) % type_of(op.result).rank, pieces), []).append(op)
     for (axis, _), ops in copies.items():
@@ -48,13 +48,13 @@ def _insert_gathers(function: ir.Operation) -> None:
 
 
 def _insert_sends(function: ir.Operation) -> None:
-    homes = homes_in(function)
+    owners = owners_in(function)
     sent: dict[tuple[ir.Value, int], ir.Value] = {}
     for op in ops_in(function):
         if (device := device_of(op)) is None or name_of(op) == SEND:
             continue
         for position, value in enumerate(op.operands):
-            if homes.get(value, device) != device and is_tensor(value):
+            if owners.get(value, device) != device and is_tensor(value):
                 if (value, device) not in sent:
                     sent[value, device] = build_send(Builder(op), value)
                 op.operands[position] = sent[value, device]
@@ -71,4 +71,4 @@ class InsertCrossings:
             _insert_gathers(function)
             _insert_sends(function)
         if not any(ops_in(function, ALL_REDUCE, ALL_GATHER) for function in functions(module)):
-            module.attributes[STAGED] = to_attribute(True)
+            module.attributes[PIPELINED] = to_attribute(True)

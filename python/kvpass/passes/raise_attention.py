@@ -29,7 +29,7 @@ from kvpass.passes.simplify import SIMPLIFIED_OPS, Simplify
 log = logging.getLogger(__name__)
 
 _SDPA = "aten.scaled_dot_product_attention"
-# What the passes take as it is. An export has torch decompose any other op.
+# The ops that the passes understand. An export has torch decompose any other op.
 UNDERSTOOD_OPS = KNOWN_OPS | SIMPLIFIED_OPS | {_SDPA, *SPLITS, *FILLS, "aten.unbind.int"}
 _NONE_FOUND = "found no attention: no SDPA, and no matmul-softmax-matmul with the token count alone dynamic"
 
@@ -107,8 +107,8 @@ class RaiseAttention:
                 attention, last = _with_head_map(op, found), op
                 if name_of(op) != _SDPA and (gate := match_sink_gate(op)):
                     last, attention = gate[0], replace(attention, sinks=gate[1])
-                if fault := attention.fault():
-                    raise RefusalError(op, fault)
+                if malformation := attention.malformation():
+                    raise RefusalError(op, malformation)
                 builder = Builder(last)
                 replace_op(last, builder.view(attention.build(builder).result, shape_of(op.result)))
             erase_dead_ops(function)

@@ -39,10 +39,8 @@ class ReduceAngles:
             if not carries_tokens(angle) or type_of(angle).dtype != "f32" or _is_reduced(angle):
                 continue
             if angle not in reduced:
-                rest, turns = (
-                    angle,
-                    builder.pointwise("floor", builder.pointwise("mul.Scalar", angle, 1 / math.tau)),
-                )
+                rest = angle
+                turns = builder.pointwise("floor", builder.pointwise("mul.Scalar", angle, 1 / math.tau))
                 for part in _TURN_PARTS:
                     rest = builder.pointwise("sub.Tensor", rest, turns, part)
                 reduced[angle] = rest

@@ -1,4 +1,4 @@
-"""Leaves one spelling of each operation, so that later passes match few.
+"""Rewrites each operation to one canonical form, so that later passes have few forms to match.
 
 %1 = aten.contiguous %0                      %2 = aten.permute %0, [0, 2, 1, 3]
 %2 = aten.transpose.int %1, 1, 2       =>    %3 = aten.view %2, [1, -1, 96]
@@ -60,7 +60,7 @@ def _rewrite(op: ir.Operation, phase: Sequence[dict[str, Pattern]]) -> None:
     for pattern in patterns if patterns and _is_ranked(op) else ():
         if values := pattern(op):
             replace_op(op, *values)
-            # Under its new name, it may be another pattern's.
+            # The new op may match another pattern.
             if len(values) == 1 and (new := producer(values[0])) is not None and name_of(new) != name:
                 _rewrite(new, phase)
             return

@@ -23,7 +23,7 @@ _NAME = re.compile(
 
 
 def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, int, str, ir.Operation]]:
-    """Each with its layer, device, part of the tokens there, and part, as the entry points number them."""
+    """(layer, device, part of the tokens, keys or values, global), in the entry points' order."""
     found = []
     for op in ops_in(module):
         if (
@@ -37,7 +37,7 @@ def _pool_tensors(module: ir.Operation, kind: str) -> list[tuple[int, int, int, 
 
 
 def describe_caches(module: ir.Operation, plan: Plan, rank: int = 0) -> list[CacheTensor]:
-    """The specs of a plan that follows the trace, with the model's own head numbers."""
+    """For the manifest. The plan must match the trace; heads are numbered as in the checkpoint."""
     tensors = []
     for layer, device, further, part, op in _pool_tensors(module, "cache"):
         device += rank  # a rank's module is for one device
@@ -64,7 +64,7 @@ def describe_caches(module: ir.Operation, plan: Plan, rank: int = 0) -> list[Cac
 
 
 def describe_states(module: ir.Operation) -> list[StateTensor]:
-    """Before the recurrent ops are lowered."""
+    """For the manifest. Call it before the recurrent ops are lowered."""
     pool, found = len(CacheSizes.read(module).pools) - 1, []
     for op in recurrent_ops(module):
         recurrent = read_recurrent(op)

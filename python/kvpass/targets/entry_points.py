@@ -8,7 +8,7 @@ from kvpass.artifact.manifest import PARAMETER_SCOPE, SIZES_PARAMETER, Interface
 from kvpass.errors import KVPassError
 from kvpass.ir.builder import to_attribute
 from kvpass.ir.cache import CacheSizes
-from kvpass.ir.devices import STAGED, affinity
+from kvpass.ir.devices import PIPELINED, affinity
 from kvpass.ir.diagnostics import describe
 from kvpass.ir.graph import functions, ops_in, terminator
 from kvpass.ir.pools import table_devices, table_name
@@ -63,7 +63,7 @@ def add_entry_points(module: ir.Operation, interface: Interface, sizes: CacheSiz
     values = {
         "width": interface.embedding_width,
         "vocabulary": result_width,
-        "is_pipelined": STAGED in module.attributes,
+        "is_pipelined": PIPELINED in module.attributes,
         "token_limit": interface.vocab_size,
         "largest_shift": interface.largest_shift,
         "devices": interface.devices,

@@ -15,18 +15,18 @@ class ArchiveWriter:
 
     def __init__(self, path: Path, sizes: Mapping[str, int]) -> None:
         zeros = np.zeros(max(sizes.values(), default=0), np.uint8)  # never written, so it takes no memory
-        layout = rt.ParameterIndex()
+        index = rt.ParameterIndex()
         for key, size in sizes.items():
-            layout.add_buffer(key, zeros[:size])
+            index.add_buffer(key, zeros[:size])
         path.touch()  # IREE would create it unreadable to other users
-        written = layout.create_archive_file(str(path))
+        written = index.create_archive_file(str(path))
         self._offsets = {key: entry.file_storage[1] for key, entry in written.items()}
         self._sizes = sizes
         self._file = path.open("r+b")
         self._cache_in_huge_pages(path.stat().st_size)
 
     def _cache_in_huge_pages(self, size: int) -> None:
-        """IREE's zeros, which end the file, are in small pages. Tensors written over them would stay so."""
+        """Drops IREE's zeros from the page cache. They are in small pages, which tensors would inherit."""
         self._file.truncate(
             min((self._offsets[key] for key, each in self._sizes.items() if each), default=size)
         )

@@ -48,7 +48,7 @@ def _fingerprints(function: ir.Operation) -> dict[ir.Value, str]:
 
 
 def _is_root(value: ir.Value, constants: dict[ir.Value, str]) -> bool:
-    """A tensor that something not constant uses, itself or in a list."""
+    """Whether it is a tensor that a non-constant op uses, directly or in a list."""
 
     def is_needed(each: ir.Value) -> bool:
         return any(
@@ -113,17 +113,17 @@ class FoldWeights:
 
     name: ClassVar[str] = "fold-weights"
     read_parameter: Callable[[str], torch.Tensor]
-    widens_late: bool = True  # whether generated code may be given 16-bit weights to widen
+    keeps_narrow: bool = True  # whether generated code may be given 16-bit weights to widen
     _folded: dict[str, _Folded] = field(default_factory=dict, init=False)
 
     def run(self, module: ir.Operation) -> None:
         roots, unfolded = constant_roots(functions(module)), module.clone(ip=False).operation
         if RANK in module.attributes:
             roots = _numbered(roots)
-        twins = dict(zip(_results_in(module), _results_in(unfolded), strict=True))
+        clones = dict(zip(_results_in(module), _results_in(unfolded), strict=True))
         for key, (first, *_) in roots.items():
             found = self._arrangement(first)
-            self._folded[key] = _Folded(twins[first], unfolded, found, self._types(first, found))
+            self._folded[key] = _Folded(clones[first], unfolded, found, self._types(first, found))
         for key, values in roots.items():
             for value in values:
                 builder, found = Builder(producer(value)), self._folded[key].arrangement
@@ -163,7 +163,7 @@ class FoldWeights:
         return arrange(as_matrices(evaluate(value, read_parameter=self.read_parameter)))
 
     def _types(self, value: ir.Value, arrangement: Arrangement | None) -> dict[str, TensorType]:
-        """By what each parameter adds to the value's key."""
+        """The type of each parameter that stores the value, by the suffix of its key."""
         if arrangement:
-            return part_types(shape_of(value), arrangement, self.widens_late)
-        return {"": _narrowest_type(value) if self.widens_late else type_of(value)}
+            return part_types(shape_of(value), arrangement, self.keeps_narrow)
+        return {"": _narrowest_type(value) if self.keeps_narrow else type_of(value)}

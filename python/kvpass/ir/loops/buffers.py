@@ -1,4 +1,4 @@
-"""A kernel's buffers and constants, and its workgroup's place."""
+"""A kernel's buffers and constants, and its workgroup's id."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,12 +26,12 @@ class Array:
         memref.store(scalar(value).value, self.memory, [scalar(index).as_index()])
 
     def lanes(self, index: Scalar) -> list[Scalar]:
-        """Of an array of vectors."""
+        """The lanes of one element, in an array of vectors."""
         loaded = self[index].value
         return [Scalar(vector.extract(loaded, [], [lane])) for lane in range(loaded.type.shape[0])]
 
 
-def query(name: str, dimension: ir.Attribute) -> Scalar:
+def read_id(name: str, dimension: ir.Attribute) -> Scalar:
     index = ir.Operation.create(name, [ir.IndexType.get()], attributes={"dimension": dimension}).result
     return Scalar(index).cast(arith.index_castui, "i32")
 
@@ -39,7 +39,7 @@ def query(name: str, dimension: ir.Attribute) -> Scalar:
 class Buffers:
     """Made at the start of a kernel's function, whose arguments are its bindings and then its sizes."""
 
-    layout = ", strided<[1], offset: ?>"  # IREE may merge bindings, and pass their offsets
+    memref_layout = ", strided<[1], offset: ?>"  # IREE may merge bindings, and pass their offsets
 
     def __init__(
         self, function: ir.Operation, bindings: Mapping[str, Binding], constants: Mapping[str, float]
@@ -51,7 +51,7 @@ class Buffers:
         }
         self.sizes = [Scalar(each).cast(arith.index_castui, "i32") for each in arguments[len(bindings) :]]
         self.x, self.y = (
-            query("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), axis))
+            read_id("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), axis))
             for axis in (0, 1)
         )
         self._prologue = ir.InsertionPoint(self.y.value.owner)
@@ -70,20 +70,20 @@ class Buffers:
         return self._arrays[name]
 
     def sized_buffer(self, name: str, element: str, count: Scalar | int) -> Array:
-        """One whose size was chosen at load."""
+        """A buffer whose size is chosen when the module loads."""
         operands = [self._bindings[name][0], scalar(0).as_index(), scalar(count).as_index()]
         return Array(
             ir.Operation.create(
-                "stream.binding.subspan", [mlir_type(f"memref<?x{element}{self.layout}>")], operands
+                "stream.binding.subspan", [mlir_type(f"memref<?x{element}{self.memref_layout}>")], operands
             ).result
         )
 
-    def listed(self, name: str, index: Any) -> Scalar:
-        """An element of a list of i64; the largest i32 if it does not fit one."""
+    def load_i64(self, name: str, index: Any) -> Scalar:
+        """An element of an i64 buffer as an unsigned i32, which saturates. Vulkan may have no i64."""
         words = self.buffer(name, "i32")
         return words[index * 2 + 1].equals(0).select(words[index * 2], 2**32 - 1)
 
-    def put_listed(self, name: str, index: Any, value: Scalar) -> None:
+    def store_i64(self, name: str, index: Any, value: Scalar) -> None:
         words = self.buffer(name, "i32")
         words[index * 2], words[index * 2 + 1] = value, 0 - (value >> 31)
 

@@ -67,7 +67,7 @@ class Scalar:
     equals, at_most, at_least = _operator("=="), _operator("min"), _operator("max")
 
     def __bool__(self) -> bool:
-        raise TypeError("a thread's value is not known while its kernel is built; use `only_if` or `select`")
+        raise TypeError("a thread's value is not known while its kernel is built; use `if_then` or `select`")
 
     def select(self, yes: Any, no: Any) -> "Scalar":
         return Scalar(arith.select(self.value, scalar(yes).value, scalar(no).value))
@@ -92,7 +92,7 @@ class Scalar:
         return Scalar(getattr(math, function)(self.value))
 
 
-def fold(
+def for_loop(
     start: Any, stop: Any, step: int, state: Sequence[Any], body: Callable[..., Sequence[Scalar]]
 ) -> list[Scalar]:
     """for at in range(start, stop, step): state = body(at, *state)"""
@@ -104,12 +104,12 @@ def fold(
     return [Scalar(each) for each in loop.results]
 
 
-def total(start: Any, stop: Any, step: int, term: Callable[[Scalar], Scalar]) -> Scalar:
-    return fold(start, stop, step, [0.0], lambda at, so_far: [so_far + term(at)])[0]
+def sum_over(start: Any, stop: Any, step: int, term: Callable[[Scalar], Scalar]) -> Scalar:
+    return for_loop(start, stop, step, [0.0], lambda at, so_far: [so_far + term(at)])[0]
 
 
 @contextmanager
-def each_of(start: Any, stop: Any, step: int) -> Iterator[Scalar]:
+def for_range(start: Any, stop: Any, step: int) -> Iterator[Scalar]:
     loop = scf.ForOp(*(scalar(each).value for each in (start, stop, step)))
     with ir.InsertionPoint(loop.body):
         yield Scalar(loop.induction_variable)
@@ -117,7 +117,7 @@ def each_of(start: Any, stop: Any, step: int) -> Iterator[Scalar]:
 
 
 @contextmanager
-def only_if(condition: Scalar) -> Iterator[None]:
+def if_then(condition: Scalar) -> Iterator[None]:
     with ir.InsertionPoint(scf.IfOp(condition.value).then_block):
         yield
         scf.yield_([])

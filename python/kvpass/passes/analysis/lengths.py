@@ -1,4 +1,4 @@
-"""What the parts of a function that depend on no token would compute, for a given number of tokens."""
+"""The values of a function that depend only on the number of tokens."""
 
 from typing import Any
 
@@ -24,7 +24,7 @@ def _needs_inputs(value: ir.Value) -> bool:
 
 
 def known_at(function: ir.Operation, length: int) -> dict[ir.Value, Any]:
-    """The positions, and what takes only its size from tensors that only a real call could compute."""
+    """Values for `evaluate` at that length: the positions, and the sizes and fills of activations."""
     known: dict[ir.Value, Any] = {}
     if (positions := find_argument(function, "positions")) is not None:
         known[positions] = torch.arange(length).reshape(shape_of(positions))

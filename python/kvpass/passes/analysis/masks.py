@@ -41,7 +41,7 @@ def _probe_lengths(mask: ir.Value, window: int | None, context: int) -> list[int
 
 
 def terms_of(mask: ir.Value) -> list[ir.Value]:
-    """A bias by head and key, plus a mask by query and key: apart they are small, and their sum is not."""
+    """Splits a sum, such as ALiBi's bias plus a mask. The terms broadcast, so they are far smaller."""
     total = produced_by(mask, "aten.add.Tensor")
     if (
         total is None
@@ -52,7 +52,7 @@ def terms_of(mask: ir.Value) -> list[ir.Value]:
     return [*terms_of(total.operands[0]), *terms_of(total.operands[1])]
 
 
-def _is_line(bias: torch.Tensor, slope: float, visible: torch.Tensor | None) -> bool:
+def _is_linear(bias: torch.Tensor, slope: float, visible: torch.Tensor | None) -> bool:
     """Whether each row of [queries or 1, keys] rises by `slope` from key to key, where it is visible."""
     levels = bias - slope * torch.arange(bias.shape[1])
     deviations = levels - (levels[:, -1:] if visible is None else levels.diagonal()[:, None])
@@ -69,8 +69,8 @@ def _causal(length: int, window: int, chunked: bool) -> torch.Tensor:
     return visible
 
 
-class _Reader:
-    """Sees the mask at its longest length first, and holds the shorter ones to what it found there."""
+class _MaskAnalysis:
+    """Infers the window and slopes at the longest length, and checks the shorter lengths against them."""
 
     def __init__(self, op: ir.Operation) -> None:
         self.op, self.attention = op, Attention.read(op)
@@ -99,9 +99,8 @@ class _Reader:
             if values.dtype == torch.bool:
                 visible = visible & values
                 continue
-            is_by_key = (
-                values.shape[1] < length
-            )  # what is alike for all queries cannot be what makes it causal
+            # A term that is the same for all queries cannot be what makes the mask causal.
+            is_by_key = values.shape[1] < length
             visible = visible if is_by_key else visible & ~(values <= HIDDEN)
             biases[term] = (values, is_by_key)
         if not self.window:
@@ -123,13 +122,15 @@ class _Reader:
             ).double()
             self.slopes[term] = ((last_row[:, -1] - last_row[:, -span]) / max(span - 1, 1)).tolist()
         own = values[:, 0] if visible is None else values.diagonal(dim1=1, dim2=2)
-        if self.attention.sinks is not None and own.any():  # without sinks, a row's level has no effect
+        if (
+            self.attention.sinks is not None and own.any()
+        ):  # without sinks, a constant added to a row has no effect
             raise RefusalError(
                 self.op, "the attention mask adds a bias that shifts the scores against the sinks"
             )
         for bias, slope in zip(values, self.slopes[term], strict=True):
             is_zero = slope == 0 and visible is not None and not (visible & (bias != 0)).any()
-            if not is_zero and not _is_line(bias, slope, visible):
+            if not is_zero and not _is_linear(bias, slope, visible):
                 reason = (
                     "the attention mask adds a bias that is not in proportion to the distance, as ALiBi's is"
                 )
@@ -138,8 +139,8 @@ class _Reader:
 
 def read_mask(op: ir.Operation, context: int) -> CausalMask:
     """Refuses any mask but a causal one, with or without a sliding window or chunks, and ALiBi."""
-    reader = _Reader(op)
-    attention = reader.attention
+    analysis = _MaskAnalysis(op)
+    attention = analysis.attention
     if attention.mask is None:
         if not attention.causal:
             raise RefusalError(op, "attention has no mask, so tokens see later ones and cannot be cached")
@@ -148,11 +149,11 @@ def read_mask(op: ir.Operation, context: int) -> CausalMask:
     if lengths[-1] > _LONGEST_PROBE:
         raise TooLongError(op, "the mask's window is too long to check", _LONGEST_PROBE)
     for length in reversed(lengths):
-        reader.check(length)
+        analysis.check(length)
     slopes = torch.tensor(attention.slopes or [0.0] * attention.query_heads, dtype=torch.float64)
     for term in terms_of(attention.mask):
-        slopes += torch.tensor(reader.slopes.get(term, [0.0]), dtype=torch.float64)
-    window = reader.window if reader.window < lengths[-1] else None
+        slopes += torch.tensor(analysis.slopes.get(term, [0.0]), dtype=torch.float64)
+    window = analysis.window if analysis.window < lengths[-1] else None
     return CausalMask(
-        window, tuple(slopes.float().tolist()) if slopes.any() else None, context, reader.chunked
+        window, tuple(slopes.float().tolist()) if slopes.any() else None, context, analysis.chunked
     )

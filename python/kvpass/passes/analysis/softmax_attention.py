@@ -105,7 +105,7 @@ def _hides_zeros_of(mask: _Mask, kept: ir.Value) -> bool:
 
 
 def _peel(op: ir.Operation, scores: _Scores) -> tuple[ir.Value, _Scores]:
-    """Accounts for one op between the first matmul and the softmax, and gives its operand of scores."""
+    """Folds one op between the first matmul and the softmax into `scores`, and returns its input scores."""
     name, operands = name_of(op), list(op.operands)
     if name in ("aten.mul.Tensor", "aten.add.Tensor") and not _holds_scores(operands[0]):
         is_symmetric = name == "aten.mul.Tensor" or literal(operands[2]) == 1
@@ -136,14 +136,14 @@ def _is_along_keys(op: ir.Operation, position: int) -> bool:
     return literal(op.operands[position]) in (-1, last, [-1], [last])
 
 
-def _without_peak(scores: ir.Value) -> ir.Value:
+def _without_max_subtraction(scores: ir.Value) -> ir.Value:
     """Subtracting each row's largest score does not change its softmax."""
     lowered = produced_by(scores, "aten.sub.Tensor")
-    if lowered is None or (peak := produced_by(lowered.operands[1], "aten.max.dim", "aten.amax")) is None:
+    if lowered is None or (row_max := produced_by(lowered.operands[1], "aten.max.dim", "aten.amax")) is None:
         return scores
-    is_own_peak = [peak.operands[0], peak.results[0]] == list(lowered.operands[:2])
-    is_by_row = _is_along_keys(peak, 1) and literal(peak.operands[2]) is True
-    return lowered.operands[0] if is_own_peak and is_by_row else scores
+    is_own_max = [row_max.operands[0], row_max.results[0]] == list(lowered.operands[:2])
+    is_by_row = _is_along_keys(row_max, 1) and literal(row_max.operands[2]) is True
+    return lowered.operands[0] if is_own_max and is_by_row else scores
 
 
 def _split_off_sinks(joined: ir.Value, cut: ir.Operation) -> tuple[ir.Value, ir.Value]:
@@ -179,7 +179,7 @@ def _additive(builder: Builder, mask: _Mask) -> ir.Value:
 
 
 def _unscaled(value: ir.Value) -> tuple[ir.Value, float]:
-    """A factor on the keys would hide that they are copies of fewer heads."""
+    """Splits off a scalar factor, which would hide that the keys are copies of fewer heads."""
     scaling = produced_by(_skip_batch_reshapes(value), "aten.mul.Scalar")
     if scaling and scaling.operands[0].type == scaling.result.type and (by := _scalar(scaling.operands[1])):
         return scaling.operands[0], by
@@ -198,7 +198,7 @@ def _transposed(builder: Builder, value: ir.Value) -> ir.Value:
 
 
 def match_sink_gate(matmul: ir.Operation) -> tuple[ir.Operation, ir.Value] | None:
-    """attention * sigmoid(logsumexp(scores) - sinks) is attention with sinks: the product, and those."""
+    """attention * sigmoid(logsumexp(scores) - sinks) is attention with sinks. Returns the mul and those."""
     softmax, (product, *others) = produced_by(matmul.operands[0], *_SOFTMAXES), users(matmul.result)
     if softmax is None or others or name_of(product) != "aten.mul.Tensor" or type_of(matmul.result).rank != 4:
         return None
@@ -234,7 +234,11 @@ def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
         return None
     if not _is_along_keys(softmax, 1):
         raise NoMatchError("it is not along the keys")
-    value, scores, sinks = _without_peak(_skip_batch_reshapes(softmax.operands[0])), _Scores(), None
+    value, scores, sinks = (
+        _without_max_subtraction(_skip_batch_reshapes(softmax.operands[0])),
+        _Scores(),
+        None,
+    )
     if cut is not None:
         value, sinks = _split_off_sinks(value, cut)
     while (product := produced_by(value, *_MATMULS)) is None:

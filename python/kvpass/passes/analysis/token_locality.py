@@ -1,4 +1,4 @@
-"""Checks that tokens meet only in attention. Anywhere else, a cached call would see too few of them."""
+"""Checks that only attention and recurrent ops mix tokens. Any other op would miss the cached ones."""
 
 from iree.compiler import ir
 

@@ -1,4 +1,4 @@
-"""Masks of the best few keys by an indexer's scores, as in DeepSeek's sparse attention.
+"""Masks that keep the top k keys by an indexer's scores, as in DeepSeek's sparse attention.
 
 While a token sees no more keys than the indexer keeps, all are kept, whatever their scores. So up to that
 length the mask is evaluated with noise for scores. Beyond it the model is refused.
@@ -30,7 +30,7 @@ def _choices_in(mask: ir.Value) -> list[ir.Operation]:
 
 
 def with_every_key_chosen(mask: ir.Value, length: int, known: dict[ir.Value, Any]) -> dict[ir.Value, Any]:
-    """`known`, and the results of the mask's top-k ops. Nothing else gets to see the noise."""
+    """Adds the results of the mask's top-k ops to `known`. The random scores reach nothing else."""
     chosen, generator = dict[ir.Value, Any](), torch.Generator().manual_seed(length)
     for op in _choices_in(mask):
         scores = op.operands[0]

@@ -1,4 +1,4 @@
-"""The patterns of `simplify`. Each gives what stands for an op's results, or None to keep the op."""
+"""The patterns of `simplify`. Each returns the replacements of an op's results, or None to keep the op."""
 
 from collections.abc import Callable
 

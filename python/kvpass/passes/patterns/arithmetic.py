@@ -1,4 +1,4 @@
-"""Products with weights become `linear`, and functions that are written out get their names back."""
+"""Products with weights become `linear`, and functions that are written out become one op."""
 
 import math
 from functools import reduce
@@ -43,7 +43,7 @@ def _matmul(op: ir.Operation) -> Replacement:
 
 
 def _weight_first(op: ir.Operation) -> Replacement:
-    """A weight times a column for each token."""
+    """`weight @ x`, where x has a column for each token."""
     builder, (weight, columns) = Builder(op), op.operands
     if (
         type_of(weight).rank != 2
@@ -58,7 +58,7 @@ def _weight_first(op: ir.Operation) -> Replacement:
 
 
 def _mixing(op: ir.Operation) -> Replacement:
-    """A product with a tiny matrix for each token, as mixes several residual streams, is a weighted sum."""
+    """A matmul with a tiny matrix for each token, which mixes residual streams, becomes a weighted sum."""
     builder, result, (left, right) = Builder(op), type_of(op.result), op.operands
     is_by_token = len(result.dynamic_axes) == 1 and DYNAMIC in result.shape[:-2]
     if not is_by_token or min(type_of(left).rank, type_of(right).rank) < 2:
@@ -98,7 +98,7 @@ def _added_bias(op: ir.Operation) -> Replacement:
 
 
 def _written_out_gelu(op: ir.Operation) -> Replacement:
-    """x / 2 * (1 + tanh(...)) and its kin, known by their values."""
+    """x / 2 * (1 + tanh(...)) and its variants, recognised by their values."""
     sums = [each for operand in op.operands if (each := produced_by(operand, "aten.add.Scalar"))]
     if not any(produced_by(each.operands[0], "aten.tanh", "aten.erf") for each in sums):
         return None
@@ -117,7 +117,7 @@ def _written_out_gelu(op: ir.Operation) -> Replacement:
 
 
 def _logsumexp(op: ir.Operation) -> Replacement:
-    """IREE has none. One along the tokens is left for `raise-attention`."""
+    """Decomposed, as IREE cannot lower it. One along the tokens is left for `raise-attention`."""
     builder, source, last = Builder(op), op.operands[0], type_of(op.operands[0]).rank - 1
     if literal(op.operands[1]) not in ([-1], [last]) or shape_of(source)[-1] == DYNAMIC:
         return None

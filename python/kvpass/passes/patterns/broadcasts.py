@@ -1,4 +1,4 @@
-"""What is computed alike along a broadcast axis is computed once, and what is put back in place stays.
+"""Moves broadcasts past pointwise ops, and folds slices that are joined or written back unchanged.
 
 Multimodal RoPE gives a text token the same position on each of its axes, and takes some frequencies from
 each. These patterns leave plain RoPE.
@@ -83,7 +83,7 @@ def _rejoined(op: ir.Operation) -> Replacement:
     return _as_view(op, sources[0], np.concatenate(elements, axis), shape_of(op.result))
 
 
-def _put_back(op: ir.Operation) -> Replacement:
+def _written_back(op: ir.Operation) -> Replacement:
     target, written = op.operands[:2]
     axis, *place = map(literal, op.operands[2:])
     if UNKNOWN in (axis, *place) or shape_of(target)[axis] == DYNAMIC:
@@ -96,6 +96,6 @@ def _put_back(op: ir.Operation) -> Replacement:
 PATTERNS: dict[str, Pattern] = {
     **{name: _computed_once for name in POINTWISE if name.startswith("aten.")},
     **for_each("select.int slice.Tensor", _one_copy),
-    **for_each("select_scatter slice_scatter", _put_back),
+    **for_each("select_scatter slice_scatter", _written_back),
     "aten.cat": _rejoined,
 }

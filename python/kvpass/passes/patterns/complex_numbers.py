@@ -46,10 +46,10 @@ def _rotated(builder: Builder, pairs: ir.Value, table: ir.Operation) -> ir.Value
     heads, half = builder.view(pairs, (*leading, 2 * count)), TensorType((*leading, count))
     real, imaginary = (builder.aten("slice.Tensor", half, heads, -1, at, 2 * count, 2) for at in (0, 1))
     columns = [builder.view(each, (*half.shape, 1)) for each in (builder.pointwise("neg", imaginary), real)]
-    turned = builder.view(builder.cat(columns, -1), shape_of(heads))
+    swapped = builder.view(builder.cat(columns, -1), shape_of(heads))
     cos, sin = (builder.take(part, -1, np.arange(count).repeat(2).tolist()) for part in table.operands)
     return builder.add(
-        builder.pointwise("mul.Tensor", heads, cos), builder.pointwise("mul.Tensor", turned, sin)
+        builder.pointwise("mul.Tensor", heads, cos), builder.pointwise("mul.Tensor", swapped, sin)
     )
 
 

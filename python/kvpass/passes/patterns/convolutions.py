@@ -1,4 +1,4 @@
-"""What reaches a fixed number of tokens back becomes `kvpass.causal_conv`, which can keep them as a state.
+"""Causal convolutions and token shifts become `kvpass.causal_conv`, which can keep past tokens as a state.
 
 conv1d (pad %x, [2, 0]), %w       =>    kvpass.causal_conv %x, %w
 cat (%first, %x[:, :-1])          =>    kvpass.causal_conv (%x - %first), [1, 0] + %first
@@ -20,15 +20,15 @@ from kvpass.passes.patterns import Pattern, Replacement
 @dataclass(frozen=True)
 class _Padded:
     rows: ir.Value  # [1, tokens, channels]
-    count: int  # of the rows before them
-    fill: ir.Value | None = None  # [channels]: each of those, unless it is zeros
+    count: int  # of the padding rows before them
+    fill: ir.Value | None = None  # [channels]: a padding row; None for zeros
 
     def less_fill(self, builder: Builder) -> ir.Value:
         return self.rows if self.fill is None else builder.pointwise("sub.Tensor", self.rows, self.fill, 1)
 
 
 def _delayed(builder: Builder, rows: ir.Value, tokens: int) -> ir.Value:
-    """With zeros before the first."""
+    """Shifts the rows later by that many tokens, with zeros before the first."""
     channels = shape_of(rows)[2]
     taps = builder.view(builder.floats([1.0] * channels + [0.0] * channels), (2, channels))
     return Convolution(rows, taps, None, tokens).build(builder) if tokens else rows
@@ -45,7 +45,9 @@ def _by_group(builder: Builder, rows: ir.Value, weight: ir.Value, groups: int) -
     return builder.view(builder.permute(result, [0, 2, 1, 3]), (1, DYNAMIC, outputs))
 
 
-def _of_fill(builder: Builder, fill: ir.Value | None, weight: ir.Value, bias: ir.Value) -> ir.Value | None:
+def _output_on_fill(
+    builder: Builder, fill: ir.Value | None, weight: ir.Value, bias: ir.Value
+) -> ir.Value | None:
     """What the convolution gives where it sees only the fill."""
     if fill is None:
         return bias if is_tensor(bias) else None
@@ -82,7 +84,7 @@ def _convolved(builder: Builder, op: ir.Operation, source: _Padded) -> _Padded |
     count = source.count - (taps - 1) * dilation
     if stride != [1] or count < 0 or not all(is_constant(each) for each in (weight, bias) if is_tensor(each)):
         return None
-    rows, fill = source.less_fill(builder), _of_fill(builder, source.fill, weight, bias)
+    rows, fill = source.less_fill(builder), _output_on_fill(builder, source.fill, weight, bias)
     if depth == 1 and outputs == groups and taps > 1:
         by_tap = builder.permute(builder.view(weight, (outputs, taps)), [1, 0])
         return _Padded(Convolution(rows, by_tap, fill, dilation).build(builder), count, fill)

@@ -169,19 +169,19 @@ def _stack(op: ir.Operation) -> Replacement:
     return [builder.cat([builder.view(builder.convert(each, result.dtype), shape) for each in pieces], axis)]
 
 
-def _counts_up(ids: ir.Value) -> bool:
-    """Whether they are an argument or a count, plus constants that are not negative."""
+def _is_non_negative(ids: ir.Value) -> bool:
+    """True for an argument or an `arange`, plus constants that are not negative."""
     op = producer(origin(ids)[0])
     if op is None or name_of(op) == "aten.arange":
         return True
     if name_of(op) == "aten.add.Scalar":
-        return _are_whole(*op.operands[1:]) and _counts_up(op.operands[0])
+        return _are_non_negative(*op.operands[1:]) and _is_non_negative(op.operands[0])
     if name_of(op) == "aten.arange.start_step":
-        return _are_whole(op.operands[0], op.operands[2])
-    return name_of(op) == "aten.arange.start" and _are_whole(op.operands[0])
+        return _are_non_negative(op.operands[0], op.operands[2])
+    return name_of(op) == "aten.arange.start" and _are_non_negative(op.operands[0])
 
 
-def _are_whole(*values: ir.Value) -> bool:
+def _are_non_negative(*values: ir.Value) -> bool:
     return all(isinstance(number, int) and number >= 0 for number in map(literal, values))
 
 
@@ -190,7 +190,7 @@ def _table_rows(op: ir.Operation) -> Replacement:
     table, (ids, *others) = op.operands[0], items_of(op.operands[1])
     if others or not is_tensor(ids) or type_of(ids).dtype != "si64" or type_of(table).rank != 2:
         return None
-    if not is_constant(table) or not _counts_up(ids):
+    if not is_constant(table) or not _is_non_negative(ids):
         return None
     return [Builder(op).aten("embedding", type_of(op.result), table, ids, -1, False, False)]
 
@@ -200,7 +200,7 @@ def _table_columns(op: ir.Operation) -> Replacement:
     builder, (table, axis, ids) = Builder(op), op.operands[:3]
     if shape_of(ids) != (1, DYNAMIC) or shape_of(table)[0] != 1 or literal(axis) not in (1, -1):
         return None
-    if not is_constant(table) or not _counts_up(ids):
+    if not is_constant(table) or not _is_non_negative(ids):
         return None
     return [builder.aten("index_select", type_of(op.result), table, 1, builder.view(ids, (DYNAMIC,)))]
 
@@ -243,7 +243,7 @@ def _cat(op: ir.Operation) -> Replacement:
 
 
 def cat_after_tokens(op: ir.Operation) -> Replacement:
-    """IREE fails on a `cat` along an earlier axis, in the entry point whose token count is a constant."""
+    """Moves a `cat`'s axis after the tokens. IREE fails on an earlier one where the token count is fixed."""
     result, axis = type_of(op.result), literal(op.operands[1])
     if axis is UNKNOWN or len(result.dynamic_axes) != 1 or axis % result.rank >= result.dynamic_axes[0]:
         return None

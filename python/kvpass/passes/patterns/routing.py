@@ -78,9 +78,9 @@ def _topk(op: ir.Operation) -> Replacement:
     is_ahead = test(
         "logical_or", test("gt.Tensor" if literal(largest) else "lt.Tensor", others, own), wins_tie
     )
-    places = _sum(builder, builder.convert(is_ahead, "f32"), -1, "f32")
-    chosen = test("eq.Tensor", _as_row(builder, places), _as_column(builder, builder.floats(range(kept))))
-    # The largest and not the sum: NaNs all take first place, and an index must stay in range.
+    ranks = _sum(builder, builder.convert(is_ahead, "f32"), -1, "f32")
+    chosen = test("eq.Tensor", _as_row(builder, ranks), _as_column(builder, builder.floats(range(kept))))
+    # A maximum, not a sum: all NaNs get rank 0, and the index must stay in range.
     candidates = builder.pointwise("where.ScalarOther", chosen, numbers, 0)
     indices = builder.aten("amax", TensorType(shape_of(op.results[1])), candidates, [-1], False)
     return [_gathered(builder, source, chosen), builder.convert(indices, "si64")]
@@ -124,7 +124,7 @@ def _scatter_source(op: ir.Operation) -> Replacement:
 
 
 def _extreme(op: ir.Operation) -> Replacement:
-    """`max.dim` and its kin: the value, and the first index that has it."""
+    """`max.dim`, `argmax` and the like: the value, and the first index that has it."""
     source, axis, _ = op.operands
     if not _is_per_token_choice(source, axis, source) or type_of(source).dtype != "f32":
         return None
@@ -143,7 +143,7 @@ def _table_entries(op: ir.Operation) -> Replacement:
     table, (indices, *others) = op.operands[0], items_of(op.operands[1])
     if others or not carries_tokens(indices) or type_of(indices).dtype != "si64" or not is_constant(table):
         return None
-    # Not positions: nothing here would notice that they have left the table.
+    # Only for a router's choices, which are in range. Positions could run past the table unnoticed.
     choice = produced_by(origin(indices)[0], "aten.to.dtype")
     is_chosen = choice is not None and produced_by(choice.operands[0], "aten.amax", "aten.amin")
     if not is_chosen or type_of(table).rank > 2 or type_of(table).dtype != "f32":

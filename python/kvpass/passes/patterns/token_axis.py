@@ -1,4 +1,4 @@
-"""What only seems to mix tokens, or to depend on their number, is written so that it plainly does not.
+"""Rewrites ops that only seem to mix tokens or to use their count, so that the locality check passes.
 
 %a, %b = tensor_split %x, [%tokens]            %a is %x
 %x * <a padding mask of ones>                  %x
@@ -54,7 +54,7 @@ def _times_ones(op: ir.Operation) -> Replacement:
 
 
 def _folded_source(value: ir.Value) -> tuple[ir.Value, int] | None:
-    """What a [tokens * count, ...] is a view of, and that count."""
+    """For a view of shape [tokens * count, ...], its source and that count."""
     view = produced_by(value, "aten.view")
     if view is None or type_of(value).dynamic_axes != [0] or len(type_of(view.operands[0]).dynamic_axes) != 1:
         return None

@@ -14,7 +14,7 @@ _LINEAR_IN_EACH_OPERAND = (*VIEWS, "aten.sum.dim_IntList", "aten.mul.Tensor", "a
 
 
 def _partials(value: ir.Value) -> dict[int | None, ir.Value]:
-    """By device, if the value is a reduction that is used once."""
+    """Each device's partial sum, if the value is an all-reduce with one use; otherwise empty."""
     reduction = produced_by(value, ALL_REDUCE)
     if reduction is None or len(list(value.uses)) > 1:
         return {}

@@ -9,20 +9,20 @@ from kvpass.ir.devices import ALL_REDUCE
 from kvpass.ir.graph import name_of, ops_in, producer, terminator
 
 
-def _is_placeless(op: ir.Operation) -> bool:
+def _needs_no_device(op: ir.Operation) -> bool:
     """A reduction has a result on every device, and a scalar constant is on none."""
     return name_of(op) == ALL_REDUCE or op.name.startswith("torch.constant.")
 
 
 def devices_wanting(function: ir.Operation) -> defaultdict[ir.Operation | None, set[int]]:
-    """For each op, where it will run."""
+    """Maps each op to the devices that will run it: its own, or those of its users."""
     end = terminator(function)
     end.attributes[DEVICE] = to_attribute(0)
     wanted: defaultdict[ir.Operation | None, set[int]] = defaultdict(set)
     for op in reversed(ops_in(function)):
         if (device := device_of(op)) is not None:
             wanted[op] = {device}
-        for operand in () if _is_placeless(op) else op.operands:
+        for operand in () if _needs_no_device(op) else op.operands:
             wanted[producer(operand)] |= wanted[op]
     return wanted
 
@@ -33,7 +33,7 @@ def place_ops(function: ir.Operation) -> None:
     for op in ops:
         if name_of(op) == ALL_REDUCE:
             copies |= {(op.results[0], device): result for device, result in enumerate(op.results)}
-        if _is_placeless(op):
+        if _needs_no_device(op):
             continue
         devices = [device_of(op)] if device_of(op) is not None else sorted(wanted[op])
         for device in devices:

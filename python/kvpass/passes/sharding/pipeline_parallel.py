@@ -1,4 +1,4 @@
-"""The part of `shard` that gives each device a run of whole layers.
+"""Pipeline parallelism: gives each device a run of whole layers.
 
     %x1 = layer %x0          %x1 = layer %x0                 on 0
     %x2 = layer %x1    =>    %x2 = layer (kvpass.send %x1)   on 1
@@ -28,19 +28,19 @@ from kvpass.planning.stages import place_blocks
 
 
 def _blocks(ops: Sequence[ir.Operation]) -> list[list[int]]:
-    """The places of the ops that remember. Those of one block run side by side, as in a parallel hybrid."""
+    """Groups the attention and recurrent ops' indices. A block's ops are parallel, as in some hybrids."""
     names = [name_of(op) for op in ops]
-    remembering = (ATTENTION, *(RECURRENT if set(names).isdisjoint(SCANS) else SCANS))
+    stateful = (ATTENTION, *(RECURRENT if set(names).isdisjoint(SCANS) else SCANS))
     blocks: list[list[int]] = []
     following: set[ir.Value] = set()  # what depends on the latest block
     for at, op in enumerate(ops):
         follows = not following.isdisjoint(op.operands)
-        if names[at] in remembering:
+        if names[at] in stateful:
             if follows or not blocks:
                 blocks.append([])
                 following.clear()
             blocks[-1].append(at)
-        if follows or names[at] in remembering:
+        if follows or names[at] in stateful:
             following.update(op.results)
     return blocks
 
@@ -59,28 +59,28 @@ def _first_read(ops: Sequence[ir.Operation], blocks: list[list[int]]) -> list[in
     return found
 
 
-def _activations(function: ir.Operation, ops: Sequence[ir.Operation]) -> dict[ir.Value, range]:
-    """What is made of the embeddings, and the ops before which it is live. Any device can make the rest."""
-    lives = {
+def _live_ranges(function: ir.Operation, ops: Sequence[ir.Operation]) -> dict[ir.Value, range]:
+    """The live range of each value that depends on the embeddings. Any device can compute the others."""
+    live_ranges = {
         each: range(0)
         for each in block_of(function).arguments
         if carries_tokens(each) and type_of(each).dtype == "f32"
     }
     for at, op in enumerate(ops):
-        used = [each for each in tensor_operands(op) if each in lives]
-        lives |= {each: range(lives[each].start, at + 1) for each in used}
+        used = [each for each in tensor_operands(op) if each in live_ranges]
+        live_ranges |= {each: range(live_ranges[each].start, at + 1) for each in used}
         if used or name_of(op) in (ATTENTION, *RECURRENT):
-            lives |= {each: range(at + 1, at + 1) for each in op.results if is_tensor(each)}
-    return lives
+            live_ranges |= {each: range(at + 1, at + 1) for each in op.results if is_tensor(each)}
+    return live_ranges
 
 
-def _crossing_widths(lives: dict[ir.Value, range], count: int) -> list[int]:
-    """Before each op, the numbers that are live for a token."""
+def _crossing_widths(live_ranges: dict[ir.Value, range], count: int) -> list[int]:
+    """For each op, how many elements for each token are live just before it."""
     changes = [0] * (count + 1)
-    for value, life in lives.items():
+    for value, live in live_ranges.items():
         width = prod(size for size in shape_of(value) if size != DYNAMIC)
-        changes[life.start] += width
-        changes[life.stop] -= width
+        changes[live.start] += width
+        changes[live.stop] -= width
     return list(accumulate(changes))
 
 
@@ -102,9 +102,9 @@ def _insert_sends(ops: Sequence[ir.Operation]) -> None:
 
 
 def split_layers(function: ir.Operation, shares: Shares) -> list[int]:
-    """Gives each block's device. The output head is on the first, as the embedding may be tied to it."""
+    """Returns each block's device. The output head is on the first, as the embedding may be tied to it."""
     ops = ops_in(function)
-    blocks, lives = _blocks(ops), _activations(function, ops)
+    blocks, live_ranges = _blocks(ops), _live_ranges(function, ops)
     first_read = _first_read(ops, blocks)
     try:
         devices = place_blocks(first_read, shares)
@@ -112,13 +112,13 @@ def split_layers(function: ir.Operation, shares: Shares) -> list[int]:
         raise RefusalError(function, str(error)) from error
     last = blocks[-1][-1]
     head = max((at for at in range(last, len(ops)) if name_of(ops[at]) in PROJECTIONS), default=len(ops) - 1)
-    widths, device_from = _crossing_widths(lives, len(ops)), {}
+    widths, device_from = _crossing_widths(live_ranges, len(ops)), {}
     for before, after, device in zip(blocks, [*blocks[1:], [head]], [*devices[1:], 0], strict=True):
         device_from[min(range(after[0], before[-1], -1), key=widths.__getitem__)] = device
     device = 0
     for at, op in enumerate(ops):
         device = device_from.get(at, device)
-        if name_of(op) != LIST and any(each in lives for each in [*tensor_operands(op), *op.results]):
+        if name_of(op) != LIST and any(each in live_ranges for each in [*tensor_operands(op), *op.results]):
             op.attributes[DEVICE] = to_attribute(device)
     _insert_sends(ops)
     return devices

@@ -20,7 +20,7 @@ Runs = dict[int, range]  # by device
 
 
 def _gated(heads: ir.Value) -> ir.Value | None:
-    """The last row that is made of the heads column by column, as by a skip and a gate."""
+    """Follows a scan's result through pointwise ops, such as its skip and gate, to the last flat row."""
     value, row = heads, None
     while len(found := users(value)) == 1 and name_of(found[0]) in (*POINTWISE, *VIEWS):
         if numbered(value := found[0].results[0]).size != numbered(heads).size:
@@ -30,7 +30,7 @@ def _gated(heads: ir.Value) -> ir.Value | None:
 
 
 def _after_convolutions(values: list[ir.Value]) -> set[ir.Value]:
-    """What lies between those and convolutions. A device that needs all key heads convolves them itself."""
+    """The values between a convolution and `values`. A device that needs all key heads computes its own."""
     found: set[ir.Value] = set()
     for op in ancestors(values, stop=lambda op: name_of(op) in (CAUSAL_CONV, *PROJECTIONS)):
         if name_of(op) == CAUSAL_CONV or (
@@ -41,16 +41,14 @@ def _after_convolutions(values: list[ir.Value]) -> set[ir.Value]:
 
 
 def split_scan(op: ir.Operation, shares: Shares) -> tuple[ir.Operation, Runs]:
-    """By heads. Gives the op that joins the devices' results, and what each has of it."""
+    """Splits by heads. Returns the op that joins the devices' results, and each device's range of it."""
     scan = read_recurrent(op)
     assert isinstance(scan, Scan)
     runs = {device: run for device, run in enumerate(split_by_shares(len(scan.numbers), shares)) if run}
     pieces, convolved = [], _after_convolutions([scan.query, scan.key])
     for device, heads in runs.items():
-        selector, key_heads = (
-            Selector(op, [device], convolved),
-            range(heads[0] // scan.group, heads[-1] // scan.group + 1),
-        )
+        selector = Selector(op, [device], convolved)
+        key_heads = range(heads[0] // scan.group, heads[-1] // scan.group + 1)
         own = {
             name: selector.select(value, 2, key_heads if name in ("query", "key") else heads)
             for name, value in scan.tensors.items()
@@ -108,7 +106,7 @@ def _split_convolution(op: ir.Operation, device_of_take: dict[ir.Value, int], sh
 
 
 def split_convolutions(function: ir.Operation, shares: Shares) -> None:
-    """Selections stop at a convolution, so that each device runs it once: for the channels that they ask for.
+    """Each device runs a convolution once, for all the channels that its selections take from it.
 
     The other channels are divided by the shares, and sent where they are wanted.
     """

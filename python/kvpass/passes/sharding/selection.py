@@ -1,6 +1,6 @@
-"""The one mechanism for heads: "these indices along this axis", pushed up until it rests on weights.
+"""The one mechanism for heads: "these indices along this axis", pushed up the graph into the weights.
 
-Copying KV heads selects [0, 0, 1, 1]; a device's share selects [2, 3]. Where a selection cannot pass an op,
+Copying KV heads selects [0, 0, 1, 1]; a device's shard selects [2, 3]. Where a selection cannot pass an op,
 it stays on that op's result, which is still right.
 """
 
@@ -141,7 +141,7 @@ class Selector:
         return self._builder(op).cat(chosen, axis)
 
     def _of_view(self, op: ir.Operation, axis: int, indices: Indices) -> ir.Value | None:
-        """Passes if the same elements are a selection along one axis of the operand."""
+        """Applies if the same elements are a selection along one axis of the operand."""
         if name_of(op) not in VIEWS or (moved := move(op, before := numbered(op.operands[0]))) is None:
             return None
         wanted = moved.take(indices, axis).ravel()
@@ -189,7 +189,7 @@ class Selector:
 
 
 def _is_part_of_heads(value: ir.Value) -> bool:
-    """RoPE's halves should be cut from the selected heads, and not get projections of their own."""
+    """True for RoPE's halves, which are cut from the selected heads and get no projections of their own."""
     op = produced_by(value, "aten.slice.Tensor")
     if op is None or shape_of(op.operands[0])[-1] == shape_of(value)[-1]:
         return False

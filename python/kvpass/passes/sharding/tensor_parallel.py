@@ -1,4 +1,4 @@
-"""Divides each layer among the devices: by heads or tokens, inner widths, channels and the vocabulary."""
+"""Tensor parallelism: divides each layer by heads or tokens, inner width, channels and vocabulary."""
 
 import logging
 from collections import Counter, defaultdict
@@ -42,19 +42,21 @@ log = logging.getLogger(__name__)
 
 _NARROWEST_MLP = 5
 
-# Some devices, each listed as often as its share is large, and the indices that they have between them.
-Share = tuple[Sequence[int], range]
+# A range of heads or columns, and the devices that divide it. A device is listed once for each of its shares.
+Slice = tuple[Sequence[int], range]
 
 
 def _merge_by_lse(builder: Builder, parts: list[Sequence[ir.Value]]) -> Sequence[ir.Value]:
-    """Weighs each output by its share of the softmax, and gives their log-sum-exp. An empty one weighs 0."""
+    """Merges (output, log-sum-exp) pairs into one, as flash decoding does. An empty part has weight 0."""
     if len(parts) == 1:
         return parts[0]
-    peak = reduce(lambda a, b: builder.pointwise("maximum", a, b), (lse for _, lse in parts))
-    weights = [builder.pointwise("exp", builder.pointwise("sub.Tensor", lse, peak, 1)) for _, lse in parts]
+    largest = reduce(lambda a, b: builder.pointwise("maximum", a, b), (lse for _, lse in parts))
+    weights = [builder.pointwise("exp", builder.pointwise("sub.Tensor", lse, largest, 1)) for _, lse in parts]
     outputs = [builder.pointwise("mul.Tensor", p[0], w) for p, w in zip(parts, weights, strict=True)]
     output, total = reduce(builder.add, outputs), reduce(builder.add, weights)
-    return builder.pointwise("div.Tensor", output, total), builder.add(peak, builder.pointwise("log", total))
+    return builder.pointwise("div.Tensor", output, total), builder.add(
+        largest, builder.pointwise("log", total)
+    )
 
 
 def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Operation]:
@@ -77,7 +79,7 @@ def _is_whole_projection(op: ir.Operation) -> bool:
 
 
 def _is_statistic(op: ir.Operation) -> bool:
-    """Of a projection's whole row, as the threshold of a sparse activation is."""
+    """Whether it is a mean or deviation of a projection's whole row, as in a sparse activation."""
     source = producer(op.operands[0]) if name_of(op).startswith(("aten.mean.", "aten.std.")) else None
     return source is not None and _is_whole_projection(source)
 
@@ -85,22 +87,22 @@ def _is_statistic(op: ir.Operation) -> bool:
 class _Sharder:
     def __init__(self, shares: Shares) -> None:
         self.shares, self.devices = shares, len(shares)
-        self.head_shares: dict[ir.Operation, list[Share]] = {}  # by the op that joins a block's heads
+        self.head_slices: dict[ir.Operation, list[Slice]] = {}  # by the op that joins a block's heads
         self.obstacles: set[str] = set()
         self.counts: Counter[str] = Counter()
 
-    def shares_of(self, count: int) -> list[Share]:
+    def slices_of(self, count: int) -> list[Slice]:
         return [([device], run) for device, run in split_among(count, listed_by_share(self.shares)).items()]
 
-    def select(self, before: ir.Operation, share: Share, value: ir.Value, axis: int) -> ir.Value:
-        selector = Selector(before, share[0])
-        selected = selector.select(value, axis, share[1])
+    def select(self, before: ir.Operation, piece: Slice, value: ir.Value, axis: int) -> ir.Value:
+        selector = Selector(before, piece[0])
+        selected = selector.select(value, axis, piece[1])
         self.obstacles |= selector.obstacles
         return selected
 
     def split_attention(self, op: ir.Operation, shards: Sequence[HeadShard]) -> None:
         attention, outputs = Attention.read(op), []
-        shares: list[Share] = []
+        slices: list[Slice] = []
         for heads, group in groupby(range(self.devices), key=lambda device: shards[device].query_heads):
             devices = [device for device in group for _ in shards[device].parts_held]
             needed = [attention.head_map[head] for head in heads]
@@ -126,44 +128,44 @@ class _Sharder:
             # Each device merges its own parts first, and so sends one result.
             merged = [_merge_by_lse(Builder(op, device), held) for device, held in parts.items()]
             outputs.append(_merge_by_lse(Builder(op), merged)[0])
-            shares.append((devices, heads))
+            slices.append((devices, heads))
         joined = Builder(op).cat(outputs, 1)
-        self.head_shares[producer(joined)] = shares
+        self.head_slices[producer(joined)] = slices
         replace_op(op, joined)
         self.counts["attention blocks"] += 1
 
     def split_scan(self, op: ir.Operation) -> None:
         joined, runs = split_scan(op, self.shares)
-        self.head_shares[joined] = [([device], run) for device, run in runs.items()]
+        self.head_slices[joined] = [([device], run) for device, run in runs.items()]
         self.counts["scans"] += 1
 
-    def input_shares(self, linear: ir.Operation) -> list[Share]:
+    def input_slices(self, linear: ir.Operation) -> list[Slice]:
         """How a projection's input is divided among the devices already, or can be; empty if neither."""
         width = shape_of(linear.operands[0])[-1]
-        sources = _feeding_ops(linear.operands[0], set(self.head_shares))
-        joined = [op for op in sources if op in self.head_shares]
-        if joined and width % (heads := self.head_shares[joined[0]][-1][1].stop) == 0:
-            step, shares = width // heads, self.head_shares[joined[0]]
+        sources = _feeding_ops(linear.operands[0], set(self.head_slices))
+        joined = [op for op in sources if op in self.head_slices]
+        if joined and width % (heads := self.head_slices[joined[0]][-1][1].stop) == 0:
+            step, slices = width // heads, self.head_slices[joined[0]]
             between = ancestors([linear.operands[0]], stop=lambda op: op in sources)
             if any(map(is_head_projection, between)):  # which can be divided only by whole heads
-                shares = [
+                slices = [
                     ([device], run[own.start : own.stop])
-                    for on, run in shares
+                    for on, run in slices
                     for device, own in split_among(len(run), on).items()
                 ]
-            return [(on, range(run.start * step, run.stop * step)) for on, run in shares]
+            return [(on, range(run.start * step, run.stop * step)) for on, run in slices]
         # A low-rank pair, or a few mixing coefficients, are not worth a reduction.
         is_small = width < _NARROWEST_MLP or producer(linear.operands[0]) in sources
         if sources and all(map(_is_whole_projection, sources)) and not is_small:
             self.counts["MLPs"] += 1
-            return self.shares_of(width)
+            return self.slices_of(width)
         return []
 
-    def split_inputs(self, linear: ir.Operation, shares: list[Share]) -> None:
+    def split_inputs(self, linear: ir.Operation, slices: list[Slice]) -> None:
         source, weight, bias = linear.operands[:3]
         plain = Builder(linear)
         partials: list[ir.Value] = []
-        for devices, columns in shares:
+        for devices, columns in slices:
             # A group of several devices has joined its heads' outputs; there is no projection left to divide.
             held = self.select(linear, (devices[:1], columns), source, -1)
             for device, run in split_among(len(columns), devices).items():
@@ -176,17 +178,17 @@ class _Sharder:
         replace_op(linear, build_all_reduce(plain, partials, self.devices))
 
     def split_outputs(self, linear: ir.Operation) -> None:
-        """Where every device needs the whole row."""
-        share = listed_by_share(self.shares), range(shape_of(linear.result)[-1])
-        replace_op(linear, self.select(linear, share, linear.result, -1))
+        """Divides a projection by its output columns, for a result that every device needs whole."""
+        piece = listed_by_share(self.shares), range(shape_of(linear.result)[-1])
+        replace_op(linear, self.select(linear, piece, linear.result, -1))
 
     def split_output_head(self, function: ir.Operation) -> None:
         end = terminator(function)
         for position, logits in enumerate(end.operands):
-            sources = _feeding_ops(logits, set(self.head_shares)) if is_tensor(logits) else []
+            sources = _feeding_ops(logits, set(self.head_slices)) if is_tensor(logits) else []
             if len(sources) == 1 and _is_whole_projection(sources[0]):
                 pieces = [
-                    self.select(end, share, logits, -1) for share in self.shares_of(shape_of(logits)[-1])
+                    self.select(end, piece, logits, -1) for piece in self.slices_of(shape_of(logits)[-1])
                 ]
                 end.operands[position] = Builder(end).cat(pieces, -1)
                 self.counts["output heads"] += 1
@@ -195,7 +197,7 @@ class _Sharder:
         table, ids = op.operands[:2]
         partials = [
             build_lookup(Builder(op, device), Builder(op).take(table, 0, rows), ids, rows.start)
-            for (device,), rows in self.shares_of(shape_of(table)[0])
+            for (device,), rows in self.slices_of(shape_of(table)[0])
         ]
         replace_op(op, build_all_reduce(Builder(op), partials, self.devices))
         self.counts["embeddings"] += 1
@@ -232,7 +234,7 @@ def split_within_layers(module: ir.Operation, shares: Shares, split: str) -> Non
     sharder.split_output_head(decoder)
     erase_dead_ops(decoder)
     for op in filter(_is_whole_projection, ops_in(decoder, *PROJECTIONS)):
-        if inputs := sharder.input_shares(op):
+        if inputs := sharder.input_slices(op):
             sharder.split_inputs(op, inputs)
     erase_dead_ops(decoder)
     split_convolutions(decoder, shares)

@@ -47,7 +47,7 @@ def _lower(op: ir.Operation, names: dict[_Entry, str]) -> None:
     after = builder.to_builtin(exchange.after)
     dispatch = Dispatch(
         builder,
-        {"counted": exchange.counted, "after": after, "sent": exchange.sent},
+        {"sized_like": exchange.sized_like, "after": after, "sent": exchange.sent},
         outputs,
         ["sent"] * is_passed_on,
         dict(zip(["after"], builder.dynamic_sizes(after), strict=False)),

@@ -23,26 +23,26 @@ from kvpass.targets.kernels.abi import (
 )
 
 
-def takes_cache(given: Constants) -> bool:
-    widths = given["key_width"], given["value_width"]
+def takes_cache(constants: Constants) -> bool:
+    widths = constants["key_width"], constants["value_width"]
     fits = all(width % 8 == 0 and width <= CUDA_HEAD_WIDTH for width in widths)
-    return fits and not given["latent"] and given["cache_type"] != Element.INT8
+    return fits and not constants["latent"] and constants["cache_type"] != Element.INT8
 
 
-def write_cache(given: Constants) -> Launch:
-    return Launch("write_cache", 2, (FOR_EACH_TOKEN, Extent(int(given["kv_heads"])), ONE), 0, given)
+def write_cache(constants: Constants) -> Launch:
+    return Launch("write_cache", 2, (FOR_EACH_TOKEN, Extent(int(constants["kv_heads"])), ONE), 0, constants)
 
 
 class Attention:
-    def __init__(self, given: Constants) -> None:
-        self._key_width, self._value_width = int(given["key_width"]), int(given["value_width"])
-        self._cache_type = Element(int(given["cache_type"]))
-        head_blocks = ceil_div(int(given["most_queries"]), BLOCK_HEADS)
-        self._block_heads = ceil_div(int(given["most_queries"]), head_blocks)
-        self._across_heads = int(given["kv_heads"]) * head_blocks
+    def __init__(self, constants: Constants) -> None:
+        self._key_width, self._value_width = int(constants["key_width"]), int(constants["value_width"])
+        self._cache_type = Element(int(constants["cache_type"]))
+        head_blocks = ceil_div(int(constants["most_queries"]), BLOCK_HEADS)
+        self._block_heads = ceil_div(int(constants["most_queries"]), head_blocks)
+        self._across_heads = int(constants["kv_heads"]) * head_blocks
         self._constants = {
             "chunked": 0,
-            **given,
+            **constants,
             "block_heads": self._block_heads,
             "head_blocks": head_blocks,
         }

@@ -18,23 +18,23 @@ from kvpass.targets.kernels.dispatch import Entry
 
 def launches_of(entry: Entry) -> Launches:
     """Empty for what is left to the portable kernels."""
-    given = entry.constants
+    constants = entry.constants
     match entry.kernel:
         case "stage":
-            return [(None, linear.Projection(given).stage())]
-        case "linear" | "expert_linear" if linear.takes_weights(given):
-            return linear.Projection(given).launches()
+            return [(None, linear.Projection(constants).stage())]
+        case "linear" | "expert_linear" if linear.takes_weights(constants):
+            return linear.Projection(constants).launches()
         case "embedding":
-            return linear.embedding(given)
-        case "write_cache" if attention.takes_cache(given):
-            return [(None, attention.write_cache(given))]
-        case "attend" if attention.takes_cache(given):
-            return attention.Attention(given).launches(entry.bindings["partials"].size)
+            return linear.embedding(constants)
+        case "write_cache" if attention.takes_cache(constants):
+            return [(None, attention.write_cache(constants))]
+        case "attend" if attention.takes_cache(constants):
+            return attention.Attention(constants).launches(entry.bindings["partials"].size)
     return []
 
 
 def _define(module: ir.Operation, entry: Entry, launches: Launches) -> str:
-    """Gives the function that calls name. The others are its fallbacks."""
+    """Returns the function that dispatches refer to. The others are its fallbacks."""
     names = [f"{entry.name}_by_{launch.function}_{number}" for number, (_, launch) in enumerate(launches)]
     text = module_text(
         {name: launch for name, (_, launch) in zip(names, launches, strict=True)}, list(entry.bindings)
@@ -56,7 +56,7 @@ def _define(module: ir.Operation, entry: Entry, launches: Launches) -> str:
 
 
 def _redirect(dispatch: ir.Operation, executable: str, function: str) -> None:
-    """IREE narrows an index only for the executables that it compiles."""
+    """Also casts the token count to i32, which IREE does only for executables that it compiles."""
     at = sum(list(dispatch.attributes["operandSegmentSizes"])[:2]) - 1
     narrow = Builder(dispatch).create("arith.index_castui", [ir.Type.parse("i32")], [dispatch.operands[at]])
     dispatch.operands[at] = narrow.result

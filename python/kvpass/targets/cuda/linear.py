@@ -16,7 +16,7 @@ from kvpass.targets.cuda.launch import (
 )
 from kvpass.targets.kernels.abi import BATCH_ROWS, PANEL, PREFILL_ROWS, SLAB, STAGE, Dot, Element
 
-# The ends of the functions' names, and the bits of a weight.
+# The suffix of the kernels' names, and the bits of a weight.
 _FORMATS = {
     Element.BF16: ("bf16", 16),
     Element.F16: ("f16", 16),
@@ -53,26 +53,28 @@ SMALL_TILES, EXPERT_TILES = Tiling(4, 2, 1, 4), Tiling(4, 4, 1, 8)
 LARGE_TILES, LARGE_QUANTISED_TILES = Tiling(8, 2, 2, 4), Tiling(8, 4, 1, 8)
 
 
-def takes_weights(given: Constants) -> bool:
-    return given["weight_type"] in _FORMATS and given["group"] % SLAB == 0 and not given["has_order"]
+def takes_weights(constants: Constants) -> bool:
+    return (
+        constants["weight_type"] in _FORMATS and constants["group"] % SLAB == 0 and not constants["has_order"]
+    )
 
 
 class Projection:
-    def __init__(self, given: Constants, terms: int | None = None) -> None:
-        self._given = given = {**STAGE.defaults, **given}
-        self._format, self._bits = _FORMATS[Element(int(given["weight_type"]))]
-        self._matrices, self._choices = int(given["matrices"]), int(given["choices"])
-        self._slabs = int(given["group"] * given["groups"]) // SLAB
-        self._panels = ceil_div(int(given["width"]), PANEL // 2 if given["gated"] else PANEL)
-        self._terms = terms or (1 if given["dot"] == Dot.BF16 else 3 if self._format == "bf16" else 2)
+    def __init__(self, constants: Constants, terms: int | None = None) -> None:
+        self._call_constants = constants = {**STAGE.defaults, **constants}
+        self._format, self._bits = _FORMATS[Element(int(constants["weight_type"]))]
+        self._matrices, self._choices = int(constants["matrices"]), int(constants["choices"])
+        self._slabs = int(constants["group"] * constants["groups"]) // SLAB
+        self._panels = ceil_div(int(constants["width"]), PANEL // 2 if constants["gated"] else PANEL)
+        self._terms = terms or (1 if constants["dot"] == Dot.BF16 else 3 if self._format == "bf16" else 2)
 
     @property
     def staged_bytes(self) -> int:
         """For each token."""
-        return int(self._given["input_rows"]) * (self._slabs * self._terms + 1) * _TERM_BYTES
+        return int(self._call_constants["input_rows"]) * (self._slabs * self._terms + 1) * _TERM_BYTES
 
     def launches(self) -> Launches:
-        """By the rows that meet each matrix. Large tiles wait until they fill most of a card."""
+        """Chosen by the rows for each matrix. Large tiles are used once they fill most of a card."""
         alone, batch = max(self._tokens_for(1) // 2, 1), self._tokens_for(2 * BATCH_ROWS)
         few: Launches = [(alone, self.row()), (batch, self.batch())]
         if self._matrices > 1:
@@ -85,7 +87,7 @@ class Projection:
     def stage(self) -> Launch:
         warps = min(ceil_div(self._slabs * SLAB, 8 * WARP), 16)
         function = "stage_bf16" if self._format == "bf16" else "stage_f16"
-        grid = Extent(times=int(self._given["input_rows"])), ONE, ONE
+        grid = Extent(times=int(self._call_constants["input_rows"])), ONE, ONE
         return Launch(function, warps, grid, 4 * warps, self._constants)
 
     def row(self, warps: int | None = None) -> Launch:
@@ -110,16 +112,20 @@ class Projection:
 
     @property
     def _constants(self) -> Constants:
-        """A division is made cheap only if its divisor is one of these."""
-        sizes = {"slabs": self._slabs, "group_slabs": self._given["group"] // SLAB, "panels": self._panels}
-        return {**self._given, **sizes, "terms": self._terms}
+        """With the derived sizes: a division becomes a shift only if its divisor is a constant."""
+        sizes = {
+            "slabs": self._slabs,
+            "group_slabs": self._call_constants["group"] // SLAB,
+            "panels": self._panels,
+        }
+        return {**self._call_constants, **sizes, "terms": self._terms}
 
     def _tokens_for(self, rows: int) -> int:
-        """That give a matrix so many, on average."""
+        """The token count at which a matrix gets that many rows, on average."""
         return max(rows * self._matrices // self._choices, rows)
 
     def _across_rows(self, rows: int) -> Extent:
-        """Experts get blocks for twice their share. Those of one that is chosen still more take turns."""
+        """Each expert gets blocks for twice the average rows. If it has more, its blocks loop."""
         if self._choices >= self._matrices:
             return Extent(times=1, over=rows)
         return Extent(times=2 * self._choices, over=self._matrices * rows)
@@ -130,8 +136,8 @@ class Projection:
         return min(max(1 << (wanted - 1).bit_length(), 4), 16, ceil_div(self._slabs, 2))
 
 
-def embedding(given: Constants) -> Launches:
+def embedding(constants: Constants) -> Launches:
     """The portable kernel reads quantised tables."""
-    if not takes_weights(given) or _FORMATS[Element(int(given["weight_type"]))][1] < 16:
+    if not takes_weights(constants) or _FORMATS[Element(int(constants["weight_type"]))][1] < 16:
         return []
-    return [(None, Launch("embedding", 8, (FOR_EACH_TOKEN, ONE, ONE), 0, {**given, "group_slabs": 1}))]
+    return [(None, Launch("embedding", 8, (FOR_EACH_TOKEN, ONE, ONE), 0, {**constants, "group_slabs": 1}))]

@@ -34,7 +34,7 @@ def _commands(op: ir.Operation, operand: int) -> set[str]:
 
 
 def _computing_devices(uses: list[_Use]) -> set[ir.Attribute]:
-    """Those that do more than copy."""
+    """The devices that do more with a buffer than copy it."""
     found = set()
     for op, operand in uses:
         if _commands(op, operand) - {"stream.cmd.copy", _FLUSH}:
@@ -62,8 +62,8 @@ def _uses_by_receiver(
     return found
 
 
-def _repeat(op: ir.Operation, device: ir.Attribute) -> ir.Operation:
-    """The same on that device, just before it. Whatever waits for the one then waits for both."""
+def _clone_on(op: ir.Operation, device: ir.Attribute) -> ir.Operation:
+    """Clones the op onto that device. Whatever waited for the op then waits for both."""
     copy = op.clone(ir.InsertionPoint(op)).operation
     copy.attributes["affinity"] = device
     point, done = ir.InsertionPoint.after(op), op.results[-1]
@@ -80,8 +80,8 @@ def _place(allocation: ir.Operation, receivers: dict[ir.Attribute, list[_Use]]) 
     for op in (allocation, *releases):
         op.attributes["affinity"] = first
     for device in others:
-        buffer = _repeat(allocation, device).results[0]
-        for op, operand in [*receivers[device], *((_repeat(each, device), 0) for each in releases)]:
+        buffer = _clone_on(allocation, device).results[0]
+        for op, operand in [*receivers[device], *((_clone_on(each, device), 0) for each in releases)]:
             op.operands[operand] = buffer
 
 

@@ -1,4 +1,4 @@
-"""Makes loadable PTX of the package's, by filling in the blanks that lib/cuda/given.cuh describes."""
+"""Specialises the package's PTX, by filling in the placeholders that lib/cuda/given.cuh describes."""
 
 import re
 import struct
@@ -34,19 +34,19 @@ def _bodies() -> dict[str, str]:
 
 
 def _with_constants(body: str, constants: Constants) -> str:
-    """The driver's compiler folds them, but for divisors: it expects NVRTC to have made those cheap."""
+    """Also turns divisions by powers of two into shifts, which the driver's compiler leaves to NVRTC."""
     powers_of_two: dict[str, int] = {}
-    writes = Counter(re.findall(r"\s(%r\d+),", re.sub(r",.*", ",", body)))  # NVRTC may count a loop in one
+    writes = Counter(re.findall(r"\s(%r\d+),", re.sub(r",.*", ",", body)))  # a loop may reuse a register
 
-    def filled(blank: re.Match[str]) -> str:
-        kind, register, key = blank.groups()
+    def filled(placeholder: re.Match[str]) -> str:
+        kind, register, key = placeholder.groups()
         if kind == "f32":
             return f"mov.f32 {register}, 0f{struct.pack('>f', constants[key]).hex()};"
         if (value := int(constants[key])).bit_count() == 1 and writes[register] == 1:
             powers_of_two[register] = value
         return f"mov.b32 {register}, {value};"
 
-    def cheapened(division: re.Match[str]) -> str:
+    def as_shift(division: re.Match[str]) -> str:
         name, operands, divisor = division.groups()
         if (value := powers_of_two.get(divisor)) is None:
             return division[0]
@@ -57,7 +57,7 @@ def _with_constants(body: str, constants: Constants) -> str:
         )
 
     body = re.sub(r"mov\.(\w+) (%\w+), <(\w+)>;", filled, body)
-    return re.sub(r"(div|rem)\.u32\s+(%\w+, %\w+), (%\w+);", cheapened, body)
+    return re.sub(r"(div|rem)\.u32\s+(%\w+, %\w+), (%\w+);", as_shift, body)
 
 
 def _entry(name: str, launch: Launch, buffers: Sequence[str]) -> str:

@@ -36,7 +36,7 @@ _LIST_STRIDE = 64  # in bytes: the alignment that kernels may assume of a bindin
 _MOST_CONCURRENT = 32  # IREE's limit for a graph's nodes between two barriers
 
 
-class _Place(NamedTuple):
+class _BufferRange(NamedTuple):
     buffer: str  # by its name in the template
     offset: int
     length: int
@@ -46,14 +46,14 @@ class _NotReplayedError(Exception):
     pass
 
 
-def _made_by(value: ir.Value, name: str) -> ir.Operation:
+def _expect(value: ir.Value, name: str) -> ir.Operation:
     if (op := produced_by(value, name)) is None:
         raise _NotReplayedError
     return op
 
 
 def _constant(value: ir.Value) -> int:
-    return int(_made_by(value, "arith.constant").attributes["value"].value)
+    return int(_expect(value, "arith.constant").attributes["value"].value)
 
 
 class _Step:
@@ -76,46 +76,46 @@ class _Step:
             raise _NotReplayedError
         (self.device,) = devices
         self.submissions = [self._submission(op) for op in ops if op.name == _EXECUTE]
-        views = [_made_by(each, "hal.buffer_view.create") for each in terminator(function).operands]
-        self.results = [self._place(*list(each.operands)[:3]) for each in views]
+        views = [_expect(each, "hal.buffer_view.create") for each in terminator(function).operands]
+        self.results = [self._range_of(*list(each.operands)[:3]) for each in views]
 
     @staticmethod
     def _is_known(op: ir.Operation) -> bool:
-        if op.name == "util.global.store":  # the launch waits for its work, so it has no fence to leave
+        if op.name == "util.global.store":  # a graph's launch blocks, so the stored fence can be dropped
             return str(op.operands[0].type) == "!hal.fence"
         return op.name in (_EXECUTE, _ALLOCATE) or op.name.startswith(_WITHOUT_WORK)
 
-    def _submission(self, execute: ir.Operation) -> tuple[ir.Operation, list[_Place]]:
+    def _submission(self, execute: ir.Operation) -> tuple[ir.Operation, list[_BufferRange]]:
         """The function that records its commands, and what their slots are bound to."""
         commands, *table = list(execute.operands)[4:]
-        stored = self._stored[_made_by(commands, "util.global.load").attributes["global"].value]
-        call = _made_by(stored, "util.call")
+        stored = self._stored[_expect(commands, "util.global.load").attributes["global"].value]
+        call = _expect(stored, "util.call")
         recorder, slots = self.symbols[call.attributes["callee"].value], len(table) // 3
         kinds = {op.name for op in ops_in(recorder) if op.name.startswith(_COMMAND)}
         if call.operands or len(recorder.regions[0].blocks) > 1 or kinds - {*_GRAPH_NODES, *_FRAME, _BARRIER}:
             raise _NotReplayedError
-        return recorder, [self._place(*table[slot::slots]) for slot in range(slots)]
+        return recorder, [self._range_of(*table[slot::slots]) for slot in range(slots)]
 
-    def _place(self, buffer: ir.Value, offset: ir.Value, length: ir.Value) -> _Place:
+    def _range_of(self, buffer: ir.Value, offset: ir.Value, length: ir.Value) -> _BufferRange:
         if buffer in self.allocations:
-            return _Place(f"out_{self.allocations.index(buffer)}", _constant(offset), _constant(length))
-        number = self.arguments.index(_made_by(buffer, "hal.buffer_view.buffer").operands[0])
-        return _Place("in", number * _LIST_STRIDE + _constant(offset), _constant(length))
+            return _BufferRange(f"out_{self.allocations.index(buffer)}", _constant(offset), _constant(length))
+        number = self.arguments.index(_expect(buffer, "hal.buffer_view.buffer").operands[0])
+        return _BufferRange("in", number * _LIST_STRIDE + _constant(offset), _constant(length))
 
 
 def _entry_points_text(step: _Step) -> str:
     buffers = {"in": len(step.arguments) * _LIST_STRIDE}
     buffers |= {f"out_{number}": size for number, size in enumerate(step.sizes)}
     submissions = [
-        {f"slot_{number}_{slot}": place for slot, place in enumerate(places)}
-        for number, (_, places) in enumerate(step.submissions)
+        {f"slot_{number}_{slot}": each for slot, each in enumerate(ranges)}
+        for number, (_, ranges) in enumerate(step.submissions)
     ]
     values = {"step": step, "stride": _LIST_STRIDE, "buffers": buffers, "submissions": submissions}
     return render(__package__, "step_graph.mlir.j2", **values)
 
 
 def _buffer_operands(command: ir.Operation) -> range | tuple[int, ...]:
-    """Where it has a buffer, or the number of a slot."""
+    """The positions of the operands that are buffers, or slots of a binding table."""
     if command.name == _COMMAND + "dispatch":
         count = list(command.attributes["operandSegmentSizes"])[-1]
         return range(len(command.operands) - 3 * count, len(command.operands) - 2 * count)
@@ -125,7 +125,7 @@ def _buffer_operands(command: ir.Operation) -> range | tuple[int, ...]:
 
 
 def _copy_commands(recorder: ir.Operation, function: ir.Operation) -> None:
-    """Into a function whose arguments are the command buffer, and then each slot's buffer."""
+    """Clones the commands into a function that takes the command buffer, and then each slot's buffer."""
     commands, *slots = block_of(function).arguments
     builder, barrier = Builder(terminator(function)), ops_in(recorder, _BARRIER)[0]
     copies = {ops_in(recorder, _FRAME[0])[0].result: commands}

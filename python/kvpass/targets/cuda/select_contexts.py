@@ -1,4 +1,4 @@
-"""Makes a card's CUDA context current before anything is made on that card, in IREE's `hal` IR.
+"""Makes a card's CUDA context current before anything is created on that card, in IREE's `hal` IR.
 
                                                   util.call @cuda_contexts.select(%c1)
     hal.executable.create device(%d1)       =>    hal.executable.create device(%d1)
@@ -25,11 +25,16 @@ util.func private @keep_context(%device: i32) {{
 }}
 """
 # A queue's allocations are not here: they come from the card's own pool.
-_MAKERS = ("hal.executable.create", "hal.allocator.allocate", "hal.allocator.import", "io_parameters.load")
+_CREATING_OPS = (
+    "hal.executable.create",
+    "hal.allocator.allocate",
+    "hal.allocator.import",
+    "io_parameters.load",
+)
 
 
 def _device_name(value: ir.Value) -> str:
-    """Of a device, or of its allocator."""
+    """The global that holds a device, given the device or its allocator."""
     op = producer(value)
     assert op is not None
     return op.attributes["global"].value if op.name == "util.global.load" else _device_name(op.operands[0])
@@ -50,7 +55,7 @@ class SelectContexts:
                 numbers[store.attributes["global"].value] = numbers[_device_name(chosen.operands[0])]
         append_symbols(module, _IMPORT)
         i32, callee = ir.IntegerType.get_signless(32), ir.FlatSymbolRefAttr.get(_SELECT)
-        for op in [op for name in _MAKERS for op in nested_ops(module, name)]:
+        for op in [op for name in _CREATING_OPS for op in nested_ops(module, name)]:
             builder, number = Builder(op), ir.IntegerAttr.get(i32, numbers[_device_name(op.operands[0])])
             device = builder.create("arith.constant", [i32], [], {"value": number}).result
             builder.create("util.call", [], [device], {"callee": callee})

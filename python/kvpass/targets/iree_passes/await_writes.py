@@ -37,4 +37,4 @@ def _await(op: ir.Operation, builder: Builder) -> None:
     resource, size = op.operands[0], op.operands[len(op.regions[0].blocks[0].arguments)]
     segments = {"operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, 1, 1])}
     ready = builder.create(_AWAIT, [resource.type], [resource, size, op.result], segments).result
-    builder.create("util.optimization_barrier", [ready.type], [ready])  # or IREE drops the wait
+    builder.create("util.optimization_barrier", [ready.type], [ready])  # without a use, IREE drops the wait

@@ -54,7 +54,7 @@ def _dynamic_axes(value: ir.Value) -> int:
 
 
 def _is_only_read(value: ir.Value, passed: tuple[str, ...]) -> bool:
-    """By dispatches, directly or through the `passed` ops. A tied operand is written in place."""
+    """Whether only dispatches read it, directly or through the `passed` ops. A tied operand is written."""
 
     def reads(op: ir.Operation) -> bool:
         if op.name != _DISPATCH:
@@ -88,7 +88,7 @@ def _add_barrier(source: ir.Value, first_use: ir.Operation, device: ir.Attribute
 
 
 def _read_from(dispatch: ir.Operation, barriers: dict[ir.Value, ir.Operation], devices: Devices) -> None:
-    """An executable is bound only an argument's bytes, so no reshape needs to come between."""
+    """Has the dispatch take the barriers' results. It is bound raw bytes, so it needs no reshape."""
     workload, old_arguments, old_sizes, result_sizes = _operand_groups(dispatch)
     attributes = {name: dispatch.attributes[name] for name in dispatch.attributes}
     arguments, sizes, remaining = [], [], iter(old_sizes)

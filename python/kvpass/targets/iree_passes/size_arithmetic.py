@@ -1,4 +1,4 @@
-"""Finds the numbers in a compiled function that cannot differ between calls, or only as given ones do."""
+"""Finds the integers in a function that depend only on constants, immutable globals and given values."""
 
 from collections.abc import Iterable
 

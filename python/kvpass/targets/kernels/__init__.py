@@ -1,1 +1,1 @@
-"""Hands projections and attention to kernels, whose arguments and layouts are the same on every target."""
+"""Hands projections and attention to kernels, which take the same arguments on every target."""

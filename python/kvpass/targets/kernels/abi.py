@@ -8,22 +8,22 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 
-# Work is divided best with this many workgroups for each worker. From 8, IREE hands them out in batches.
+# The workgroups for each worker. With 8 or more, IREE hands them out in batches, which balances worse.
 ROUNDS = 7
 ROUNDS_FOR_FEW_TOKENS, FEW_TOKENS = 4, 32
 PANEL = 32  # the output columns of a weight's panel, and the tokens of a block of keys
 MAX_HEAD_WIDTH = 576
 MAX_STATE_ROWS = 256  # a scan's key width, and how far back a convolution reaches
 STATE_SNAPSHOTS = 15  # in a slot's page table
-KEY_PARTS = 8  # into how many runs attention may divide a token's keys
-PART_SLOTS = 64  # and how many runs all of a call's tokens may have
+KEY_PARTS = 8  # split-KV: the most parts that attention divides a token's keys into
+PART_SLOTS = 64  # the most parts of all a call's tokens together
 LARGEST_BUFFER = 2**31  # on a GPU, whose kernels count in 32 bits
 
 # A projection takes its depth a chunk at a time: at most so many rows of a panel, in so many groups.
 CHUNK_ROWS = 256
 CHUNK_GROUPS = 16
 LINE_ROWS = 8  # a group or a chunk has a multiple of them
-INT8_GROUP = 32  # the inputs that share a unit in int8; a weight's groups must be multiples of it
+INT8_GROUP = 32  # the inputs that share a scale in int8; a weight's groups must be multiples of it
 PLACE_BYTES = 8  # of a staged row's number and expert
 
 # The CUDA kernels.
@@ -109,7 +109,7 @@ def staged_row_bytes(constants: Mapping[str, float]) -> int:
 
 
 def partials_floats(query_heads: int, value_width: int) -> int:
-    """For each head and slot: a count of finished runs, and a run's sums, peak and total."""
+    """For each head and slot: a count of finished parts, and a part's sums, largest score and total."""
     return query_heads * PART_SLOTS * (value_width + 3)
 
 

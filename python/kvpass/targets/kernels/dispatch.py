@@ -43,7 +43,7 @@ class KernelCalls:
         changed: Sequence[str] = (),
         sizes: Mapping[str, ir.Value] | None = None,
     ) -> list[ir.Value]:
-        """Gives the outputs, then the inputs `changed` in place."""
+        """Returns the outputs, then the inputs `changed` in place."""
         dispatch = Dispatch(builder, inputs, outputs, changed, sizes or {})
         workload, entry = [dispatch.tokens], self._entry(kernel, dispatch.bindings, constants)
         if self.target.counts_workers:

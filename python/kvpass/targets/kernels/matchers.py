@@ -49,7 +49,7 @@ def _is_last_axis(dims: ir.Value, of: ir.Value) -> bool:
 
 
 def _rms_epsilon(source: ir.Value, factor: ir.Value) -> float | None:
-    """e, if factor is rsqrt(mean(source^2) + e) along the last axis."""
+    """Matches factor = rsqrt(mean(source^2) + epsilon) along the last axis, and returns epsilon."""
     root = produced_by(factor, "aten.rsqrt", "aten.pow.Tensor_Scalar")
     if root is None or (len(root.operands) == 2 and literal(root.operands[1]) != -0.5):
         return None
@@ -99,9 +99,9 @@ def match_norm(value: ir.Value) -> Norm | None:
 def match_activation(value: ir.Value) -> tuple[Activation, ir.Value]:
     """The activation that made a value, and its input; the identity if there is none."""
     if op := produced_by(value, "aten.silu", "aten.relu", "aten.gelu"):
-        spelling = (name_of(op), *map(literal, op.operands[1:]))
-        if spelling in _ACTIVATIONS:
-            return _ACTIVATIONS[spelling], op.operands[0]
+        form = (name_of(op), *map(literal, op.operands[1:]))
+        if form in _ACTIVATIONS:
+            return _ACTIVATIONS[form], op.operands[0]
     return Activation.IDENTITY, value
 
 

@@ -21,7 +21,7 @@ from kvpass.targets.kernels.packing import biases_of, weight_of
 from kvpass.targets.kernels.prepared_heads import as_row, prepare_heads
 
 
-def _side_by_side(builder: Builder, qkv: list[Heads]) -> ir.Value:
+def _fused_qkv(builder: Builder, qkv: list[Heads]) -> ir.Value:
     """A row per token with its queries, keys and values."""
     linears = [produced_by(heads.source, "aten.linear") for heads in qkv]
     parts = [
@@ -55,7 +55,7 @@ def _attend(
     constants: dict[str, float],
     sizes: dict[str, ir.Value],
 ) -> dict[str, ir.Value]:
-    """Replaces `op`. Gives any partials, for the next reader of its cache."""
+    """Replaces `op`. Returns the split-KV scratch buffer, if any, for the cache's next reader."""
     attention, builder, scratch = Attention.read(op), Builder(op), ["partials"] * ("partials" in inputs)
     inputs = inputs | {
         "head_map": builder.integers(attention.head_map),
@@ -84,7 +84,7 @@ def _attend(
 
 
 def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) -> int:
-    """A write, and the attention ops that read it. Gives their count, or 0."""
+    """Offloads a write and the attention ops that read it. Returns how many of those it took."""
     write, readers = CacheWrite.read(write_op), readers_of(write_op)
     first, cache = Attention.read(readers[0]), write.cache
     if max(first.key_width, first.value_width) > MAX_HEAD_WIDTH:
@@ -100,7 +100,7 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
         attention, builder = Attention.read(op), Builder(op)
         key, value = (None, None) if number else (write.key, write.value)
         prepared = prepare_heads(builder, attention.query, key, value)
-        inputs = {"qkv": _side_by_side(builder, prepared.heads), **prepared.inputs}
+        inputs = {"qkv": _fused_qkv(builder, prepared.heads), **prepared.inputs}
         inputs |= {"slots": attention.slots, "indices": attention.indices}
         constants = prepared.constants | _cache_constants(attention, cache, pools)
         if not number:

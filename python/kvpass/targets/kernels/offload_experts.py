@@ -17,7 +17,7 @@ from kvpass.targets.kernels.packing import Columns, biases_of, pack_biases, weig
 
 
 def _columns(value: ir.Value, device: int | None) -> Columns | None:
-    """The projection that a value is cut from, if the cut is alike for all of a token's choices."""
+    """The projection that a value is cut from, if all of a token's choices get the same columns."""
     source, elements = origin(value)
     op = produced_by(source, EXPERT_LINEAR)
     if op is None or device_of(op) != device or shape_of(value)[:-1] != shape_of(source)[:-1]:

@@ -16,7 +16,7 @@ from kvpass.targets.kernels.matchers import match_activation
 
 
 def _activations(op: ir.Operation) -> tuple[Activation, list[ir.Operation]]:
-    """The one activation that all of a result meets, whole or in the parts that a device's heads take."""
+    """The activation that every user applies, to the result or to a slice of it, and those ops."""
     found = []
     for user in users(op.result):
         found += users(user.result) if name_of(user) in MOVES and device_of(user) == device_of(op) else [user]

@@ -1,4 +1,4 @@
-"""Says, as operations on parameters, how weights are laid out for the kernels."""
+"""Packs weights into the kernels' layout, as ops on parameters that `fold-weights` then evaluates."""
 
 from __future__ import annotations
 
@@ -109,7 +109,7 @@ class WeightPacker:
     target: Target
     read_parameter: Callable[[str], Any] | None = None  # quantised and 12-bit layouts depend on the values
     arithmetic: Arithmetic = Arithmetic()  # noqa: RUF009
-    head_keys: frozenset[str] = frozenset()  # the output head's parameters, which never meet int8
+    head_keys: frozenset[str] = frozenset()  # the output head's parameters, whose inputs are never int8
 
     def would_widen(self, matrices: ir.Value) -> bool:
         """Whether they are quantised in groups that a product along their last axis cuts across."""

@@ -12,7 +12,7 @@ from kvpass.ir.tensors import DYNAMIC, shape_of
 from kvpass.targets.kernels.abi import NormKind
 from kvpass.targets.kernels.matchers import Heads, Norm, match_norm
 from kvpass.targets.kernels.packing import norm_weights_of
-from kvpass.targets.kernels.rope import Table, Turn, match_rotation
+from kvpass.targets.kernels.rope import Rope, Table, match_rope
 
 log = logging.getLogger(__name__)
 
@@ -45,11 +45,11 @@ def _table(builder: Builder, table: Table) -> ir.Value:
     return builder.pointwise("neg", row) if table.is_negated else row
 
 
-def _before_rotation(builder: Builder, heads: list[Heads]) -> tuple[list[Heads], Turn | None]:
-    rotations = [found for each in heads if (found := match_rotation(each))]
-    if len(rotations) < len(heads) or len({each.turn for each in rotations}) > 1:
+def _before_rope(builder: Builder, heads: list[Heads]) -> tuple[list[Heads], Rope | None]:
+    rotations = [found for each in heads if (found := match_rope(each))]
+    if len(rotations) < len(heads) or len({each.rope for each in rotations}) > 1:
         return heads, None
-    return [_joined(builder, each.parts) for each in rotations], rotations[0].turn
+    return [_joined(builder, each.parts) for each in rotations], rotations[0].rope
 
 
 def _before_norms(heads: list[Heads], epsilon: float | None = None) -> tuple[list[Heads], list[Norm]]:
@@ -63,27 +63,27 @@ def _before_norms(heads: list[Heads], epsilon: float | None = None) -> tuple[lis
 def prepare_heads(
     builder: Builder, query: ir.Value, key: ir.Value | None, value: ir.Value | None
 ) -> PreparedHeads:
-    """The `heads` are those of the three that are given."""
-    heads, turn = _before_rotation(builder, [Heads.of(each) for each in (query, key) if each is not None])
+    """Strips what the kernels can apply. The result's `heads` are the query's, then any key's and value's."""
+    heads, rope = _before_rope(builder, [Heads.of(each) for each in (query, key) if each is not None])
     heads, norms = _before_norms(heads)
     norms_last = False
-    if norms and turn is None:
-        heads, turn = _before_rotation(builder, heads)
-        norms_last = turn is not None
+    if norms and rope is None:
+        heads, rope = _before_rope(builder, heads)
+        norms_last = rope is not None
     values, value_norms = [] if value is None else [Heads.of(value)], list[Norm]()
     if norms and values:
         values, value_norms = _before_norms(values, norms[0].epsilon)
     weights = [norm_weights_of(builder, each) for each in (*norms, *value_norms)]
     inputs = {
         "norm_weights": builder.cat(weights, 0) if weights else None,
-        "cos": _table(builder, turn.cos) if turn else None,
-        "sin": _table(builder, turn.sin) if turn else None,
+        "cos": _table(builder, rope.cos) if rope else None,
+        "sin": _table(builder, rope.sin) if rope else None,
     }
     constants = {
         "queries_only": key is None,
-        "rotary_start": turn.start if turn else 0,
-        "rotary_width": len(turn.cos.columns) if turn else 0,
-        "interleaved": bool(turn and turn.interleaved),
+        "rotary_start": rope.start if rope else 0,
+        "rotary_width": len(rope.cos.columns) if rope else 0,
+        "interleaved": bool(rope and rope.interleaved),
         "norms_last": norms_last,
         "has_value_norm": bool(value_norms),
         "epsilon": norms[0].epsilon if norms else 0.0,

@@ -1,4 +1,4 @@
-"""Recognises RoPE by what each column is made of, however the model spells it. Nothing here changes the IR.
+"""Recognises RoPE by what each column is made of, however the model writes it. Nothing here changes the IR.
 
 A rotated column is `own * cos -+ partner * sin`. Moves, `cat` and `neg` are followed on arrays of numbers.
 """
@@ -15,7 +15,7 @@ from kvpass.ir.index_maps import is_row_per_token, numbered, origin
 from kvpass.ir.tensors import DYNAMIC, shape_of, type_of
 from kvpass.targets.kernels.matchers import Heads
 
-# An element's number, with that of its value above it. Its sign is the element's own.
+# An element is coded as sign * (its value's number * _VALUE_STEP + its index in that value).
 _VALUE_STEP = 2**32
 
 
@@ -25,8 +25,8 @@ class Table(NamedTuple):
     is_negated: bool = False
 
 
-class Turn(NamedTuple):
-    """What queries and keys must have in common."""
+class Rope(NamedTuple):
+    """RoPE's parameters. A kernel applies it only if queries and keys have the same."""
 
     start: int  # the first rotated column
     interleaved: bool  # a column's partner is its neighbour, and not half the rotated columns away
@@ -37,10 +37,10 @@ class Turn(NamedTuple):
 @dataclass(frozen=True)
 class Rotation:
     parts: list[Heads]  # the heads before it, as runs of columns
-    turn: Turn
+    rope: Rope
 
 
-class _Tracer:
+class _ElementTracker:
     def __init__(self) -> None:
         self.values: list[ir.Value] = []
 
@@ -51,7 +51,7 @@ class _Tracer:
         return elements + (self.values.index(source) + 1) * _VALUE_STEP
 
     def signed(self, value: ir.Value) -> np.ndarray:
-        """Through negations, and through a `cat` that only rearranges one value."""
+        """Tracks elements through negations, and through a `cat` that only rearranges one value."""
         source, elements = origin(value)
         if negation := produced_by(source, "aten.neg"):
             return -self.signed(negation.operands[0]).ravel()[elements]
@@ -62,7 +62,7 @@ class _Tracer:
         return self.leaf(value)
 
     def product(self, value: ir.Value) -> np.ndarray | None:
-        """[the signed element, its table's element]"""
+        """For heads * table: the signed elements of the heads, stacked on those of the table."""
         op = produced_by(value, "aten.mul.Tensor")
         for heads, table in () if op is None else (op.operands, list(op.operands)[::-1]):
             if type_of(heads) == type_of(value) and _is_table(table):
@@ -88,7 +88,7 @@ class _Tracer:
         return plain
 
     def heads(self, numbers: np.ndarray) -> Heads | None:
-        """None unless all are of one value."""
+        """Decodes the elements. None unless all come from one value."""
         first, *others = np.unique(numbers // _VALUE_STEP)
         return None if others else Heads(self.values[first - 1], numbers % _VALUE_STEP)
 
@@ -113,7 +113,9 @@ def _is_table(value: ir.Value) -> bool:
     return type_of(value).dtype == "f32" and is_row_per_token(value) and not is_projected(value)
 
 
-def _paired(tracer: _Tracer, terms: np.ndarray, interleaved: bool) -> tuple[np.ndarray, Table, Table] | None:
+def _paired(
+    tracker: _ElementTracker, terms: np.ndarray, interleaved: bool
+) -> tuple[np.ndarray, Table, Table] | None:
     """Each rotated column's own element, and the tables. `terms` is [2][element, table][head][column]."""
     count = terms.shape[-1]
     columns = np.arange(count)
@@ -131,28 +133,28 @@ def _paired(tracer: _Tracer, terms: np.ndarray, interleaved: bool) -> tuple[np.n
     ):
         return None
     is_reversed = (other < 0) != (columns < partners)
-    cos = tracer.table(np.where(is_first, tables[0], tables[1]))
-    sin = tracer.table(np.where(is_first, tables[1], tables[0]), bool(is_reversed.all()))
+    cos = tracker.table(np.where(is_first, tables[0], tables[1]))
+    sin = tracker.table(np.where(is_first, tables[1], tables[0]), bool(is_reversed.all()))
     return (own, cos, sin) if cos and sin and is_reversed.all() == is_reversed.any() else None
 
 
-def match_rotation(heads: Heads) -> Rotation | None:
+def match_rope(heads: Heads) -> Rotation | None:
     """RoPE on one run of each head's columns."""
     if len(type_of(heads.source).dynamic_axes) != 1:
         return None
-    tracer = _Tracer()
-    terms = tracer.terms(heads.source).reshape(2, 2, numbered(heads.source).size)[:, :, heads.elements]
+    tracker = _ElementTracker()
+    terms = tracker.terms(heads.source).reshape(2, 2, numbered(heads.source).size)[:, :, heads.elements]
     rotated = np.flatnonzero(terms[1, 0].any(0))
     if len(rotated) == 0 or len(rotated) % 2:
         return None
     run = slice(start := int(rotated[0]), start + len(rotated))
     for interleaved in (False, True) if terms[1, 0, :, run].all() else ():
-        if found := _paired(tracer, terms[..., run], interleaved):
+        if found := _paired(tracker, terms[..., run], interleaved):
             before = terms[0, 0].copy()
             before[:, run], cos, sin = found
             changes = np.flatnonzero(np.diff(before[0] // _VALUE_STEP)) + 1
-            parts = [tracer.heads(each) for each in np.split(before, changes, 1)]
+            parts = [tracker.heads(each) for each in np.split(before, changes, 1)]
             return (
-                Rotation([*filter(None, parts)], Turn(start, interleaved, cos, sin)) if all(parts) else None
+                Rotation([*filter(None, parts)], Rope(start, interleaved, cos, sin)) if all(parts) else None
             )
     return None

@@ -1,6 +1,6 @@
 """Cuts a projection down to the columns that are used.
 
-Some of a fused projection's have gone into attention's own, or belong to another device's heads.
+A fused projection's other columns have moved into the QKV projection, or belong to another device.
 """
 
 import numpy as np

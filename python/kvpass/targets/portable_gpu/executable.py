@@ -22,29 +22,32 @@ from kvpass.targets.portable_gpu.workgroup import THREADS, Workgroup
 _Grid = tuple[int | str, ...]
 
 
-def _panels(given: Any) -> int:
-    return linear.panels_of(given["width"], given["gated"])
+def _panels(constants: Any) -> int:
+    return linear.panels_of(constants["width"], constants["gated"])
 
 
-def _across_lanes(given: Any) -> _Grid:
-    return ceil_div(lanes_of(given), THREADS), "1"
+def _across_lanes(constants: Any) -> _Grid:
+    return ceil_div(lanes_of(constants), THREADS), "1"
 
 
 # Each kernel's body, and its workgroups along each axis, where `n` is the number of tokens.
 _KERNELS: dict[str, tuple[Callable[[Workgroup], None], Callable[[Any], _Grid]]] = {
-    "linear": (linear.linear, lambda given: (_panels(given), f"n ceildiv {linear.TILE_TOKENS}")),
-    "expert_linear": (linear.expert_linear, lambda given: (_panels(given), "n", given["choices"])),
-    "embedding": (linear.embedding, lambda given: (1, "n")),
-    "write_cache": (attention.write_cache, lambda given: (given["kv_heads"], "n")),
-    "attend": (attention.attend, lambda given: (given["query_heads"], "n")),
+    "linear": (linear.linear, lambda constants: (_panels(constants), f"n ceildiv {linear.TILE_TOKENS}")),
+    "expert_linear": (
+        linear.expert_linear,
+        lambda constants: (_panels(constants), "n", constants["choices"]),
+    ),
+    "embedding": (linear.embedding, lambda constants: (1, "n")),
+    "write_cache": (attention.write_cache, lambda constants: (constants["kv_heads"], "n")),
+    "attend": (attention.attend, lambda constants: (constants["query_heads"], "n")),
     "convolve": (recurrence.convolve, _across_lanes),
     "scan": (recurrence.scan, _across_lanes),
-    "validate_inputs": (steps.validate_inputs, lambda given: (1, "1")),
-    "greedy": (steps.greedy, lambda given: (1, "n")),
+    "validate_inputs": (steps.validate_inputs, lambda constants: (1, "1")),
+    "greedy": (steps.greedy, lambda constants: (1, "n")),
 }
 
 
-def check_what_is_left(module: ir.Operation) -> None:
+def check_generated_code(module: ir.Operation) -> None:
     """Generated code for these would wait for the host, or be silently wrong on some Vulkan devices."""
     for op in (op for function in functions(module) for op in ops_in(function)):
         if name_of(op) == ATTENTION:

@@ -1,4 +1,4 @@
-"""Narrow numbers, which are stored as integers, and the activations."""
+"""Conversions of 16-bit floats, which are stored as integers, and the activation functions."""
 
 from iree.compiler.dialects import arith
 
@@ -9,7 +9,7 @@ _REBIAS = (127 - 15) << 23
 
 
 def widen(bits: Scalar, element: Element, converts_f16: bool) -> Scalar:
-    """From the low half of an i32, whose high half is zero."""
+    """Converts the f16 or bf16 in an i32's low half to f32. The high half must be zero."""
     if element != Element.F16:
         return (bits << 16).bits_as("f32")
     if converts_f16:
@@ -26,7 +26,7 @@ def signed_top(word: Scalar, bits: int) -> Scalar:
 
 
 def narrow(value: Scalar, element: Element, converts_f16: bool) -> Scalar:
-    """To an i16, rounding to the nearest, and ties to even."""
+    """Converts to the bits of an f16 or bf16, rounding to the nearest, and ties to even."""
     if element == Element.F16 and converts_f16:
         return value.cast(arith.truncf, "f16").bits_as("i16")
     bits = value.bits_as("i32")

@@ -60,7 +60,10 @@ def _lower(op: ir.Operation, texts: dict[str, str]) -> None:
     exchange, builder = Exchange.read(op), Builder(op)
     crossing = exchange.received or type_of(exchange.sent)
     given = [exchange.after, *([] if exchange.sent is None else [exchange.sent])]
-    operands = [*map(builder.to_builtin, given), *builder.dynamic_sizes(builder.to_builtin(exchange.counted))]
+    operands = [
+        *map(builder.to_builtin, given),
+        *builder.dynamic_sizes(builder.to_builtin(exchange.sized_like)),
+    ]
     values = _template_values(exchange, crossing)
     if (key := str(values)) not in texts:
         texts[key] = render(__package__, "collective.mlir.j2", number=len(texts), **values)

@@ -97,9 +97,9 @@ class GpuTarget(Target):
         define_kernels(module, name, entries, self.converts_f16)
 
     def check_generated_code(self, module: ir.Operation) -> None:
-        from kvpass.targets.portable_gpu.executable import check_what_is_left
+        from kvpass.targets.portable_gpu.executable import check_generated_code
 
-        check_what_is_left(module)
+        check_generated_code(module)
 
     def decoder_calls(self, module: ir.Operation, interface: Interface, values: dict[str, Any]) -> str:
         from kvpass.targets.portable_gpu.entry_points import decoder_calls

@@ -7,15 +7,15 @@ from iree.compiler import ir
 from iree.compiler.dialects import memref
 
 from kvpass.ir.dispatch import Binding
-from kvpass.ir.loops.buffers import Array, Buffers, query
-from kvpass.ir.loops.scalars import Scalar, fold, mlir_type, only_if
+from kvpass.ir.loops.buffers import Array, Buffers, read_id
+from kvpass.ir.loops.scalars import Scalar, for_loop, if_then, mlir_type
 
 THREADS = 128  # the most that every Vulkan device allows
 _FAN_IN = 16
 
 
 class Workgroup(Buffers):
-    layout = ""  # a GPU module's bindings are never merged
+    memref_layout = ""  # a GPU module's bindings are never merged
 
     def __init__(
         self,
@@ -25,8 +25,8 @@ class Workgroup(Buffers):
         converts_f16: bool,
     ) -> None:
         self.converts_f16 = converts_f16
-        self.thread = query("gpu.thread_id", ir.Attribute.parse("#gpu.dim<x>"))
-        self.z = query("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), 2))
+        self.thread = read_id("gpu.thread_id", ir.Attribute.parse("#gpu.dim<x>"))
+        self.z = read_id("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), 2))
         super().__init__(function, bindings, constants)
 
     def shared(self, name: str, count: int) -> Array:
@@ -40,20 +40,20 @@ class Workgroup(Buffers):
         ir.Operation.create("gpu.barrier")
 
     def reduce(self, value: Scalar, combine: Callable[[Scalar, Scalar], Scalar] = Scalar.__add__) -> Scalar:
-        """Of every thread's value, for every thread."""
+        """Reduces one value from each thread, and returns the result to all of them."""
         values, parts = (
             self.shared("reduced values", THREADS),
             self.shared("reduced parts", THREADS // _FAN_IN),
         )
 
         def combined(array: Array, first: Any, count: int) -> Scalar:
-            return fold(1, count, 1, [array[first]], lambda at, so_far: [combine(so_far, array[first + at])])[
-                0
-            ]
+            return for_loop(
+                1, count, 1, [array[first]], lambda at, so_far: [combine(so_far, array[first + at])]
+            )[0]
 
         values[self.thread] = value
         self.barrier()
-        with only_if(self.thread < THREADS // _FAN_IN):
+        with if_then(self.thread < THREADS // _FAN_IN):
             parts[self.thread] = combined(values, self.thread * _FAN_IN, _FAN_IN)
         self.barrier()
         return combined(parts, 0, THREADS // _FAN_IN)
