@@ -97,10 +97,8 @@ class Builder:
         return self._literal(np.array(values, np.float32), "f32")
 
     def _literal(self, array: np.ndarray, dtype: str) -> ir.Value:
-        data, result = (
-            ir.DenseElementsAttr.get(array, signless=False),
-            TensorType(array.shape, dtype).as_torch(),
-        )
+        data = ir.DenseElementsAttr.get(array, signless=False)
+        result = TensorType(array.shape, dtype).as_torch()
         return self.create("torch.vtensor.literal", [result], attributes={"value": data}).result
 
     def pointwise(self, name: str, *operands: Any, dtype: str | None = None) -> ir.Value:

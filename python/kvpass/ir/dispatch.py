@@ -70,9 +70,7 @@ class Dispatch:
             "tied_operands": [ir.IntegerAttr.get(ir.IndexType.get(), each) for each in tied],
             "stream.affinity": affinity(builder.device),
         }
-        operands, types = (
-            [each for group in groups for each in group],
-            [self._types[name] for name in results],
-        )
+        operands = [each for group in groups for each in group]
+        types = [self._types[name] for name in results]
         made = list(builder.create("flow.dispatch", types, operands, attributes).results)
         return [*map(builder.from_builtin, made, self._outputs.values()), *made[len(self._outputs) :]]

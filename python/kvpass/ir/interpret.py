@@ -53,10 +53,8 @@ def attend(attention: Attention, query: Any, key: Any, value: Any, sinks: Any) -
 
 def _project(rows: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
     # With the weight on the left, BLAS packs the few rows and not the weight.
-    columns, result = (
-        rows.reshape(-1, rows.shape[-1]).T.contiguous(),
-        torch.empty(len(weight), rows[..., 0].numel()),
-    )
+    columns = rows.reshape(-1, rows.shape[-1]).T.contiguous()
+    result = torch.empty(len(weight), rows[..., 0].numel())
     weight, step = with_planes_kept(weight), max(_BLOCK_ELEMENTS // weight.shape[1], 1)
     for start in range(0, len(weight), step):
         torch.mm(plain(weight[start : start + step]).float(), columns, out=result[start : start + step])

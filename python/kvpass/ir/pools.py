@@ -98,10 +98,8 @@ class Pools:
         self, builder: Builder, op: Recurrent, call: Callable[..., list[ir.Value]], **more_constants: int
     ) -> ir.Value:
         """`call` takes what `KernelCalls.call` does after the kernel. Returns the op's result."""
-        tensor, pool = (
-            TensorType((DYNAMIC, op.state.page_elements)).as_builtin(),
-            self.sizes.pools.index(STATE_POOL),
-        )
+        tensor = TensorType((DYNAMIC, op.state.page_elements)).as_builtin()
+        pool = self.sizes.pools.index(STATE_POOL)
         pages, table = self._declare(builder, ["state", str(op.layer)], tensor, pool), self.table(builder)
         inputs = op.tensors | {
             "slots": op.slots,

@@ -20,11 +20,9 @@ from kvpass.ir.diagnostics import RefusalError
 from kvpass.ir.graph import functions, literal, name_of, ops_in, replace_op
 from kvpass.ir.tensors import DYNAMIC, TensorType, is_tensor, shape_of, type_of
 
-CAUSAL_CONV, DELTA_RULE, STATE_SPACE_SCAN = (
-    "kvpass.causal_conv",
-    "kvpass.delta_rule",
-    "kvpass.state_space_scan",
-)
+CAUSAL_CONV = "kvpass.causal_conv"
+DELTA_RULE = "kvpass.delta_rule"
+STATE_SPACE_SCAN = "kvpass.state_space_scan"
 SCANS = (DELTA_RULE, STATE_SPACE_SCAN)
 RECURRENT = (CAUSAL_CONV, *SCANS)
 

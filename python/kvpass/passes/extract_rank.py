@@ -83,11 +83,9 @@ def _is_row_count(op: ir.Operation, rows: ir.Value) -> bool:
 
 def _output_head(function: ir.Operation, owners: dict[ir.Value, int]) -> list[ir.Operation]:
     """The last stage's send and the ops after it, if they need nothing else of the call; or else none."""
-    module, rows, results = (
-        module_of(function),
-        find_argument(function, "rows"),
-        terminator(function).operands,
-    )
+    module = module_of(function)
+    rows = find_argument(function, "rows")
+    results = terminator(function).operands
     if PIPELINED not in module.attributes or rows is None or len(results) != 1 or not _row_width(results[0]):
         return []
     ops = list(ancestors(results, stop=lambda op: name_of(op) == SEND or _is_row_count(op, rows)))
@@ -101,11 +99,9 @@ def _output_head(function: ir.Operation, owners: dict[ir.Value, int]) -> list[ir
 
 
 def _outline_head(function: ir.Operation, ops: list[ir.Operation]) -> None:
-    module, rows, logits = (
-        module_of(function),
-        find_argument(function, "rows"),
-        terminator(function).operands[0],
-    )
+    module = module_of(function)
+    rows = find_argument(function, "rows")
+    logits = terminator(function).operands[0]
     arrived = ops[0].result
     given = TensorType((DYNAMIC, _row_width(arrived) or 0)).as_torch()
     append_symbols(

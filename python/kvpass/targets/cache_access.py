@@ -41,10 +41,8 @@ def describe_caches(module: ir.Operation, plan: Plan, rank: int = 0) -> list[Cac
     tensors = []
     for layer, device, further, part, op in _pool_tensors(module, "cache"):
         device += rank  # a rank's module is for one device
-        spec, shard = (
-            plan.specs_of(layer)[device],
-            place_layer(plan.cached_layers[layer], plan.placement)[device],
-        )
+        spec = plan.specs_of(layer)[device]
+        shard = place_layer(plan.cached_layers[layer], plan.placement)[device]
         tensors.append(
             CacheTensor(
                 layer=layer,

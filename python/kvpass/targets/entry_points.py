@@ -21,10 +21,9 @@ from kvpass.targets.target import Target
 
 def _lower_torch(module: ir.Operation) -> None:
     """Done here and not in `iree-compile`, so that the entry points can call plain tensor functions."""
+    manager = passmanager.PassManager.parse("builtin.module(torch-to-iree{emit-async-entry-points=false})")
     try:
-        passmanager.PassManager.parse("builtin.module(torch-to-iree{emit-async-entry-points=false})").run(
-            module
-        )
+        manager.run(module)
     except ir.MLIRError as error:
         first = error.error_diagnostics[0]
         reason = first.message.splitlines()[0]

@@ -234,11 +234,9 @@ def match_softmax_attention(matmul: ir.Operation) -> Attention | None:
         return None
     if not _is_along_keys(softmax, 1):
         raise NoMatchError("it is not along the keys")
-    value, scores, sinks = (
-        _without_max_subtraction(_skip_batch_reshapes(softmax.operands[0])),
-        _Scores(),
-        None,
-    )
+    value = _without_max_subtraction(_skip_batch_reshapes(softmax.operands[0]))
+    scores = _Scores()
+    sinks = None
     if cut is not None:
         value, sinks = _split_off_sinks(value, cut)
     while (product := produced_by(value, *_MATMULS)) is None:

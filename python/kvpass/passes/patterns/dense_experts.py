@@ -47,10 +47,8 @@ def _chosen_by(gates: ir.Value) -> ir.Value | None:
     scatter = produced_by(scattered, "aten.scatter.src", "aten.scatter.value")
     if scatter is None or literal(scatter.operands[1]) not in (1, -1):
         return None
-    filled, top = (
-        produced_by(scatter.operands[0], "aten.full_like", "aten.zeros_like"),
-        producer(scatter.operands[2]),
-    )
+    filled = produced_by(scatter.operands[0], "aten.full_like", "aten.zeros_like")
+    top = producer(scatter.operands[2])
     if not filled or not top or name_of(top) != "aten.topk" or literal(top.operands[2]) not in (1, -1):
         return None
     fill = literal(filled.operands[1]) if name_of(filled) == "aten.full_like" else 0

@@ -65,11 +65,9 @@ def _topk(op: ir.Operation) -> Replacement:
     def test(name: str, left: ir.Value, right: ir.Value) -> ir.Value:
         return builder.pointwise(name, left, right, dtype="i1")
 
-    own, others, numbers = (
-        _as_column(builder, source),
-        _as_row(builder, source),
-        builder.floats(range(count)),
-    )
+    own = _as_column(builder, source)
+    others = _as_row(builder, source)
+    numbers = builder.floats(range(count))
     wins_tie = test(
         "logical_and",
         test("eq.Tensor", others, own),

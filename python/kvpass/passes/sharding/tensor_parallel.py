@@ -54,9 +54,8 @@ def _merge_by_lse(builder: Builder, parts: list[Sequence[ir.Value]]) -> Sequence
     weights = [builder.pointwise("exp", builder.pointwise("sub.Tensor", lse, largest, 1)) for _, lse in parts]
     outputs = [builder.pointwise("mul.Tensor", p[0], w) for p, w in zip(parts, weights, strict=True)]
     output, total = reduce(builder.add, outputs), reduce(builder.add, weights)
-    return builder.pointwise("div.Tensor", output, total), builder.add(
-        largest, builder.pointwise("log", total)
-    )
+    merged = builder.pointwise("div.Tensor", output, total)
+    return merged, builder.add(largest, builder.pointwise("log", total))
 
 
 def _feeding_ops(value: ir.Value, boundaries: set[ir.Operation]) -> list[ir.Operation]:

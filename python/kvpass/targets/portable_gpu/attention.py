@@ -43,10 +43,8 @@ class _Token:
         constants = workgroup.constants
         self.workgroup, self.constants, self._kv_head = workgroup, constants, kv_head
         self._table = workgroup.page_table()
-        slot, self.index = (
-            workgroup.load_i64("slots", workgroup.y),
-            workgroup.load_i64("indices", workgroup.y),
-        )
+        slot = workgroup.load_i64("slots", workgroup.y)
+        self.index = workgroup.load_i64("indices", workgroup.y)
         self.is_in_cache = (slot < self._table[SLOTS]) & (self.index < self._table[CONTEXT])
         self._stride, self._pages = self._table[STRIDE], self._table[PAGE_COUNTS + constants.pool]
         run = self.is_in_cache.select(slot, 0) * constants.pools + constants.pool
@@ -180,10 +178,8 @@ class _Token:
 
 def write_cache(workgroup: Workgroup) -> None:
     constants, token = workgroup.constants, _Token(workgroup, workgroup.x)
-    key, new_value = (
-        token.prepared(workgroup.x + constants.query_heads, is_key=True),
-        token.new_value(workgroup.x),
-    )
+    key = token.prepared(workgroup.x + constants.query_heads, is_key=True)
+    new_value = token.new_value(workgroup.x)
     row = token.find(token.index // constants.token_parts)
     is_own = (
         token.is_in_cache & row.has_page & (token.index % constants.token_parts).equals(constants.token_part)
@@ -195,10 +191,8 @@ def write_cache(workgroup: Workgroup) -> None:
         if not constants.latent:
             is_key, column = at < token.key_columns, at.at_least(token.key_columns) - token.key_columns
             value = token.stored(new_value, constants.value_width, column)
-            place, element = (
-                is_key.select(place, token.value_at(row, column)),
-                is_key.select(element, value),
-            )
+            place = is_key.select(place, token.value_at(row, column))
+            element = is_key.select(element, value)
         token.store(place, element)
 
 
@@ -217,10 +211,8 @@ def _score(token: _Token, row: Scalar) -> Scalar:
 def attend(workgroup: Workgroup) -> None:
     """The softmax runs online, over as many keys at a time as there are threads."""
     constants, thread, head = workgroup.constants, workgroup.thread, workgroup.x
-    token, weights = (
-        _Token(workgroup, workgroup.load_i64("head_map", head)),
-        workgroup.shared("weights", THREADS),
-    )
+    token = _Token(workgroup, workgroup.load_i64("head_map", head))
+    weights = workgroup.shared("weights", THREADS)
     query = token.prepared(head, is_key=False)
     with for_range(thread, constants.key_width, THREADS) as at:
         workgroup.shared("query", constants.key_width)[at] = query(at) * float(constants.scale)

@@ -61,11 +61,9 @@ class _Tile:
 
     def inputs(self, rows_per_input: int) -> list[Callable[[Scalar], Scalar]]:
         """For each of the team's rows, a function that gives its input's elements, normalised."""
-        constants, source, norm = (
-            self.constants,
-            self.workgroup.buffer("input"),
-            getattr(self.constants, "norm", NormKind.NONE),
-        )
+        constants = self.constants
+        source = self.workgroup.buffer("input")
+        norm = getattr(self.constants, "norm", NormKind.NONE)
 
         def reader(start: Scalar, centre: Scalar | None) -> Callable[[Scalar], Scalar]:
             return lambda at: source[start + at] if centre is None else source[start + at] - centre
@@ -74,10 +72,8 @@ class _Tile:
             return lambda at: element(at) * element(at)
 
         def normalised(element: Callable[[Scalar], Scalar], variance: Scalar) -> Callable[[Scalar], Scalar]:
-            factor, weights = (
-                1.0 / (variance + constants.epsilon).apply("sqrt"),
-                self.workgroup.buffer("norm_weights"),
-            )
+            factor = 1.0 / (variance + constants.epsilon).apply("sqrt")
+            weights = self.workgroup.buffer("norm_weights")
             if norm == NormKind.RMS:
                 return lambda at: element(at) * factor * weights[at]
             return lambda at: element(at) * factor * weights[at] + weights[at + constants.depth]
@@ -127,13 +123,12 @@ class _Tile:
         sums = iter(for_loop(own_slice, count, self.slices, [0.0] * (_COLUMNS * len(inputs)), add))
         for row in self.own:
             for column in range(_COLUMNS):
-                self.sums[(row * self.slices + own_slice) * _STRIDE + quarter * _COLUMNS + column] = next(
-                    sums
-                )
+                at = (row * self.slices + own_slice) * _STRIDE + quarter * _COLUMNS + column
+                self.sums[at] = next(sums)
         self.workgroup.barrier()
-        self.finish(panel)
+        self.apply_epilogue(panel)
 
-    def finish(self, panel: Scalar) -> None:
+    def apply_epilogue(self, panel: Scalar) -> None:
         workgroup, constants = self.workgroup, self.constants
         columns = PANEL // 2 if constants.gated else PANEL
 

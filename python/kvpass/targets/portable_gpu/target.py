@@ -56,7 +56,7 @@ class GpuTarget(Target):
     user_flags: tuple[IreeFlag, ...] = ()
 
     step_function = "step"
-    divides_keys = counts_workers = stages_rows = reads_bf12 = widens_weights = False
+    divides_keys = counts_workers = reads_bf12 = widens_weights = False
 
     @property
     def description(self) -> TargetDescription:

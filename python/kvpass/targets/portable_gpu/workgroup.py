@@ -41,15 +41,14 @@ class Workgroup(Buffers):
 
     def reduce(self, value: Scalar, combine: Callable[[Scalar, Scalar], Scalar] = Scalar.__add__) -> Scalar:
         """Reduces one value from each thread, and returns the result to all of them."""
-        values, parts = (
-            self.shared("reduced values", THREADS),
-            self.shared("reduced parts", THREADS // _FAN_IN),
-        )
+        values = self.shared("reduced values", THREADS)
+        parts = self.shared("reduced parts", THREADS // _FAN_IN)
 
         def combined(array: Array, first: Any, count: int) -> Scalar:
-            return for_loop(
-                1, count, 1, [array[first]], lambda at, so_far: [combine(so_far, array[first + at])]
-            )[0]
+            def step(at: Scalar, so_far: Scalar) -> list[Scalar]:
+                return [combine(so_far, array[first + at])]
+
+            return for_loop(1, count, 1, [array[first]], step)[0]
 
         values[self.thread] = value
         self.barrier()
