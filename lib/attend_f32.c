@@ -1,8 +1,8 @@
-// Attention in f32, straight from the cache. In a long call, several tiles of queries take turns at each span of it.
+// Attention in f32, straight from the cache. In a long call, each span of the cache serves several tiles of queries.
 #include "queries.h"
 #include "spans.h"
 
-// Whichever workgroup finishes a query's last part joins them all, always in the same order.
+// Split-KV: whichever workgroup finishes a query's last part merges them all, always in the same order.
 static void write_part(const struct attention *attention, struct cursor query, int64_t part, int64_t parts, float *sums,
                        float peak, float total) {
   int64_t heads = attention->heads.query_heads, width = attention->heads.value_width, stride = heads * (width + 2);
@@ -27,18 +27,18 @@ static void write_part(const struct attention *attention, struct cursor query, i
 struct tiles {
   float queries[TILE_ROWS * STAGED_STRIDE] ALIGNED, outputs[TILE_ROWS * STAGED_STRIDE] ALIGNED;
   struct softmax softmaxes[MAX_TILES * TILE_ROWS];
-  struct share seen[MAX_TILES];  // by any of a tile's rows
+  struct range seen[MAX_TILES];  // by any of a tile's rows
 };
 
 INLINE int64_t staged_place(const struct heads *op, int row) {
   return row % TILE_ROWS * STAGED_STRIDE + row / TILE_ROWS * tile_width(op);
 }
 
-// Gives the cache rows that any of the queries sees.
-INLINE struct share stage_queries(const struct attention *attention, const struct queries *queries, int takes_sinks,
+// Returns the cache rows that any of the queries sees.
+INLINE struct range stage_queries(const struct attention *attention, const struct queries *queries, int takes_sinks,
                                   struct tiles *tiles) {
   const struct heads *op = &attention->heads;
-  struct share all = NO_ROWS, seen = NO_ROWS;
+  struct range all = NO_ROWS, seen = NO_ROWS;
   EACH(tile, MAX_TILES) tiles->seen[tile] = NO_ROWS;
   struct cursor at = first_of(queries);
   for (int row = 0; row < queries->rows; row++, advance(&at, queries)) {
@@ -54,17 +54,17 @@ INLINE struct share stage_queries(const struct attention *attention, const struc
   return all;
 }
 
-// What a tile sees of a span.
+// Attends one tile of queries to the rows that it sees of a span.
 INLINE void attend_span(const struct attention *attention, struct tiles *tiles, int tile, int64_t rows, struct span span) {
   const struct heads *op = &attention->heads;
   int64_t number = span.start;
   float scores[TILE_ROWS * STAGED_STRIDE] ALIGNED;
-  struct share seen = tiles->seen[tile];
+  struct range seen = tiles->seen[tile];
   if (seen.first >= number + span.count || seen.end <= number) return;
   int64_t skipped = max(seen.first - number, 0) / PANEL * PANEL, place = staged_place(op, tile * TILE_ROWS);
   span.start += skipped, span.count = min(span.count, seen.end - number) - skipped;
   score_span(op, &span, rows, tiles->queries + place, scores);
-  weigh(tiles->softmaxes + tile * TILE_ROWS, rows, scores, number + skipped, span.count, attention->soft_cap,
+  update_softmax(tiles->softmaxes + tile * TILE_ROWS, rows, scores, number + skipped, span.count, attention->soft_cap,
         tiles->outputs + place, op->value_width);
   // Rows before the window may hold anything, which a weight of 0 would not remove.
   int64_t hidden = max(seen.first - span.start, 0);
@@ -75,11 +75,11 @@ INLINE void attend_span(const struct attention *attention, struct tiles *tiles, 
 void attend_f32(const struct attention *attention, const struct queries *queries, int64_t part, int64_t parts) {
   const struct heads *op = &attention->heads;
   struct tiles tiles;
-  struct share seen = stage_queries(attention, queries, part == 0, &tiles);
+  struct range seen = stage_queries(attention, queries, part == 0, &tiles);
   if (parts > 1) {
-    struct share own = part_of(seen.end - seen.first, part, parts);
-    seen = (struct share){seen.first + own.first, seen.first + own.end};
-    // Runs meet at the start of a block, so that none is read twice.
+    struct range own = split_range(seen.end - seen.first, part, parts);
+    seen = (struct range){seen.first + own.first, seen.first + own.end};
+    // Parts are cut at the start of a block, so that no block is read twice.
     if (part + 1 < parts) seen.end -= seen.end % PANEL;
   }
 

@@ -1,6 +1,6 @@
-// Attention in 16-bit integers, for long runs of queries. Each span of the cache is rounded once, and meets all of them.
+// Attention in 16-bit integers, for long runs of queries. Each span of the cache is quantised once for all of them.
 //
-// A key has a unit of its own, and so has each column of a span's values. Outputs are summed where they will stay.
+// Each key has its own scale, and so has each column of a span's values. Outputs are accumulated in place.
 #include "queries.h"
 #include "round_inputs.h"
 #include "spans.h"
@@ -18,9 +18,9 @@ struct state {
   vec scales[SPAN_KEYS / STRIP][2];
   rounded_row queries[I16_QUERIES] ALIGNED, weights[I16_QUERIES];
   float scores[TILE_ROWS][SPAN_KEYS] ALIGNED, nowhere[I16_WIDTH];
-  float query_units[I16_QUERIES], weight_units[I16_QUERIES], decays[I16_QUERIES + LANES], *outputs[I16_QUERIES];
+  float query_scales[I16_QUERIES], weight_scales[I16_QUERIES], decays[I16_QUERIES + LANES], *outputs[I16_QUERIES];
   struct softmax softmaxes[I16_QUERIES];
-  struct share seen[TILES];  // by any of a tile's rows
+  struct range seen[TILES];  // by any of a tile's rows
 };
 
 INLINE void multiply(const rounded_row *rows, const uvec (*words)[2], int64_t steps, ivec (*totals)[2]) {
@@ -55,7 +55,7 @@ INLINE void round_keys(const enum element type, const struct heads *op, const st
         squares[at] += even * even + odd * odd;
       }
     }
-    EACH(at, VECTORS) factors[at] = 1 / (state->scales[first / STRIP + at / 2][at % 2] = units_for(squares[at]));
+    EACH(at, VECTORS) factors[at] = 1 / (state->scales[first / STRIP + at / 2][at % 2] = i16_scales_for(squares[at]));
     for (int64_t column = 0; column < op->value_width; column += PANEL) prefetch_bytes(values + column * op->page_rows * size_of(type), PANEL * stride);
     for (int64_t step = 0; step < width / 2; step++, keys += 2 * stride, next += 2 * stride) {
       prefetch_bytes(next, 2 * stride);
@@ -67,7 +67,7 @@ INLINE void round_keys(const enum element type, const struct heads *op, const st
 }
 
 // Rows that no query sees may hold anything, so zeros stand in for them.
-INLINE void round_values(const enum element type, const struct heads *op, const struct span *span, struct share seen, struct state *state) {
+INLINE void round_values(const enum element type, const struct heads *op, const struct span *span, struct range seen, struct state *state) {
   static const uint16_t zeros[PANEL];
   const int64_t count = round_up(span->count, STRIP);
   for (int64_t column = 0; column < op->value_width; column += PANEL) {
@@ -86,7 +86,7 @@ INLINE void round_values(const enum element type, const struct heads *op, const 
         squares[at] += even * even + odd * odd;
       }
     }
-    EACH(at, VECTORS) factors[at] = 1 / (state->scales[column / STRIP + at / 2][at % 2] = units_for(squares[at]));
+    EACH(at, VECTORS) factors[at] = 1 / (state->scales[column / STRIP + at / 2][at % 2] = i16_scales_for(squares[at]));
     for (uint64_t step = 0; step < (uint64_t)count / 2; step++) {
       const char *const *pair = rows + step / LANES * STRIP + step % LANES;
       EACH(at, VECTORS) {
@@ -96,9 +96,9 @@ INLINE void round_values(const enum element type, const struct heads *op, const 
   }
 }
 
-// The first keys of the span, in whole strips, that include all which a tile sees.
+// How many of the span's keys a tile needs, in whole strips.
 INLINE int64_t keys_for(const struct state *state, int64_t tile, const struct span *span) {
-  struct share seen = state->seen[tile];
+  struct range seen = state->seen[tile];
   return seen.first >= span->start + span->count ? 0 : round_up(min(max(seen.end - span->start, 0), span->count), STRIP);
 }
 
@@ -107,15 +107,15 @@ static __attribute__((noinline)) void score_tile(struct state *state, int64_t fi
     ivec totals[TILE_ROWS][2];
     multiply(state->queries + first, state->words[strip], width / 2, totals);
     EACH(row, TILE_ROWS) EACH(half, 2) {
-      vec scores = __builtin_convertvector(totals[row][half], vec) * state->scales[strip][half] * state->query_units[first + row];
+      vec scores = __builtin_convertvector(totals[row][half], vec) * state->scales[strip][half] * state->query_scales[first + row];
       store(state->scores[row] + strip * STRIP + half * LANES, scores);
     }
-    __asm__ volatile("" ::: "memory");  // or the units are kept in registers that the totals need
+    __asm__ volatile("" ::: "memory");  // keeps the scales out of registers, which the totals need
   }
 }
 
-// Each stage goes through all the rows, so that none waits for its own sums.
-static void weigh_tile(struct state *state, int64_t first, int64_t start, int64_t keys, float soft_cap) {
+// Each step is done for all rows before the next, to hide its latency.
+static void softmax_tile(struct state *state, int64_t first, int64_t start, int64_t keys, float soft_cap) {
   struct softmax *softmaxes = state->softmaxes + first;
   float changes[TILE_ROWS + LANES] = {0}, squares[TILE_ROWS + LANES] = {0}, factors[TILE_ROWS + LANES];
   for (int row = 0; row < TILE_ROWS; row++) {
@@ -130,9 +130,9 @@ static void weigh_tile(struct state *state, int64_t first, int64_t start, int64_
     softmaxes[row].total = softmaxes[row].total * state->decays[first + row] + exponentiate(state->scores[row], keys, softmaxes[row].peak, &own);
     squares[row] = sum_lanes(own);
   }
-  for (int row = 0; row < TILE_ROWS; row += LANES) store(squares + row, units_for(load(squares + row))), store(factors + row, 1 / load(squares + row));
+  for (int row = 0; row < TILE_ROWS; row += LANES) store(squares + row, i16_scales_for(load(squares + row))), store(factors + row, 1 / load(squares + row));
   for (int row = 0; row < TILE_ROWS; row++) {
-    state->weight_units[first + row] = squares[row];
+    state->weight_scales[first + row] = squares[row];
     for (int64_t at = 0; at < keys; at += STRIP) {
       const float *weights = state->scores[row] + at;
       store((float *)(state->weights[first + row] + 2 * at), (vec)round_pairs(load(weights), load(weights + LANES), splat(factors[row])));
@@ -146,23 +146,23 @@ static __attribute__((noinline)) void add_tile(struct state *state, int64_t firs
     multiply(state->weights + first, state->words[strip], keys / 2, totals);
     EACH(row, TILE_ROWS) EACH(half, 2) {
       float *out = state->outputs[first + row] + strip * STRIP + half * LANES;
-      vec sums = __builtin_convertvector(totals[row][half], vec) * state->scales[strip][half] * state->weight_units[first + row];
+      vec sums = __builtin_convertvector(totals[row][half], vec) * state->scales[strip][half] * state->weight_scales[first + row];
       store(out, load(out) * state->decays[first + row] + sums);
     }
   }
 }
 
-// The last tile is filled up with rows that see nothing. Gives the cache rows that any query sees.
-static struct share stage_queries(const struct attention *attention, const struct queries *queries, struct state *state) {
+// The last tile is filled up with rows that see nothing. Returns the cache rows that any query sees.
+static struct range stage_queries(const struct attention *attention, const struct queries *queries, struct state *state) {
   const struct heads *op = &attention->heads;
-  struct share all = NO_ROWS;
+  struct range all = NO_ROWS;
   struct cursor at = first_of(queries);
   for (int row = 0; row < round_up(queries->rows, TILE_ROWS); row++, advance(&at, queries)) {
     int is_query = row < queries->rows;
-    struct share seen = is_query ? rows_seen(attention, at.token) : (struct share){0, 0}, *tile = &state->seen[row / TILE_ROWS];
+    struct range seen = is_query ? rows_seen(attention, at.token) : (struct range){0, 0}, *tile = &state->seen[row / TILE_ROWS];
     float *query = state->scores[0];
     if (is_query) prepare_head(op, at.token, at.head, attention->scale, query);
-    state->query_units[row] = round_to_i16(query, op->key_width, 1, state->queries[row]);
+    state->query_scales[row] = round_to_i16(query, op->key_width, 1, state->queries[row]);
     state->softmaxes[row] = is_query ? first_softmax(attention, at, seen, 1) : (struct softmax){.peak = -FLT_MAX};
     state->outputs[row] = is_query ? output_of(attention, at) : state->nowhere;
     for (int64_t column = 0; column < op->value_width; column += LANES) store(state->outputs[row] + column, splat(0));
@@ -176,7 +176,7 @@ void attend_i16(const struct attention *attention, const struct queries *queries
   const struct heads *op = &attention->heads;
   if (!HAS_DOT_I16) __builtin_trap();
   struct state state;
-  struct share seen = stage_queries(attention, queries, &state);
+  struct range seen = stage_queries(attention, queries, &state);
   struct cursor at = first_of(queries);
   struct span span = {.slot = op->slots[at.token], .kv_head = queries->kv_head};
   int64_t tiles = ceil_div(queries->rows, TILE_ROWS), keys;
@@ -186,7 +186,7 @@ void attend_i16(const struct attention *attention, const struct queries *queries
     for (int64_t tile = 0; tile < tiles; tile++) {
       if (!(keys = keys_for(&state, tile, &span))) continue;
       score_tile(&state, tile * TILE_ROWS, op->key_width, keys);
-      weigh_tile(&state, tile * TILE_ROWS, span.start, keys, attention->soft_cap);
+      softmax_tile(&state, tile * TILE_ROWS, span.start, keys, attention->soft_cap);
     }
     op->cache_type == F16 ? round_values(F16, op, &span, seen, &state) : round_values(BF16, op, &span, seen, &state);
     for (int64_t tile = 0; tile < tiles; tile++) {

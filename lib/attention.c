@@ -6,7 +6,7 @@
 #define PART_ROWS 128  // fewer keys are not worth a workgroup
 #define SHORT_CALL 48
 #define LEAST_I16_QUERIES 24  // fewer do not pay for rounding the keys and values
-#define TOKENS_FOR_A_TILE 128  // a call takes a tile more at a time for each so many, which leaves enough to share out
+#define TOKENS_FOR_A_TILE 128  // a work item grows by a tile for each so many, so that there are still enough items
 
 INLINE void prefetch_queries(const struct attention *attention, const struct queries *queries) {
   const struct heads *op = &attention->heads;
@@ -21,16 +21,16 @@ INLINE void prefetch_queries(const struct attention *attention, const struct que
 }
 
 INLINE int64_t parts_for(const struct attention *attention, int64_t token) {
-  struct share seen = rows_seen(attention, token);
+  struct range seen = rows_seen(attention, token);
   return max(min((seen.end - seen.first) / PART_ROWS, most_parts(&attention->heads)), 1);
 }
 
-// One token has too few queries to keep the workers equally busy, so its keys are divided too. A workgroup's runs follow
-// each other in memory.
+// One token has too few queries to keep the workers equally busy, so its keys are divided too (split-KV). A workgroup's
+// parts are adjacent in memory.
 static void attend_one_token(const struct attention *attention) {
   const int64_t *head_map = attention->head_map;
   int64_t parts = parts_for(attention, 0), heads = attention->heads.query_heads;
-  struct share own = share_of(heads * parts, attention->heads.work);
+  struct range own = workgroup_range(heads * parts, attention->heads.work);
   for (int64_t head = 0; head * parts < own.end;) {
     struct queries queries = {.kv_head = head_map[head], .first_head = head};
     while (head < heads && head_map[head] == queries.kv_head && queries.rows < TILE_ROWS) head++, queries.heads = ++queries.rows;
@@ -78,10 +78,10 @@ void kvpass_attend(const struct attention *attention) {
     return;
   }
   int64_t tiles = max(min(min(tokens / TOKENS_FOR_A_TILE, MAX_TILES), STAGED_DEPTH / tile_width(&op.heads)), 1);
-  int is_short = tokens < SHORT_CALL;  // its few items are dealt out in turn
+  int is_short = tokens < SHORT_CALL;  // its few items are assigned round-robin
   int64_t most_in_i16 = fits_i16(&op) && !is_short ? min(LEAST_I16_QUERIES * (1 + tokens / TOKENS_FOR_A_TILE), I16_QUERIES) : 0;
-  struct share own = {0, query_heads * tokens};
-  if (!is_short) own = share_of(own.end, work);
+  struct range own = {0, query_heads * tokens};
+  if (!is_short) own = workgroup_range(own.end, work);
   struct item waiting = {0};
   for (int64_t head = 0, dealt = 0; head < query_heads && head * tokens < own.end;) {
     struct queries queries = {.kv_head = head_map[head], .first_head = head};

@@ -1,6 +1,6 @@
 // Stores new keys and values in the cache.
 #include "heads.h"
-#include "shares.h"
+#include "ranges.h"
 
 #define TOKENS_AHEAD 4
 
@@ -29,19 +29,19 @@ INLINE uint16_t round_to_bf16(float value) {
   return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// A NaN spoils every result that sees it. An infinite key would not: a soft cap, or a score of -inf, hides it.
-INLINE float nan_from(float limit, float value) { return __builtin_fabsf(value) < limit ? value : __builtin_nanf(""); }
+// A NaN propagates to every result that sees it. An infinite key would not: a soft cap, or a score of -inf, hides it.
+INLINE float nan_on_overflow(float limit, float value) { return __builtin_fabsf(value) < limit ? value : __builtin_nanf(""); }
 
 // to[first + at * stride] = from[at], or a NaN if that overflows
 INLINE void store_elements(enum element type, char *to, int64_t first, int64_t stride, const float *from, int64_t count) {
   uint16_t *halves = (uint16_t *)to + (type == F16 || type == BF16 ? first : 0);
-  for (int64_t at = 0; type == F32 && at < count; at++) ((float *)to)[first + at * stride] = nan_from(__builtin_inff(), from[at]);
+  for (int64_t at = 0; type == F32 && at < count; at++) ((float *)to)[first + at * stride] = nan_on_overflow(__builtin_inff(), from[at]);
   for (int64_t at = 0; type == INT8 && at < count; at++) ((int8_t *)to)[first + at * stride] = (int8_t)from[at];
-  for (int64_t at = 0; type == BF16 && at < count; at++) halves[at * stride] = round_to_bf16(nan_from(BF16_OVERFLOW, from[at]));
+  for (int64_t at = 0; type == BF16 && at < count; at++) halves[at * stride] = round_to_bf16(nan_on_overflow(BF16_OVERFLOW, from[at]));
   for (int64_t at = 0; type == F16 && at < count; at += LANES) {
     uint16_t rounded[LANES];
     vec values = load_first(F32, (const char *)(from + at), count - at);
-    store_f16(rounded, choose((uvec)(absolute(values) < F16_OVERFLOW), values, splat(__builtin_nanf(""))));
+    store_f16(rounded, select_lanes((uvec)(absolute(values) < F16_OVERFLOW), values, splat(__builtin_nanf(""))));
     if (at + LANES <= count) {
       EACH(lane, LANES) halves[(at + lane) * stride] = rounded[lane];
     } else {
@@ -51,27 +51,27 @@ INLINE void store_elements(enum element type, char *to, int64_t first, int64_t s
 }
 
 // A token's row among those of its sequence, and the page for it, which is -1 if this cache has none.
-struct target {
+struct cache_row {
   int64_t page, row;
 };
 
-INLINE struct target target_of(const struct heads *op, int64_t token) {
-  if (!is_in_cache(op, token)) return (struct target){-1, 0};
+INLINE struct cache_row cache_row_of(const struct heads *op, int64_t token) {
+  if (!is_in_cache(op, token)) return (struct cache_row){-1, 0};
   int64_t row = op->indices[token];
   if (op->token_parts > 1) {  // the test spares two slow divisions
-    if (row % op->token_parts != op->token_part) return (struct target){-1, 0};
+    if (row % op->token_parts != op->token_part) return (struct cache_row){-1, 0};
     row /= op->token_parts;
   }
-  return (struct target){page_of(op, op->slots[token], row), row};
+  return (struct cache_row){page_of(op, op->slots[token], row), row};
 }
 
 INLINE const float *new_value(const struct heads *op, int64_t token, int64_t kv_head) {
   return row_of(op, token) + (op->query_heads + op->kv_heads) * op->key_width + kv_head * op->value_width;
 }
 
-// A key has an element in every line of its block, and stores alone would wait for those nearly one by one.
+// A key has an element in every cache line of its block. Without a prefetch, the stores would miss one at a time.
 INLINE void prefetch_token(const struct heads *op, int64_t token, int64_t kv_head, int is_first) {
-  struct target to = target_of(op, token);
+  struct cache_row to = cache_row_of(op, token);
   int64_t row = to.row, size = size_of(op->cache_type);
   if (to.page < 0) return;
   prefetch_bytes(row_of(op, token) + (op->query_heads + kv_head) * op->key_width, op->key_width * sizeof(float));
@@ -85,7 +85,7 @@ INLINE void prefetch_token(const struct heads *op, int64_t token, int64_t kv_hea
 }
 
 INLINE void write_token(const struct heads *op, int64_t token, int64_t kv_head) {
-  struct target to = target_of(op, token);
+  struct cache_row to = cache_row_of(op, token);
   int64_t row = to.row;
   if (to.page < 0) return;
   enum element type = op->cache_type;
@@ -113,11 +113,11 @@ void kvpass_write_cache(const struct heads *heads) {
   if (op.work.workgroup == 0 && op.partials) {
     for (int64_t query = 0; query < PART_SLOTS * op.query_heads; query++) ((int32_t *)op.partials)[query] = 0;
   }
-  struct share own = share_of(op.kv_heads * tokens, op.work);
+  struct range own = workgroup_range(op.kv_heads * tokens, op.work);
   for (int64_t item = own.first; item < own.end;) {
     int64_t kv_head = item / tokens, first = item % tokens, end = min(first + own.end - item, tokens);
-    for (int64_t token = first, asked = first; token < end; token++, item++) {
-      for (; asked < min(token + TOKENS_AHEAD, end); asked++) prefetch_token(&op, asked, kv_head, asked == first);
+    for (int64_t token = first, prefetched = first; token < end; token++, item++) {
+      for (; prefetched < min(token + TOKENS_AHEAD, end); prefetched++) prefetch_token(&op, prefetched, kv_head, prefetched == first);
       write_token(&op, token, kv_head);
     }
   }

@@ -1,6 +1,6 @@
 // The short causal convolution. A workgroup takes some channels, a block at a time, through all tokens.
 #include "functions.h"
-#include "shares.h"
+#include "ranges.h"
 #include "states.h"
 
 #define PAST_FLOATS (MAX_STATE_ROWS * 64)
@@ -56,7 +56,7 @@ static void convolve_run(const struct convolution *op, const struct run *run, in
 void kvpass_convolve(const struct convolution *convolution) {
   const struct convolution op = *convolution;
   int64_t rows = (op.taps - 1) * op.dilation, most = min(PAST_FLOATS / rows / LINE * LINE, 1024);
-  struct share own = share_of(ceil_div(op.channels, LINE), op.states.work);
+  struct range own = workgroup_range(ceil_div(op.channels, LINE), op.states.work);
   int64_t end = min(own.end * LINE, op.channels);
   for (int64_t token = 0; token < op.states.work.tokens && own.first < own.end;) {
     struct run run = run_from(&op.states, token, rows * op.channels);

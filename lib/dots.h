@@ -2,7 +2,7 @@
 //
 // dot_i16 adds to each lane's total the products of its two 16-bit weights and inputs. dot_i8 does so for four bytes,
 // and total_of_i8 must then finish the total, within INT8_GROUP inputs. zip_low and zip_high interleave the first and
-// the last 8 bytes of each 16. high_bytes gives what BF12's nibbles stand for, and fp4_integers twice what FP4's do, plus a bias.
+// the last 8 bytes of each 16. high_bytes decodes BF12's nibbles, and fp4_integers gives twice an FP4's value, plus a bias.
 #ifndef KVPASS_DOTS_H
 #define KVPASS_DOTS_H
 
@@ -10,8 +10,8 @@
 #include "simd.h"
 
 typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
-typedef int16_t halves __attribute__((vector_size(4 * LANES)));
-typedef uint16_t unsigned_halves __attribute__((vector_size(4 * LANES)));
+typedef int16_t i16vec __attribute__((vector_size(4 * LANES)));
+typedef uint16_t u16vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t aliased_word __attribute__((aligned(1), may_alias));
 
 #define HIGH_BYTES_FROM(sign) \
@@ -40,15 +40,15 @@ INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) { __builtin_trap(), (v
 INLINE ivec total_of_i8(ivec total) { return total; }
 #endif
 
-#define ROUNDER 0x1.8p23f   // added to a float, it leaves the nearest integer in the low bits
-#define LEAST_NORM 0x1p-56f  // below it, squares may have underflowed
+#define ROUNDING_MAGIC 0x1.8p23f   // added to a float, it leaves the nearest integer in the low bits
+#define MIN_NORM 0x1p-56f  // below it, squares may have underflowed
 
-// The units that give groups with these sums of squares a norm of WEIGHT_NORM.
-INLINE vec units_for(vec squares) { return maximum(splat(LEAST_NORM), square_root(squares)) * (1.0f / WEIGHT_NORM); }
+// The scales that give groups with these sums of squares a norm of WEIGHT_NORM.
+INLINE vec i16_scales_for(vec squares) { return maximum(splat(MIN_NORM), square_root(squares)) * (1.0f / WEIGHT_NORM); }
 
 // Words for dot_i16.
 INLINE uvec round_pairs(vec first, vec second, vec factors) {
-  uvec low = (uvec)(first * factors + ROUNDER), high = (uvec)(second * factors + ROUNDER) << 16;
+  uvec low = (uvec)(first * factors + ROUNDING_MAGIC), high = (uvec)(second * factors + ROUNDING_MAGIC) << 16;
 #ifdef KVPASS_AVX2
   return (uvec)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xaa);
 #else

@@ -1,5 +1,5 @@
 // Looks tokens up in a table packed for kvpass_linear, so that a tied output head is stored once.
-#include "shares.h"
+#include "ranges.h"
 #include "unpack.h"
 
 static void look_up(const struct embedding *op, const struct matrix *table, int64_t id, float *out) {
@@ -15,7 +15,7 @@ static void look_up(const struct embedding *op, const struct matrix *table, int6
 }
 
 void kvpass_embedding(const struct embedding *op) {
-  struct share own = share_of(op->work.tokens, op->work);
+  struct range own = workgroup_range(op->work.tokens, op->work);
   const struct matrix table = matrix_of(&op->format, op->weight, 1, ceil_div(op->rows, PANEL), 0);
   for (int64_t token = own.first; token < own.end; token++) {
     int64_t id = op->ids[token];

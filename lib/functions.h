@@ -6,14 +6,14 @@
 
 #define LN_2 0.69314718f
 
-#define TOGETHER 4  // vectors whose steps are interleaved, to hide each other's latency
+#define INTERLEAVED 4  // vectors whose steps are interleaved, to hide each other's latency
 
-// e^x for up to TOGETHER vectors of x <= 0, in place; exactly 0 where that would be subnormal.
+// e^x for up to INTERLEAVED vectors of x <= 0, in place; exactly 0 where that would be subnormal.
 INLINE void exps_of_negative(const int count, vec *x) {
   const float smallest = -87.0f, rounder = 0x1.8p23f;
   // 2^fraction, by the polynomial of least relative error, 1e-7, that is exact at 0.
   static const float terms[] = {0.00132647274f, 0.00967151297f, 0.0555073375f, 0.240222421f, 0.693146978f, 1};
-  vec shifted[TOGETHER], fraction[TOGETHER], series[TOGETHER];
+  vec shifted[INTERLEAVED], fraction[INTERLEAVED], series[INTERLEAVED];
   EACH(at, count) shifted[at] = x[at] * (1 / LN_2) + rounder;
   EACH(at, count) fraction[at] = x[at] * (1 / LN_2) - (shifted[at] - rounder), series[at] = splat(terms[0]);
   EACH(term, 5) EACH(at, count) series[at] = series[at] * fraction[at] + terms[term + 1];
@@ -43,14 +43,14 @@ INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 
 INLINE vec sigmoid(vec x) {
   vec small = exp_of_negative(-absolute(x));
-  return choose((uvec)(x < 0), small, splat(1)) / (1 + small);
+  return select_lanes((uvec)(x < 0), small, splat(1)) / (1 + small);
 }
 
 INLINE vec tanh_of(vec x) {
   // Near 0 the closed form cancels, and a soft cap would multiply that error.
   vec s = x * x;
   vec series = x * (1 + s * (-1.0f / 3 + s * (2.0f / 15 + s * (-17.0f / 315 + s * (62.0f / 2835)))));
-  return choose((uvec)(s < 0.0625f), series, 2 * sigmoid(2 * x) - 1);
+  return select_lanes((uvec)(s < 0.0625f), series, 2 * sigmoid(2 * x) - 1);
 }
 
 // Abramowitz and Stegun's formula 7.1.26 for erfc: absolute error below 1.5e-7.
@@ -58,7 +58,7 @@ INLINE vec normal_cdf(vec x) {
   vec t = 1 / (1 + 0.3275911f * 0.70710678f * absolute(x));
   vec tail = 0.5f * exp_of_negative(-0.5f * x * x) * t *
              (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  return choose((uvec)(x < 0), tail, 1 - tail);
+  return select_lanes((uvec)(x < 0), tail, 1 - tail);
 }
 
 INLINE vec activate(enum activation activation, vec x) {

@@ -1,4 +1,4 @@
-// A run of rows' projection. Each chunk of a panel is unpacked once, and then meets every tile of the run.
+// The projection of a run of rows. Each chunk of a panel is unpacked once, and multiplied by every tile of the run.
 #include "gemm_tile.h"
 #include "linear.h"
 
@@ -17,14 +17,14 @@ INLINE struct tiling tiling_of(enum dot_kind dot, int64_t rows) {
   return (struct tiling){count, least, rows % count, {choose_tile(dot, least), choose_tile(dot, ceil_div(rows, count))}};
 }
 
-void project_rows(const struct linear *op, const struct matrix *matrix, struct share run, struct share panels) {
+void project_rows(const struct linear *op, const struct matrix *matrix, struct range run, struct range panels) {
   const enum dot_kind dot = op->format.dot;
   const int64_t rows = run.end - run.first, batch_panels = rows <= SHORT_RUN ? 1 : BATCH_PANELS;
   const struct tiling tiling = tiling_of(dot, rows);
   const struct place *places = places_of(op) + run.first;
   struct unpacked weights;
   vec sums[BATCH_PANELS][RUN_ROWS][VECTORS];
-  // Unpacking asks for the first half of the next chunk, and the tiles for the second.
+  // Unpacking prefetches the first half of the next chunk, and the tiles for the second.
   const int64_t half = matrix->chunk_bytes / 2;
   struct gemm_tile tile = {.weights = &weights, .ahead_step = ceil_div(half, tiling.count * STRIPS * op->format.chunk_rows / LINE_ROWS)};
   prefetch_bytes(chunk_at(matrix, panels.first, 0), matrix->chunk_bytes);
@@ -43,7 +43,7 @@ void project_rows(const struct linear *op, const struct matrix *matrix, struct s
           for (int64_t own = 0; chunk == 0 && own < count; own++) EACH(at, VECTORS) tile.sums[own][at] = splat(0);
           if (is_last) prefetch_outputs(op, places + row, count, panel);
           tiling.functions[is_longer](&tile);
-          if (is_last) finish_rows(op, places + row, count, panel, (const float *)tile.sums);
+          if (is_last) apply_epilogue(op, places + row, count, panel, (const float *)tile.sums);
           row += count, tile.sums += count, tile.records = tile.next_records;
         }
       }

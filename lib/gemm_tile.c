@@ -10,20 +10,20 @@ struct prefetches {
   int64_t step;
 };
 
-// While so many `lines` of a strip are multiplied. They are spread out, as a burst would stall the loads behind it.
-INLINE void prefetch_for(const int lines, const enum dot_kind dot, struct prefetches *asked) {
+// The prefetches that go with that many `lines` of a strip. They are spread out, as a burst would stall the loads behind it.
+INLINE void prefetch_for(const int lines, const enum dot_kind dot, struct prefetches *prefetch) {
   const int record_lines = (lines * tile_rows(dot) * STAGED_BYTES[dot] / 64 + STRIPS * LINES - 1) / (STRIPS * LINES);
-  EACH(line, record_lines) __builtin_prefetch(asked->records + 64 * line);
-  EACH(line, 2) __builtin_prefetch(asked->ahead + 64 * line, 0, 2);
-  asked->records += 64 * record_lines, asked->ahead += lines * asked->step;
+  EACH(line, record_lines) __builtin_prefetch(prefetch->records + 64 * line);
+  EACH(line, 2) __builtin_prefetch(prefetch->ahead + 64 * line, 0, 2);
+  prefetch->records += 64 * record_lines, prefetch->ahead += lines * prefetch->step;
 }
 
-INLINE void multiply_f32(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+INLINE void multiply_f32(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *prefetch) {
   const uvec(*words)[2] = tile->weights->words[strip];
   vec totals[TILE_ROWS][2];
   EACH_TOTAL totals[row][half] = splat(0);
   for (const char *input = tile->records, *end = input + 4 * tile->weights->group_rows; input < end;) {
-    prefetch_for(1, DOT_F32, asked);
+    prefetch_for(1, DOT_F32, prefetch);
     EACH(step, LINE_ROWS) {
       EACH_TOTAL totals[row][half] += *(const float *)(input + row * STAGED_BYTES[DOT_F32]) * (vec)(*words)[half];
       input += 4, words++;
@@ -33,7 +33,7 @@ INLINE void multiply_f32(const int rows, const struct gemm_tile *tile, int strip
   EACH_TOTAL sums[row][2 * strip + half] += totals[row][half];
 }
 
-INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *prefetch) {
   const struct unpacked *weights = tile->weights;
   const uvec(*words)[2] = weights->words[strip];
   const char *input = tile->records;
@@ -42,7 +42,7 @@ INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip
     EACH_TOTAL totals[row][half] = (ivec){0};
     const char *end = input + 2 * weights->group_rows;
     do {
-      prefetch_for(1, DOT_I16, asked);
+      prefetch_for(1, DOT_I16, prefetch);
       EACH(step, LINE_ROWS / 2) {
         uvec own[2] = {(*words)[0], (*words)[1]};
         EACH(row, rows) {
@@ -55,16 +55,16 @@ INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip
     vec(*sums)[VECTORS] = tile->sums, scales[2] = {weights->scales[group][2 * strip], weights->scales[group][2 * strip + 1]};
     const char *records = tile->records;
     EACH(row, rows) {
-      float unit = units_of(DOT_I16, records + row * STAGED_BYTES[DOT_I16])[group];
-      EACH(half, 2) sums[row][2 * strip + half] += __builtin_convertvector(totals[row][half], vec) * scales[half] * unit;
+      float input_scale = input_scales_of(DOT_I16, records + row * STAGED_BYTES[DOT_I16])[group];
+      EACH(half, 2) sums[row][2 * strip + half] += __builtin_convertvector(totals[row][half], vec) * scales[half] * input_scale;
     }
   }
 }
 
 #if HAS_MMLA
-INLINE void multiply_bf16(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+INLINE void multiply_bf16(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *prefetch) {
   ivec totals[TILE_ROWS][2];
-  for (int64_t row = 0; row < tile->weights->group_rows; row += LINE_ROWS) prefetch_for(1, DOT_BF16, asked);
+  for (int64_t row = 0; row < tile->weights->group_rows; row += LINE_ROWS) prefetch_for(1, DOT_BF16, prefetch);
   multiply_blocks(DOT_BF16, rows, tile->records, tile->weights->words[strip], tile->weights->group_rows / 2, totals);
   EACH_TOTAL tile->sums[row][2 * strip + half] += (vec)totals[row][half];
 }
@@ -88,33 +88,33 @@ INLINE void multiply_i8_group(const int rows, const char *input, const uvec (*wo
 #endif
 }
 
-INLINE void multiply_i8(const int rows, const enum correction correction, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+INLINE void multiply_i8(const int rows, const enum correction correction, const struct gemm_tile *tile, int strip, struct prefetches *prefetch) {
   const struct unpacked *weights = tile->weights;
   const uvec(*words)[2] = weights->words[strip];
   const char *input = tile->records;
-  const float *units = units_of(DOT_I8, input);
+  const float *input_scales = input_scales_of(DOT_I8, input);
   vec *sums = tile->sums[0] + 2 * strip;
-  for (int64_t group = 0, groups = weights->groups; group < groups; group++, units++, input += INT8_GROUP, words += INT8_GROUP / 4) {
+  for (int64_t group = 0, groups = weights->groups; group < groups; group++, input_scales++, input += INT8_GROUP, words += INT8_GROUP / 4) {
     ivec totals[TILE_ROWS][2];
-    prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8, asked);
+    prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8, prefetch);
     EACH_TOTAL {
-      totals[row][half] = correction == FROM_START ? splat_word((const char *)(units + SUMS_AT) + row * STAGED_BYTES[DOT_I8]) : (ivec){0};
+      totals[row][half] = correction == FROM_START ? splat_word((const char *)(input_scales + SUMS_AT) + row * STAGED_BYTES[DOT_I8]) : (ivec){0};
     }
     multiply_i8_group(rows, input, words, totals);
     EACH(row, rows) {
-      float unit = units[row * STAGED_BYTES[DOT_I8] / 4], sum = units[row * STAGED_BYTES[DOT_I8] / 4 + SUMS_AT];
+      float input_scale = input_scales[row * STAGED_BYTES[DOT_I8] / 4], sum = input_scales[row * STAGED_BYTES[DOT_I8] / 4 + SUMS_AT];
       EACH(half, 2) {
-        vec total = __builtin_convertvector(total_of_i8(totals[row][half]), vec) * unit;
+        vec total = __builtin_convertvector(total_of_i8(totals[row][half]), vec) * input_scale;
         if (correction != FROM_START) total -= correction == BY_ZEROS ? weights->zeros[group][2 * strip + half] * sum : splat(sum);
         sums[row * VECTORS + half] += total * weights->scales[group][2 * strip + half];
       }
     }
-    __asm__ volatile("" ::: "memory");  // or the sums are kept in registers that the totals need
+    __asm__ volatile("" ::: "memory");  // keeps the sums out of registers, which the totals need
   }
 }
 
-// Each half of a lane sums four products, which then meet their multiplier as a 16-bit input would meet a weight.
-INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *asked) {
+// Each half of a lane sums four products, and dot_i16 then applies those sums' multipliers.
+INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int strip, struct prefetches *prefetch) {
   const struct unpacked *weights = tile->weights;
   const uvec(*words)[2] = weights->words[strip];
   const char *input = tile->records;
@@ -123,7 +123,7 @@ INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int
     EACH_TOTAL totals[row][half] = (ivec){0};
     const char *end = input + weights->group_rows / LINE_ROWS * SCALED_LINE;
     do {
-      prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8_SCALED, asked);
+      prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8_SCALED, prefetch);
       EACH(line, INT8_GROUP / LINE_ROWS) {
         uvec own[2][2] = {{words[0][0], words[0][1]}, {words[1][0], words[1][1]}};
         EACH(row, rows) {
@@ -140,11 +140,11 @@ INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int
       }
     } while (input != end);
     vec(*sums)[VECTORS] = tile->sums;
-    const float *units = units_of(DOT_I8_SCALED, tile->records) + group;
+    const float *input_scales = input_scales_of(DOT_I8_SCALED, tile->records) + group;
     EACH(row, rows) {
-      float unit = units[row * STAGED_BYTES[DOT_I8_SCALED] / 4], sum = units[row * STAGED_BYTES[DOT_I8_SCALED] / 4 + SUMS_AT];
+      float input_scale = input_scales[row * STAGED_BYTES[DOT_I8_SCALED] / 4], sum = input_scales[row * STAGED_BYTES[DOT_I8_SCALED] / 4 + SUMS_AT];
       EACH(half, 2) {
-        vec total = __builtin_convertvector(totals[row][half], vec) * unit - weights->zeros[group][2 * strip + half] * sum;
+        vec total = __builtin_convertvector(totals[row][half], vec) * input_scale - weights->zeros[group][2 * strip + half] * sum;
         sums[row][2 * strip + half] += total * weights->scales[group][2 * strip + half];
       }
     }
@@ -152,21 +152,21 @@ INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int
 }
 
 INLINE void multiply_tile_as(const enum dot_kind dot, const int rows, struct gemm_tile *tile) {
-  struct prefetches asked = {tile->next_records, tile->ahead, tile->ahead_step};
+  struct prefetches prefetch = {tile->next_records, tile->ahead, tile->ahead_step};
   for (int strip = 0; strip < STRIPS; strip++) {
-    if (dot == DOT_F32) multiply_f32(rows, tile, strip, &asked);
-    if (dot == DOT_I16) multiply_i16(rows, tile, strip, &asked);
+    if (dot == DOT_F32) multiply_f32(rows, tile, strip, &prefetch);
+    if (dot == DOT_I16) multiply_i16(rows, tile, strip, &prefetch);
 #if HAS_MMLA
-    if (dot == DOT_BF16) multiply_bf16(rows, tile, strip, &asked);
+    if (dot == DOT_BF16) multiply_bf16(rows, tile, strip, &prefetch);
 #endif
-    if (dot == DOT_I8_SCALED) multiply_i8_scaled(rows, tile, strip, &asked);
+    if (dot == DOT_I8_SCALED) multiply_i8_scaled(rows, tile, strip, &prefetch);
     if (dot == DOT_I8) {
-      if (tile->weights->correction == BY_ZEROS) multiply_i8(rows, BY_ZEROS, tile, strip, &asked);
-      else if (starts_below_bias(FP4) && tile->weights->correction == FROM_START) multiply_i8(rows, FROM_START, tile, strip, &asked);
-      else multiply_i8(rows, BY_SUM, tile, strip, &asked);
+      if (tile->weights->correction == BY_ZEROS) multiply_i8(rows, BY_ZEROS, tile, strip, &prefetch);
+      else if (starts_below_bias(FP4) && tile->weights->correction == FROM_START) multiply_i8(rows, FROM_START, tile, strip, &prefetch);
+      else multiply_i8(rows, BY_SUM, tile, strip, &prefetch);
     }
   }
-  tile->ahead = asked.ahead;
+  tile->ahead = prefetch.ahead;
 }
 
 // A function for each dot and count of rows, so that its totals stay in registers.

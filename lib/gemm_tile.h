@@ -7,9 +7,9 @@
 
 struct gemm_tile {
   const struct unpacked *weights;
-  const char *records, *next_records;  // the next tile's are asked for meanwhile
-  vec (*sums)[VECTORS];                // of each row, which are added to
-  const char *ahead;                   // packed weights to ask for, which moves on
+  const char *records, *next_records;  // the next tile's are prefetched
+  vec (*sums)[VECTORS];                // each row's accumulators
+  const char *ahead;                   // the packed weights to prefetch next
   int64_t ahead_step;                  // for each LINE_ROWS rows of each strip
 };
 

@@ -45,7 +45,7 @@ INLINE int is_in_cache(const struct heads *op, int64_t token) {
          (uint64_t)op->indices[token] < (uint64_t)op->table[TABLE_CONTEXT];
 }
 
-// Into how many runs a query's keys may be divided.
+// The most parts that split-KV may divide a query's keys into.
 INLINE int64_t most_parts(const struct heads *op) { return op->partials ? max(min(KEY_PARTS, PART_SLOTS / op->work.tokens), 1) : 1; }
 
 // How many of the tokens before `index` are this cache's.

@@ -11,11 +11,11 @@
 
 enum { TICK_NANOSECONDS = 100000000, TICKS_IN_A_BEAT = 5, SECOND = 1000000000 };
 enum { GRACE_SECONDS = 2 };  // from a failure to the job's end, in which callers and clients get their errors
-enum news { ALIVE, LEAVING, FAILED };
+enum peer_state { ALIVE, LEAVING, FAILED };
 
 struct peer {
   int rank;
-  char said, heard;
+  char sent, received;
   bool is_sending, is_receiving;
   handle sending, receiving;
   int64_t silence;
@@ -38,14 +38,14 @@ const char* kvpass_failure(void) { return has_failed ? reason : NULL; }
 
 void kvpass_leave(void) { is_leaving = true; }
 
-static void blame(const struct peer* peer, const char* what) {
+static void fail_because_of(const struct peer* peer, const char* what) {
   char why[128];
   snprintf(why, sizeof why, "rank %d %s", peer->rank, what);
   kvpass_fail(why);
 }
 
 static bool succeeds(const struct peer* peer, int status) {
-  if (status) blame(peer, "cannot be reached");
+  if (status) fail_because_of(peer, "cannot be reached");
   return !status;
 }
 
@@ -55,24 +55,24 @@ static bool is_done(const struct peer* peer, handle* request) {
   return succeeds(peer, kvpass_mpi.test(request, &done, status)) && done;
 }
 
-static void tell(struct peer* peer, enum news news, bool is_due) {
+static void send_state(struct peer* peer, enum peer_state state, bool is_due) {
   const struct mpi* mpi = &kvpass_mpi;
   if (peer->is_sending && is_done(peer, &peer->sending)) peer->is_sending = false;
-  if (peer->is_sending || peer->said != ALIVE || (news == ALIVE && !is_due)) return;
-  peer->said = news;
-  peer->is_sending = succeeds(peer, mpi->isend(&peer->said, 1, mpi->byte, peer->rank, 0, mpi->beats, &peer->sending));
+  if (peer->is_sending || peer->sent != ALIVE || (state == ALIVE && !is_due)) return;
+  peer->sent = state;
+  peer->is_sending = succeeds(peer, mpi->isend(&peer->sent, 1, mpi->byte, peer->rank, 0, mpi->beats, &peer->sending));
 }
 
-static void listen_to(struct peer* peer) {
+static void receive_state(struct peer* peer) {
   const struct mpi* mpi = &kvpass_mpi;
-  while (!has_failed && (peer->is_receiving || peer->heard == ALIVE)) {
+  while (!has_failed && (peer->is_receiving || peer->received == ALIVE)) {
     if (!peer->is_receiving)
       peer->is_receiving =
-          succeeds(peer, mpi->irecv(&peer->heard, 1, mpi->byte, peer->rank, 0, mpi->beats, &peer->receiving));
+          succeeds(peer, mpi->irecv(&peer->received, 1, mpi->byte, peer->rank, 0, mpi->beats, &peer->receiving));
     if (!peer->is_receiving || !is_done(peer, &peer->receiving)) return;
     peer->is_receiving = false;
     peer->silence = 0;
-    if (peer->heard == FAILED) blame(peer, "has failed");
+    if (peer->received == FAILED) fail_because_of(peer, "has failed");
   }
 }
 
@@ -81,7 +81,7 @@ static _Noreturn void end_job(struct peer* first) {
   signal(SIGALRM, SIG_DFL);
   alarm(2 * GRACE_SECONDS);  // in case MPI waits for the lost rank
   for (int64_t start = nanoseconds(); nanoseconds() - start < (int64_t)GRACE_SECONDS * SECOND;) {
-    if (first && first->rank == 0) tell(first, FAILED, true);  // it has the clients
+    if (first && first->rank == 0) send_state(first, FAILED, true);  // it has the clients
     sleep_for(TICK_NANOSECONDS);
   }
   kvpass_mpi.abort(kvpass_mpi.beats, 1);
@@ -96,15 +96,15 @@ void kvpass_watch(const int* ranks, int count, int timeout_seconds) {
   char silent[64];
   snprintf(silent, sizeof silent, "has been silent for %d s", timeout_seconds);
   for (int64_t tick = 0, then = nanoseconds(); !has_failed; ++tick) {
-    // A job that was suspended as a whole has heard nothing either.
+    // Capped, so that a job that was suspended as a whole does not time out.
     int64_t now = nanoseconds(), passed = now - then < SECOND ? now - then : SECOND;
     bool is_over = is_leaving;
     for (struct peer* peer = peers; peer < peers + count; ++peer) {
       peer->silence += passed;
-      tell(peer, is_leaving ? LEAVING : ALIVE, tick % TICKS_IN_A_BEAT == 0);
-      listen_to(peer);
-      if (peer->is_receiving && peer->silence > (int64_t)timeout_seconds * SECOND) blame(peer, silent);
-      is_over &= peer->said == LEAVING && !peer->is_sending && !peer->is_receiving;
+      send_state(peer, is_leaving ? LEAVING : ALIVE, tick % TICKS_IN_A_BEAT == 0);
+      receive_state(peer);
+      if (peer->is_receiving && peer->silence > (int64_t)timeout_seconds * SECOND) fail_because_of(peer, silent);
+      is_over &= peer->sent == LEAVING && !peer->is_sending && !peer->is_receiving;
     }
     if (is_over && !has_failed) {
       free(peers);

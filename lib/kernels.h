@@ -1,4 +1,4 @@
-// What the kernels compute, and how their data lies. Their parameters are declared once, in
+// What the kernels compute, and the layout of their data. Their parameters are declared once, in
 // python/kvpass/targets/kernels/abi.py, from which the build makes abi.h.
 //
 // The workgroups of one call may run in any order or at once, and any number of them gives the same result.
@@ -18,7 +18,7 @@
 //
 // A weight is scale * (code - zero), and INT4's zeros count sixteenths. A word holds one column's signed codes for
 // consecutive rows: the even ones in its low half, and the odd ones in its high half. If `has_order`, a matrix's panels
-// follow a uint32 for each row: the input's column that it meets. Rows that meet none below `depth` are padding.
+// follow a uint32 for each row: the input column that it multiplies. Rows with a column from `depth` on are padding.
 // FP8 and FP4 have no zeros. Only they may have E8M0 scales: an f32's exponent field, so that 2^-127 counts as 0.
 //
 // BF12 is bf16, exactly, in 12 bits. bf12.h describes it.
@@ -35,17 +35,17 @@
 //
 // For more than one token, kvpass_stage must first fill `staged`, given the same parameters. stage.h has its layout.
 // The instruction set must have the `dot`, and those in 8 bits need INT8, INT4 or FP4 weights in groups that are
-// multiples of INT8_GROUP. A row that is alone with its matrix meets float weights in f32, whatever the `dot`.
+// multiples of INT8_GROUP. A matrix of floats that has only one row of input multiplies it in f32, whatever the `dot`.
 
 // kvpass_embedding: out[token] = row ids[token] - first_id of a table packed like a weight, or zeros if it has no such row.
 
 // What the two attention kernels share.
 //
 // A row of `qkv` holds a token's query heads, key heads and value heads, or with `queries_only` just the first.
-// Any `norm_weights` RMS-normalise each query,
-// each key and, if `has_value_norm`, each value; they have a head's width for each, in that order. Then, or before that
-// if `norms_last`, queries and keys have `rotary_width` elements from `rotary_start` on rotated by `cos` and `sin`, both
-// [tokens][rotary_width]. An element turns with its neighbour if `interleaved`, and else with the one half that width away.
+// Any `norm_weights` RMS-normalise each query, each key and, if `has_value_norm`, each value; they have a head's width
+// for each, in that order. RoPE follows the norms, or precedes them if `norms_last`. It rotates `rotary_width` elements of
+// each query and key, from `rotary_start` on, by `cos` and `sin`, both [tokens][rotary_width]. An element is paired with
+// its neighbour if `interleaved`, and else with the one half that width away.
 //
 // The cache is [page][kv head]{keys [block][key_columns][PANEL], values [panel][page_rows][panel's columns]}; only the
 // last panel may be short, and `page_rows` is PANEL times a power of two. It holds the tokens whose index %
@@ -59,7 +59,7 @@
 // The cache has the pages of `pool`. A number beyond those is not written to, and reads as page 0.
 enum table_field { TABLE_SLOTS, TABLE_CONTEXT, TABLE_STRIDE, TABLE_PAGE_COUNTS };
 
-// A call of a few tokens divides their keys into runs, if it has `partials`. The first kernel prepares those, and the
+// A call of a few tokens divides their keys into parts (split-KV), if it has `partials`. The first kernel prepares those, and the
 // second leaves them ready for another call of itself.
 //
 // kvpass_write_cache stores the new keys and values. A token whose slot or index is outside the table is left out.
@@ -68,7 +68,7 @@ enum table_field { TABLE_SLOTS, TABLE_CONTEXT, TABLE_STRIDE, TABLE_PAGE_COUNTS }
 // its own index. `head_map` never decreases. A `window` or `soft_cap` of 0 is none, and a `chunked` window starts at
 // a multiple of its length. Any lse[tokens][query_heads] gets
 // the scores' log-sum-exp. A token that sees nothing gets zeros and -FLT_MAX. `slopes` and `sinks` have an entry for
-// each query head: what a score loses for each token of distance, and the score of one more key, whose value is zero.
+// each query head: ALiBi's penalty for each token of distance, and the score of one more key, whose value is zero.
 // With a `dot` of DOT_I16, long runs of tokens use that where their heads fit it.
 
 // What the two recurrent kernels share. They take each slot's tokens in the order of the call.

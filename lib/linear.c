@@ -1,4 +1,4 @@
-// Divides a projection among its workgroups, as runs of rows that share an expert by panels of that expert.
+// Divides a projection among its workgroups, in blocks: a run of one expert's rows, by some of its panels.
 #include "linear.h"
 
 #define UNPACKING_ROWS 6  // reading and unpacking a panel takes about as long as so many rows' products
@@ -6,7 +6,7 @@
 struct runs {
   const struct linear *op;
   const struct place *places;  // null for one token, whose rows are not staged
-  struct share run;
+  struct range run;
   int64_t expert, expert_end;
 };
 
@@ -22,7 +22,7 @@ INLINE int next_run(struct runs *runs) {
     if (runs->expert == op->matrices) first = runs->expert_end;
   }
   int64_t left = runs->expert_end - first;
-  runs->run = (struct share){first, first + min(left, round_up(ceil_div(left, ceil_div(left, RUN_ROWS)), tile_rows(op->format.dot)))};
+  runs->run = (struct range){first, first + min(left, round_up(ceil_div(left, ceil_div(left, RUN_ROWS)), tile_rows(op->format.dot)))};
   return 1;
 }
 
@@ -32,9 +32,9 @@ void kvpass_linear(const struct linear *op) {
   const struct runs start = {.op = op, .places = op->work.tokens == 1 ? 0 : places_of(op)};
   int64_t panels = panels_of(op), total = 0, before = 0;
   for (struct runs runs = start; next_run(&runs);) total += panels * cost_of(&runs);
-  struct share own = share_of(total, op->work);
+  struct range own = workgroup_range(total, op->work);
   for (struct runs runs = start; before < own.end && next_run(&runs); before += panels * cost_of(&runs)) {
-    struct share taken = {ceil_div(max(own.first - before, 0), cost_of(&runs)), min(ceil_div(own.end - before, cost_of(&runs)), panels)};
+    struct range taken = {ceil_div(max(own.first - before, 0), cost_of(&runs)), min(ceil_div(own.end - before, cost_of(&runs)), panels)};
     if (taken.first >= taken.end) continue;
     const struct matrix matrix = matrix_of(&op->format, op->weight, op->matrices, panels, runs.expert);
     if (runs.run.end - runs.run.first > 1) {

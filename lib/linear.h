@@ -2,19 +2,19 @@
 #ifndef KVPASS_LINEAR_H
 #define KVPASS_LINEAR_H
 
-#include "shares.h"
+#include "ranges.h"
 #include "stage.h"
 
 #define RUN_ROWS 192  // that share one unpacking of the weights
 
-// Some panels' outputs for one row, which it stages itself. Memory limits this.
-void project_one_row(const struct linear *op, const struct matrix *matrix, struct place place, struct share panels);
+// Some panels' outputs for one row, which it stages itself. It is memory-bound.
+void project_one_row(const struct linear *op, const struct matrix *matrix, struct place place, struct range panels);
 
-// The same for a run of up to RUN_ROWS staged places with one expert. Arithmetic limits this.
-void project_rows(const struct linear *op, const struct matrix *matrix, struct share run, struct share panels);
+// The same for a run of up to RUN_ROWS staged places with one expert. It is compute-bound.
+void project_rows(const struct linear *op, const struct matrix *matrix, struct range run, struct range panels);
 
 // Turns sums[count][PANEL] into one panel's outputs: the bias, the activation, the gate and the residual.
-void finish_rows(const struct linear *op, const struct place *places, int64_t count, int64_t panel, const float *sums);
+void apply_epilogue(const struct linear *op, const struct place *places, int64_t count, int64_t panel, const float *sums);
 
 INLINE void prefetch_outputs(const struct linear *op, const struct place *places, int64_t count, int64_t panel) {
   int64_t columns = op->gated ? PANEL / 2 : PANEL;

@@ -12,7 +12,7 @@ INLINE int is_plain(enum element type) { return type < INT8; }
 INLINE int is_quantised(enum element type) { return type == INT8 || type == INT4 || type == FP8 || type == FP4; }
 INLINE int bits_in(enum element type) { return type == BF12 ? 12 : type == INT4 || type == FP4 ? 4 : 8 * size_of(type); }
 INLINE int row_bytes(enum element type) { return PANEL * bits_in(type) / 8; }
-INLINE float zero_unit(enum element type) { return type == INT4 ? 1.0f / 16 : 1; }
+INLINE float zero_step(enum element type) { return type == INT4 ? 1.0f / 16 : 1; }
 
 // What DOT_I8 adds to each code.
 INLINE int code_bias(enum element type) { return type == INT4 ? 8 : !HAS_UNSIGNED_WEIGHTS ? 0 : type == FP4 ? 12 : 128; }
@@ -63,7 +63,7 @@ INLINE const char *chunk_at(const struct matrix *matrix, int64_t panel, int64_t 
   return matrix->panels + panel * matrix->panel_bytes + chunk * matrix->chunk_bytes;
 }
 
-// The column of the input that a row of the panels meets. Padding meets none: it gives `depth` or more.
+// The input column that a row of the panels multiplies; `depth` or more for padding.
 INLINE int64_t column_at(const struct matrix *matrix, int64_t row) { return matrix->order ? matrix->order[row] : row; }
 
 INLINE uvec load_words(const char *row, int vector) { return (uvec)load(row + 4 * LANES * vector); }
@@ -72,7 +72,7 @@ INLINE void load_plain_row(const enum element type, const char *row, vec *weight
   EACH(at, VECTORS / 2) load_pair(type, row, at * LANES, &weights[at], &weights[at + VECTORS / 2]);
 }
 
-// FP4 codes become integers, which count halves. These are the even or the odd nibbles of each word, as bytes.
+// FP4 codes become integers, twice their values. These are the even or the odd nibbles of each word, as bytes.
 INLINE uvec fp4_quads(uvec words, int is_odd, const int bias) { return (uvec)fp4_integers((bytes)(words >> 4 * is_odd & 0x0f0f0f0f), bias); }
 
 // Code number `at` of each word.
@@ -81,16 +81,16 @@ INLINE vec widen_codes(enum element type, uvec words, int at) {
   int bits = bits_in(type);
   uvec top = words << (32 - bits - at % 2 * 16 - at / 2 * bits);
   if (type != FP8) return __builtin_convertvector((ivec)top >> (32 - bits), vec);
-  // With an exponent of 0 there is no leading 1, and the second form is the smaller.
+  // For a subnormal, the second form is the smaller.
   vec normal = (vec)((top >> 4 & 0x07f00000) + ((127 - 7) << 23));
   return (vec)((uvec)minimum(normal, 2 * normal - 0x1p-6f) | (top & 0x80000000));
 }
 
 // Codes 2 * `at` and the next of each word, for DOT_I16.
-INLINE halves code_pairs(enum element type, uvec words, int at) {
-  if (type == FP4) return (halves)((unsigned_halves)fp4_quads(words, at % 2, 0) << (8 - at / 2 * 8)) >> 8;
+INLINE i16vec code_pairs(enum element type, uvec words, int at) {
+  if (type == FP4) return (i16vec)((u16vec)fp4_quads(words, at % 2, 0) << (8 - at / 2 * 8)) >> 8;
   int bits = bits_in(type);
-  return (halves)((unsigned_halves)words << (16 - bits - at * bits)) >> (16 - bits);
+  return (i16vec)((u16vec)words << (16 - bits - at * bits)) >> (16 - bits);
 }
 
 // Four codes of each word, with their bias, for DOT_I8. Inputs are staged in the order that this leaves them in.
@@ -102,7 +102,7 @@ INLINE uvec code_quads(enum element type, uvec words, int at) {
 
 INLINE vec powers_of_two(const char *exponents, int vector) { return (vec)(load_uint8(exponents + vector * LANES) << 23); }
 
-// Of the codes as the functions above give them.
+// The scales for the codes as the functions above return them.
 INLINE void load_scales(const enum element type, const struct format *format, const char *group, vec *scales) {
 #define AS(stored) EACH(at, VECTORS) scales[at] = load_first(stored, group + at * LANES * size_of(stored), LANES)
   if ((type == FP4 || type == FP8) && format->scale_type == E8M0) EACH(at, VECTORS) scales[at] = powers_of_two(group, at);
@@ -113,9 +113,9 @@ INLINE void load_scales(const enum element type, const struct format *format, co
   if (type == FP4) EACH(at, VECTORS) scales[at] *= 0.5f;
 }
 
-// In the codes' own unit.
+// On the same scale as the codes.
 INLINE vec load_zeros(const enum element type, const struct format *format, const char *group, int vector) {
-  return load_int8(group + zeros_at(format) + vector * LANES) * zero_unit(type);
+  return load_int8(group + zeros_at(format) + vector * LANES) * zero_step(type);
 }
 
 // One vector of columns, before their scales, in 4 rows of a BF12 line. Each of the two `pairs` has two rows in bf16.

@@ -44,7 +44,7 @@ INLINE ivec dot_block(const enum dot_kind dot, ivec block, uvec rows, uvec colum
   return (ivec)vbfmmlaq_f32((float32x4_t)block, vreinterpretq_bf16_u32((uint32x4_t)rows), vreinterpretq_bf16_u32((uint32x4_t)columns));
 }
 
-// Gives a tile's totals, as dot_i8 would. An odd last row is paired with itself.
+// Returns a tile's totals, as dot_i8 would. An odd last row is paired with itself.
 INLINE void multiply_blocks(const enum dot_kind dot, const int rows, const char *input, const uvec (*words)[2], int64_t steps,
                             ivec (*totals)[2]) {
   ivec blocks[TILE_ROWS / 2][2][2];

@@ -37,7 +37,7 @@ static inline int exceptions_in(const struct column *column) {
   return count;
 }
 
-// Of `rows` rows. Gives -1 if a weight is not finite.
+// Of `rows` rows. Returns -1 if a weight is not finite.
 int64_t kvpass_count_exceptions(const int16_t *weights, int64_t rows, int64_t depth, int64_t group) {
   int64_t count = 0;
   for (int64_t row = 0; row < rows; row++) {
@@ -84,7 +84,7 @@ static void write_column(const struct column *restrict column, int number, int64
   }
 }
 
-// `to` must have room for the exceptions that were counted. Gives their number.
+// `to` must have room for the exceptions that were counted. Returns their number.
 int64_t kvpass_pack_bf12(const int16_t *weights, int64_t panels, int64_t depth, int64_t group, uint8_t *to) {
   int64_t groups = (depth + group - 1) / group, group_bytes = BF12_HEADER + group / LINE_ROWS * BF12_LINE;
   uint32_t *index = (uint32_t *)(to + panels * groups * group_bytes), listed = 0;

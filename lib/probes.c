@@ -1,4 +1,4 @@
-// Loops that do nothing but read memory, or multiply: the limits that `kvpass bench` holds the kernels against.
+// Loops that do nothing but read memory, or multiply: the roofline that `kvpass bench` compares the kernels with.
 #include "mmla.h"
 
 #define LINE 64
@@ -15,7 +15,7 @@ INLINE float read_streams(const char *from, int64_t size, const int streams, int
   return sum_lanes((vec)seen);
 }
 
-// Reads each line in 1 to 4 `streams`, and asks for it `ahead` size early.
+// Reads each line in 1 to 4 `streams`, and prefetches it `ahead` bytes early.
 float kvpass_probe_read(const char *from, int64_t size, int64_t streams, int64_t ahead) {
   if (streams == 1) return read_streams(from, size, 1, ahead);
   if (streams == 2) return read_streams(from, size, 2, ahead);

@@ -5,7 +5,7 @@
 #include <float.h>
 
 #include "heads.h"
-#include "shares.h"
+#include "ranges.h"
 #include "softmax.h"
 
 // Queries [first, first + rows) of those that share a KV head, which are numbered token by token. All are of one run.
@@ -27,18 +27,18 @@ INLINE void advance(struct cursor *at, const struct queries *queries) {
 }
 
 // The cache rows that a token sees.
-INLINE struct share rows_seen(const struct attention *attention, int64_t token) {
+INLINE struct range rows_seen(const struct attention *attention, int64_t token) {
   const struct heads *op = &attention->heads;
-  if (!is_in_cache(op, token)) return (struct share){0, 0};
+  if (!is_in_cache(op, token)) return (struct range){0, 0};
   int64_t after = op->indices[token] + 1;
   int64_t seen = attention->chunked ? (after - 1) % attention->window + 1 : attention->window;
-  return (struct share){seen ? held_before(op, after - seen) : 0, held_before(op, after)};
+  return (struct range){seen ? held_before(op, after - seen) : 0, held_before(op, after)};
 }
 
-INLINE struct share union_of(struct share a, struct share b) { return (struct share){min(a.first, b.first), max(a.end, b.end)}; }
-#define NO_ROWS ((struct share){INT64_MAX, 0})
+INLINE struct range union_of(struct range a, struct range b) { return (struct range){min(a.first, b.first), max(a.end, b.end)}; }
+#define NO_ROWS ((struct range){INT64_MAX, 0})
 
-INLINE struct softmax first_softmax(const struct attention *attention, struct cursor at, struct share seen, int takes_sinks) {
+INLINE struct softmax first_softmax(const struct attention *attention, struct cursor at, struct range seen, int takes_sinks) {
   const struct heads *op = &attention->heads;
   struct softmax softmax = {.first = seen.first, .end = seen.end, .peak = -FLT_MAX};
   if (!is_in_cache(op, at.token)) return softmax;
@@ -63,7 +63,7 @@ static inline void write_output(const struct attention *attention, struct cursor
   if (attention->lse) attention->lse[query.token * attention->heads.query_heads + query.head] = total == 0 ? -FLT_MAX : peak + log_of(total);
 }
 
-// In f32, over one of `parts` runs of the rows that the queries see. They fill up to MAX_TILES tiles, side by side.
+// In f32, over one of `parts` parts of the rows that the queries see. They fill up to MAX_TILES tiles, side by side.
 #define MAX_TILES 4
 INLINE int64_t tile_width(const struct heads *op) { return round_up(max(op->key_width, op->value_width), PANEL); }
 void attend_f32(const struct attention *attention, const struct queries *queries, int64_t part, int64_t parts);

@@ -1,8 +1,8 @@
-// The delta rule and the state space scan. A head's columns do not meet, so a workgroup takes tiles of them.
+// The delta rule and the state space scan. A head's columns are independent, so a workgroup takes tiles of them.
 //
 // A tile stays in the first-level cache through a run of tokens. That costs four multiply-adds for each element
 // and token, about what the chunked form does, and gives the same bits however the tokens are cut into calls.
-#include "shares.h"
+#include "ranges.h"
 #include "states.h"
 
 #define VECTORS 4
@@ -90,7 +90,7 @@ static void scan_run(const struct scan *op, const struct run *run, const struct 
 void kvpass_scan(const struct scan *scan) {
   const struct scan op = *scan;
   const int64_t across = ceil_div(op.value_width, COLUMNS);
-  const struct share own = share_of(op.heads * across, op.states.work);
+  const struct range own = workgroup_range(op.heads * across, op.states.work);
   for (int64_t token = 0; token < op.states.work.tokens && own.first < own.end;) {
     struct run run = run_from(&op.states, token, op.heads * op.key_width * op.value_width);
     for (int64_t item = own.first; item < own.end; item++) {

@@ -1,7 +1,7 @@
 // Vectors of the instruction set being built, and loads and stores of every element type.
 //
 // A file in isa/ supplies `vec`, its LANES, the TILE_ROWS that fit its registers, the STREAMS in which
-// one token reads the weights, the NEAR_BYTES ahead of each that memory is asked for, conversions, and `maximum` and
+// one token reads the weights, their PREFETCH_DISTANCE in bytes, conversions, and `maximum` and
 // `minimum`, which give their second argument if either is NaN.
 #ifndef KVPASS_SIMD_H
 #define KVPASS_SIMD_H
@@ -46,17 +46,17 @@ INLINE int64_t size_of(enum element type) { return type == F32 ? 4 : type < INT8
 INLINE vec splat(float value) { return value - (vec){0}; }
 INLINE vec load(const void *from) { return *(const unaligned_vec *)from; }
 INLINE void store(float *to, vec value) { *(unaligned_vec *)to = value; }
-INLINE vec choose(uvec mask, vec yes, vec no) { return (vec)(((uvec)yes & mask) | ((uvec)no & ~mask)); }
+INLINE vec select_lanes(uvec mask, vec yes, vec no) { return (vec)(((uvec)yes & mask) | ((uvec)no & ~mask)); }
 
 // Into L2. Callers must be inlined into code that does more: GCC drops a call of a function that only prefetches.
 INLINE void prefetch_bytes(const void *from, int64_t count) {
   for (int64_t at = 0; at < count; at += 64) __builtin_prefetch((const char *)from + at, 0, 2);
 }
 
-typedef float quad __attribute__((vector_size(16)));
+typedef float f32x4 __attribute__((vector_size(16)));
 typedef union {
   vec whole;
-  quad parts[LANES / 4];
+  f32x4 parts[LANES / 4];
 } quads;
 
 INLINE float sum_lanes(vec value) {
@@ -67,9 +67,9 @@ INLINE float sum_lanes(vec value) {
 
 INLINE float max_lanes(vec value) {
   UNROLL for (int half = LANES / 2; half > 0; half /= 2) {
-    vec turned;
-    EACH(lane, LANES) turned[lane] = value[lane ^ half];
-    value = maximum(value, turned);
+    vec swapped;
+    EACH(lane, LANES) swapped[lane] = value[lane ^ half];
+    value = maximum(value, swapped);
   }
   return value[0];
 }

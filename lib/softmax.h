@@ -8,7 +8,7 @@
 struct softmax {
   int64_t first, end;  // the cache rows that this query sees
   float peak, total;
-  float slope, past_end;  // for ALiBi: what a score loses per row, and the rows from the last one seen to the query
+  float slope, past_end;  // for ALiBi: the penalty for each row, and the rows from the last one seen to the query
 };
 
 // Caps, biases and masks one query's scores for the cache rows from `start`, up to a whole vector.
@@ -24,28 +24,28 @@ INLINE void adjust_scores(const struct softmax *softmax, float *scores, int64_t 
   EACH(lane, LANES) lanes[lane] = lane;
   const vec unseen = splat(-__builtin_inff());
   for (int at = 0; at < first; at += LANES) {
-    store(scores + at, choose((uvec)(lanes + at < (int)first), unseen, load(scores + at)));
+    store(scores + at, select_lanes((uvec)(lanes + at < (int)first), unseen, load(scores + at)));
   }
   for (int at = end - end % LANES; at < count; at += LANES) {
-    store(scores + at, choose((uvec)(lanes + at >= (int)end), unseen, load(scores + at)));
+    store(scores + at, select_lanes((uvec)(lanes + at >= (int)end), unseen, load(scores + at)));
   }
 }
 
-// Passes over a NaN, which then spoils its weight and the total.
+// The largest score. It skips a NaN, which then propagates through its weight and the total.
 INLINE float peak_of(const float *scores, int64_t count, float so_far) {
-  vec peaks[TOGETHER];
-  EACH(each, TOGETHER) peaks[each] = splat(so_far);
+  vec peaks[INTERLEAVED];
+  EACH(each, INTERLEAVED) peaks[each] = splat(so_far);
   int64_t at = 0;
-  for (; at + TOGETHER * LANES <= count; at += TOGETHER * LANES) {
-    EACH(each, TOGETHER) peaks[each] = maximum(load(scores + at + each * LANES), peaks[each]);
+  for (; at + INTERLEAVED * LANES <= count; at += INTERLEAVED * LANES) {
+    EACH(each, INTERLEAVED) peaks[each] = maximum(load(scores + at + each * LANES), peaks[each]);
   }
   for (; at < count; at += LANES) peaks[0] = maximum(load(scores + at), peaks[0]);
-  EACH(each, TOGETHER - 1) peaks[0] = maximum(peaks[0], peaks[each + 1]);
+  EACH(each, INTERLEAVED - 1) peaks[0] = maximum(peaks[0], peaks[each + 1]);
   return max_lanes(peaks[0]);
 }
 
 INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak, vec *squares) {
-  vec weights[TOGETHER];
+  vec weights[INTERLEAVED];
   EACH(each, vectors) weights[each] = load(scores + each * LANES) - peak;
   exps_of_negative(vectors, weights);
   EACH(each, vectors) store(scores + each * LANES, weights[each]);
@@ -54,18 +54,18 @@ INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak, ve
   return weights[0];
 }
 
-// Gives the weights' sum, and adds to any `squares` of theirs.
+// Returns the weights' sum, and adds to any `squares` of theirs.
 INLINE float exponentiate(float *scores, int64_t count, float peak, vec *squares) {
   vec totals = {0};
   int64_t at = 0;
-  for (; at + TOGETHER * LANES <= count; at += TOGETHER * LANES) totals += exponentiate_vectors(TOGETHER, scores + at, peak, squares);
+  for (; at + INTERLEAVED * LANES <= count; at += INTERLEAVED * LANES) totals += exponentiate_vectors(INTERLEAVED, scores + at, peak, squares);
   for (; at < count; at += LANES) totals += exponentiate_vectors(1, scores + at, peak, squares);
   return sum_lanes(totals);
 }
 
-// Turns staged rows of scores into weights, and rescales their outputs so far. Each stage goes through all the rows, so
-// that none waits for its own peak.
-INLINE void weigh(struct softmax *softmaxes, int64_t rows, float *scores, int64_t start, int64_t count, float soft_cap,
+// Turns staged rows of scores into weights, and rescales their outputs so far. Each step is done for all rows before
+// the next, to hide its latency.
+INLINE void update_softmax(struct softmax *softmaxes, int64_t rows, float *scores, int64_t start, int64_t count, float soft_cap,
                   float *outputs, int64_t output_width) {
   float decays[(TILE_ROWS + LANES - 1) / LANES * LANES] ALIGNED = {0};
   for (int64_t row = 0; row < rows; row++) {

@@ -76,7 +76,7 @@ static void add_values(const struct heads *op, const char *values, int64_t start
 }
 
 // outputs += weights x values, where the values are the first columns of `count` keys from row `start` on, in one page.
-// Keys lie a column at a time, so these sums run along the lanes.
+// Keys are stored a column at a time, so these sums run along the lanes.
 static void add_latent_values(const struct heads *op, const char *keys, int64_t start, int64_t count, int64_t rows,
                               const float *weights, float *outputs) {
   int64_t before = start % LANES;  // a vector must not cross a block's end
@@ -98,7 +98,7 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
   }
 }
 
-// Pages lie anywhere, so each product asks for what the next one reads: a span's keys, its values, the next span's keys.
+// Pages are scattered, so each product prefetches what the next one reads: a span's keys, its values, the next span's keys.
 void score_span(const struct heads *op, const struct span *span, int64_t rows, const float *queries, float *scores) {
   for (int64_t at = 0, row = span->start; at < span->count; at += PANEL, row += PANEL) {
     const char *next = at + PANEL < span->count || op->latent ? block_at(op, span, row + PANEL) : values_at(op, span, span->start);

@@ -2,8 +2,8 @@
 
 #include "functions.h"
 #include "mmla.h"
+#include "ranges.h"
 #include "round_inputs.h"
-#include "shares.h"
 
 #define EXPERTS_AT_ONCE 512
 
@@ -36,7 +36,7 @@ INLINE void normalise(const struct linear *op, const struct source source, int64
 void stage_chunk(const struct linear *op, const struct matrix *matrix, enum dot_kind dot, const struct source *source,
                  int64_t chunk, char *record) {
   const struct format *format = &op->format;
-  float unrounded[CHUNK_ROWS] ALIGNED, *values = dot == DOT_F32 ? (float *)record : unrounded, *units = units_of(dot, record);
+  float unrounded[CHUNK_ROWS] ALIGNED, *values = dot == DOT_F32 ? (float *)record : unrounded, *input_scales = input_scales_of(dot, record);
   int64_t start = chunk * format->chunk_rows, count = round_up(rows_in_chunk(format, chunk), LINE_ROWS);
   int64_t at = matrix->order ? 0 : min(count, max(op->depth - start, 0));
   if (at) normalise(op, *source, start, at, values);
@@ -48,11 +48,11 @@ void stage_chunk(const struct linear *op, const struct matrix *matrix, enum dot_
   if (HAS_DOT_I16 && dot == DOT_I16) {
     int is_float = !is_quantised(format->weight_type);
     int64_t group = is_float ? count : format->group;
-    for (at = 0; at < count; at += group) *units++ = round_to_i16(values + at, group, is_float, record + 2 * at);
+    for (at = 0; at < count; at += group) *input_scales++ = round_to_i16(values + at, group, is_float, record + 2 * at);
   } else if (HAS_DOT_I8 && dot == DOT_I8) {
-    for (at = 0; at < count; at += INT8_GROUP) round_to_i8(format, values + at, record + at, units++);
+    for (at = 0; at < count; at += INT8_GROUP) round_to_i8(format, values + at, record + at, input_scales++);
   } else if (HAS_DOT_I8_SCALED && dot == DOT_I8_SCALED) {
-    for (at = 0; at < count; at += format->group) round_to_i8_scaled(values + at, format->group, record + at / LINE_ROWS * SCALED_LINE, units++);
+    for (at = 0; at < count; at += format->group) round_to_i8_scaled(values + at, format->group, record + at / LINE_ROWS * SCALED_LINE, input_scales++);
   }
 #if HAS_MMLA
   for (at = 0; dot == DOT_BF16 && at < count; at += LINE_ROWS) round_line_to_bf16(values + at, record + 2 * at);
@@ -77,7 +77,7 @@ static void stage_row(const struct linear *op, struct place place, int64_t numbe
 
 // Every workgroup does the whole counting sort, which is quick, and stages its own rows.
 void kvpass_stage(const struct linear *op) {
-  struct share own = share_of(rows_of(op), op->work);
+  struct range own = workgroup_range(rows_of(op), op->work);
   if (op->work.tokens == 1 || own.first == own.end) return;
   for (int64_t first = 0, placed = 0, last = -1; first <= op->matrices; first += EXPERTS_AT_ONCE) {
     uint64_t experts = min(EXPERTS_AT_ONCE, op->matrices + 1 - first);

@@ -3,11 +3,11 @@
 // `staged` is [chunk][place] records of STAGED_BYTES[dot], then a `struct place` for each place. Places are sorted by
 // expert. At that fixed stride, a tile addresses all its rows from one register, and they do not compete for cache sets.
 //
-// A record has CHUNK_ROWS values, then CHUNK_GROUPS floats. For DOT_I16, those are each group's unit. For DOT_I8, they
-// are the unit of each INT8_GROUP values, then their sums. Without zeros, a sum is multiplied by the codes' bias.
+// A record has CHUNK_ROWS values, then CHUNK_GROUPS floats. For DOT_I16, those are each group's scale. For DOT_I8, they
+// are the scale of each INT8_GROUP values, then their sums. Without zeros, a sum is multiplied by the codes' bias.
 // If totals start below that bias, a sum's bits are their start: 16 for the even values, and 16 for the odd ones.
 //
-// DOT_I8_SCALED has a unit and a sum for each group, and SCALED_LINE bytes for each line: its values in int8, then a
+// DOT_I8_SCALED has a scale and a sum for each group, and SCALED_LINE bytes for each line: its values in int8, then a
 // 16-bit multiplier for the even ones, and one for the odd ones. Of those four, the positive ones add up to at most 128, and
 // so do the negative ones, so their products with unsigned bytes fit 16 bits.
 #ifndef KVPASS_STAGE_H
@@ -18,11 +18,12 @@
 #define SUMS_AT (CHUNK_ROWS / INT8_GROUP)
 #define SCALED_LINE (LINE_ROWS + 4)
 
+// Which row of the call a staged row is, and its expert.
 struct place {
   int32_t row, expert;  // `matrices` if the row has no expert
 };
 
-INLINE float *units_of(enum dot_kind dot, const char *record) { return (float *)(record + STAGED_BYTES[dot]) - CHUNK_GROUPS; }
+INLINE float *input_scales_of(enum dot_kind dot, const char *record) { return (float *)(record + STAGED_BYTES[dot]) - CHUNK_GROUPS; }
 
 INLINE int64_t rows_of(const struct linear *op) { return op->work.tokens * op->choices; }
 INLINE int64_t panels_of(const struct linear *op) { return ceil_div(op->width, op->gated ? PANEL / 2 : PANEL); }

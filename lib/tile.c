@@ -3,7 +3,7 @@
 #define HALF (PANEL / 2)
 #define MAX_PAIRS (HALF / LANES)
 
-// Memory to ask for during a product, and how far that moves on with each row of a panel.
+// The address to prefetch during a product, and how far it advances with each row of a panel.
 struct prefetch {
   const char *at;
   int64_t step;
@@ -46,7 +46,7 @@ INLINE void multiply_columns(const int rows, const int pairs, const int chains, 
   EACH_TOTAL store(SUM, totals[0][row][pair][half]);
 }
 
-// The passes over the panel each ask for their share of the next.
+// The passes over the panel each prefetch their part of the next.
 INLINE void multiply_rows(const int rows, const char *next, const float *staged, const enum element type, const char *panel,
                           int64_t panel_stride, int64_t depth, float *sums, int accumulate) {
   const int passes = rows * MAX_PAIRS <= TILE_ROWS ? 1 : MAX_PAIRS, pairs = MAX_PAIRS / passes;

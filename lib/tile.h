@@ -10,7 +10,7 @@
 #define STAGED_STRIDE (STAGED_DEPTH + 16)
 
 // sums[row][0..PANEL) = (or +=) staged[row][0..depth) x panel[0..depth)[0..PANEL), for 1 to TILE_ROWS rows.
-// `panel_stride` is in bytes. `next` is the panel that the caller reads after this one, which is asked for meanwhile.
+// `panel_stride` is in bytes. `next` is the panel that the caller reads after this one, which is prefetched.
 void multiply_tile(const char *next, int64_t rows, const float *staged, enum element type, const char *panel,
                    int64_t panel_stride, int64_t depth, float *sums, int accumulate);
 

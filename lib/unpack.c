@@ -4,8 +4,8 @@
 
 INLINE void put(struct unpacked *to, int64_t step, int vector, uvec words) { to->words[vector / 2][step][vector % 2] = words; }
 
-// For `count` bytes that were read.
-INLINE const char *ask_ahead(const char *ahead, const int count) {
+// Prefetches half as many bytes as the `count` that were just read.
+INLINE const char *prefetch_ahead(const char *ahead, const int count) {
   EACH(line, (count / 2 + 63) / 64) __builtin_prefetch(ahead + 64 * line, 0, 2);
   return ahead + count / 2;
 }
@@ -25,14 +25,14 @@ INLINE void unpack_plain(const enum element type, const enum dot_kind dot, const
     EACH(at, VECTORS) squares[at] += even[at] * even[at] + odd[at] * odd[at];
   }
   for (int at = 0; dot == DOT_I16 && at < VECTORS; at++) {
-    vec units = units_for(squares[at]);
-    // Up to a power of two, which leaves the larger 16-bit weights exact.
-    vec powers = (vec)(((uvec)units + 0x007fffff) & 0x7f800000);
-    to->scales[0][at] = choose((uvec)(units < __builtin_inff()), powers, splat(__builtin_nanf("")));
+    vec exact = i16_scales_for(squares[at]);
+    // Rounded up to a power of two, which leaves the larger 16-bit weights exact.
+    vec powers = (vec)(((uvec)exact + 0x007fffff) & 0x7f800000);
+    to->scales[0][at] = select_lanes((uvec)(exact < __builtin_inff()), powers, splat(__builtin_nanf("")));
   }
   if (dot == DOT_I16) EACH(at, VECTORS) factors[at] = 1 / to->scales[0][at];
   for (int64_t row = 0, end = to->group_rows; row < end; row += 2) {
-    ahead = ask_ahead(ahead, 2 * row_bytes(type));
+    ahead = prefetch_ahead(ahead, 2 * row_bytes(type));
     load_or_zeros(type, from, row, rows, even), load_or_zeros(type, from, row + 1, rows, odd);
     EACH(at, VECTORS) {
       if (dot == DOT_I16) put(to, row / 2, at, round_pairs(even[at], odd[at], factors[at]));
@@ -48,7 +48,7 @@ INLINE void unpack_bf12(const enum dot_kind dot, const char *group, int64_t rows
   if (dot == DOT_I16) EACH(at, VECTORS) to->scales[0][at] = powers_of_two(group, at) / factors[at];
   const char *line = group + BF12_HEADER;
   for (uint64_t row = 0; row < (uint64_t)rows; row += LINE_ROWS, line += BF12_LINE) {
-    ahead = ask_ahead(ahead, BF12_LINE);
+    ahead = prefetch_ahead(ahead, BF12_LINE);
     EACH(at, VECTORS) {
       uvec pairs[LINE_ROWS / 2];
       EACH(plane, 2) decode_plane(line, plane, at, pairs + 2 * plane);
@@ -76,25 +76,25 @@ INLINE void unpack_codes(const enum element type, const enum dot_kind dot, const
   const int64_t group_rows = format->group, parts = dot == DOT_I8 ? group_rows / INT8_GROUP : 1;
   for (int64_t step = 0, number = 0; rows > 0; rows -= group_rows) {
     vec scales[VECTORS], zeros[VECTORS];
-    halves zero_pairs[VECTORS];
+    i16vec zero_pairs[VECTORS];
     load_scales(type, format, group, scales);
     EACH(at, VECTORS) {
       zeros[at] = format->has_zeros ? load_zeros(type, format, group, at) : splat(0);
-      uvec whole = (uvec)__builtin_convertvector(zeros[at] / zero_unit(type), ivec);
-      zero_pairs[at] = (halves)((whole & 0xffff) | whole << 16);
+      uvec whole = (uvec)__builtin_convertvector(zeros[at] / zero_step(type), ivec);
+      zero_pairs[at] = (i16vec)((whole & 0xffff) | whole << 16);
     }
     for (int64_t end = number + parts; dot != DOT_F32 && number < end; number++) {
-      EACH(at, VECTORS) to->scales[number][at] = scales[at] * (dot == DOT_I16 ? zero_unit(type) : 1);
+      EACH(at, VECTORS) to->scales[number][at] = scales[at] * (dot == DOT_I16 ? zero_step(type) : 1);
       if (is_i8) EACH(at, VECTORS) to->zeros[number][at] = zeros[at] + (float)code_bias(type);
     }
     ahead += codes_at(format) / 2, group += codes_at(format);
     for (int64_t left = group_rows; left > 0; left -= codes, group += WORD_ROW, step += steps) {
-      ahead = ask_ahead(ahead, WORD_ROW);
+      ahead = prefetch_ahead(ahead, WORD_ROW);
       EACH(at, VECTORS) {
         uvec words = load_words(group, at);
         EACH(own, steps) {
           if (is_i8) put(to, step + own, at, code_quads(type, words, own));
-          if (dot == DOT_I16) put(to, step + own, at, (uvec)(code_pairs(type, words, own) * (int16_t)(1 / zero_unit(type)) - zero_pairs[at]));
+          if (dot == DOT_I16) put(to, step + own, at, (uvec)(code_pairs(type, words, own) * (int16_t)(1 / zero_step(type)) - zero_pairs[at]));
           if (dot == DOT_F32) put(to, step + own, at, (uvec)((widen_codes(type, words, own) - zeros[at]) * scales[at]));
         }
       }

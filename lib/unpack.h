@@ -16,7 +16,7 @@ struct unpacked {
   enum correction correction;
 };
 
-// Meanwhile it asks for half a chunk's bytes from `ahead` on.
+// It also prefetches half a chunk's bytes from `ahead` on.
 void unpack_chunk(const struct matrix *matrix, enum dot_kind dot, int64_t panel, int64_t chunk, const char *ahead, struct unpacked *to);
 
 #endif

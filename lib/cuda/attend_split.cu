@@ -67,7 +67,7 @@ template <bool IS_GLOBAL> struct Parts {
     _Pragma("unroll 8") for (u32 part = first; part < first + count; ++part) {
       const float2 own = read(&softmax_of(part, head));
       const float decay = __expf(own.x - all.peak);
-      all.mass += own.y * decay;
+      all.exp_sum += own.y * decay;
       UNROLLED for (u32 at = 0; at < 8; at += 4) {
         const float4 four = read((const float4 *)(sums_of(part, head) + column + at));
         merged[at] += four.x * decay, merged[at + 1] += four.y * decay, merged[at + 2] += four.z * decay, merged[at + 3] += four.w * decay;
@@ -108,7 +108,7 @@ KERNEL attend_split() {
   }
   __syncthreads();
 
-  Softmax softmaxes[BLOCK_HEADS];  // with this lane's keys' mass
+  Softmax softmaxes[BLOCK_HEADS];  // with the sum over this lane's keys
   float sums[BLOCK_HEADS][8] = {};
   ROLLED for (u32 first = start + (blockIdx.z * p.warps + warp()) * PANEL; first < span.end; first += parts * p.warps * PANEL) {
     const char *page = sequence.head_in_page(first, queries.kv_head);
@@ -135,7 +135,7 @@ KERNEL attend_split() {
       const float score = p.score(transposed_sum(products[head]), head_at(head), sequence.index, first + key);
       const float peak = max(softmax.peak, reduce_lanes<Max>(is_seen ? score : LOWEST)), decay = __expf(softmax.peak - peak);
       own_weights[head] = is_seen ? __expf(score - peak) : 0;
-      softmax = {peak, softmax.mass * decay + own_weights[head]};
+      softmax = {peak, softmax.exp_sum * decay + own_weights[head]};
       UNROLLED for (float &sum : sums[head]) sum *= decay;
     }
     __syncwarp();
@@ -161,15 +161,15 @@ KERNEL attend_split() {
     ROLLED for (u32 step = WARP / 2; step >= row_lanes; step /= 2)
       UNROLLED for (float &sum : sums[head]) sum += __shfl_xor_sync(ALL_LANES, sum, step);
     store_eight(of_warps.sums_of(warp(), head), p.value_width, sums[head]);
-    const float mass = reduce_lanes<Sum>(softmaxes[head].mass);
-    if (lane() == 0) of_warps.softmax_of(warp(), head) = {softmaxes[head].peak, mass};
+    const float exp_sum = reduce_lanes<Sum>(softmaxes[head].exp_sum);
+    if (lane() == 0) of_warps.softmax_of(warp(), head) = {softmaxes[head].peak, exp_sum};
   }
   __syncthreads();
 
   const Parts<true> of_blocks((float *)p.partials + p.query_heads * PART_SLOTS, PART_SLOTS, p.query_heads, p.value_width);
   const u32 first_part = token * gridDim.z;
   auto store_result = [&](u32 head, Softmax softmax, const float (&merged)[8]) {
-    store_eight(p.out_of(token, head), p.value_width, merged, p.finish(softmax, token, head, lane() == 0));
+    store_eight(p.out_of(token, head), p.value_width, merged, p.normaliser(softmax, token, head, lane() == 0));
   };
   ROLLED for (u32 head = warp(); head < queries.count; head += p.warps) {
     float merged[8] = {};
@@ -178,7 +178,7 @@ KERNEL attend_split() {
       store_result(queries.first + head, softmax, merged);
     } else {
       store_eight(of_blocks.sums_of(first_part + blockIdx.z, queries.first + head), p.value_width, merged);
-      if (lane() == 0) of_blocks.softmax_of(first_part + blockIdx.z, queries.first + head) = {softmax.peak, softmax.mass};
+      if (lane() == 0) of_blocks.softmax_of(first_part + blockIdx.z, queries.first + head) = {softmax.peak, softmax.exp_sum};
     }
   }
   if (parts == 1) return;

@@ -2,17 +2,17 @@
 //
 // A block takes a run of one sequence's consecutive tokens, and each warp 16 of their queries. There is a block for every
 // token, as the host does not know the runs; those whose token is inside a run end at once. Keys and values come
-// through shared memory, PANEL at a time. Queries and the softmax's weights meet them in two terms each.
+// through shared memory, PANEL at a time. Queries and the softmax's weights are each split into two 16-bit terms.
 #include "attention.cuh"
 
 constexpr u32 MOST_VALUE_PANELS = CUDA_HEAD_WIDTH / PANEL;
 constexpr float WEIGHT_SCALE = 16384;  // keeps small weights out of f16's subnormals
 
 // Lines of PANEL 16-bit elements: one for each column of the keys, then for each panel one for each value.
-// A line's four pieces are permuted, so that the same piece of eight lines falls in different banks.
+// A line's four pieces are swizzled, so that the same piece of eight lines falls in different banks.
 INLINE uint4 *piece_of(uint4 *lines, u32 line, u32 piece) { return lines + 4 * line + (piece ^ line / 2 % 4); }
 
-// Two right sides of a product: 16 lines from `first`, in two pieces from `piece`.
+// Two B operands of an mma: 16 lines from `first`, in two pieces from `piece`.
 INLINE uint4 load_fragments(uint4 *lines, u32 first, u32 piece) {
   uint4 words;
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -41,13 +41,13 @@ INLINE u32 run_length(const Attention &p, u32 token, u32 longest) {
     if (const u32 ends = __ballot_sync(ALL_LANES, !continues(token + length + lane()))) return length + __popc((ends - 1) & ~ends);
 }
 
-// One of the two that a lane has a part of. A place without a query repeats another, and stores nothing.
+// One of the two queries that a lane has a part of. A padding query repeats another, and stores nothing.
 struct Query {
   u32 token, head, index;
   bool is_real;
   Span span;
-  Softmax softmax;  // with this lane's keys' mass
-  float unit;
+  Softmax softmax;  // with the sum over this lane's keys
+  float input_scale;
 };
 
 template <class Half> INLINE void attend_tile() {
@@ -83,9 +83,9 @@ template <class Half> INLINE void attend_tile() {
   const u32 start = span.first / PANEL * PANEL;
   start_copies(start);
 
-  // Each lane prepares the elements of its own fragments, in f32 at first, as their unit is not yet known.
+  // Each lane prepares the elements of its own fragments, in f32 at first, as their scale is not yet known.
   Query queries[2];
-  float inverse_units[2];
+  float inverse_scales[2];
   UNROLLED for (u32 i = 0; i < 2; ++i) {
     const u32 place = 16 * warp() + 8 * i + quad(), in_run = place / p.block_heads, in_block = place % p.block_heads;
     Query &own = queries[i];
@@ -99,14 +99,14 @@ template <class Half> INLINE void attend_tile() {
       ((float2 *)query_term(eight / 2, eight % 2))[i] = pair;
       peak = max(peak, max(magnitude_bits(pair.x), magnitude_bits(pair.y)));
     }
-    const Unit unit(reduce_lanes<Max, 4>(peak));
-    own.unit = unit.size, inverse_units[i] = unit.inverse;
+    const InputScale input_scale(reduce_lanes<Max, 4>(peak));
+    own.input_scale = input_scale.size, inverse_scales[i] = input_scale.inverse;
   }
   ROLLED for (u32 step = 0; step < steps; ++step) {
     float values[8];
-    UNROLLED for (u32 at = 0; at < 8; ++at) values[at] = ((float *)query_term(step, at / 4))[at % 4] * inverse_units[at / 2 % 2];
+    UNROLLED for (u32 at = 0; at < 8; ++at) values[at] = ((float *)query_term(step, at / 4))[at % 4] * inverse_scales[at / 2 % 2];
     asm volatile("" ::: "memory");  // the terms take the floats' place
-    UNROLLED for (u32 term = 0; term < 2; ++term) *query_term(step, term) = take_term<Half>(values);
+    UNROLLED for (u32 term = 0; term < 2; ++term) *query_term(step, term) = split_off_term<Half>(values);
   }
 
   float sums[MOST_VALUE_PANELS][4][4] = {};
@@ -123,28 +123,28 @@ template <class Half> INLINE void attend_tile() {
 
     UNROLLED for (u32 i = 0; i < 2; ++i) {
       Query &own = queries[i];
-      float peak = own.softmax.peak, mass = 0;
+      float peak = own.softmax.peak, exp_sum = 0;
       UNROLLED for (u32 at = 0; at < 8; ++at) {
         const u32 row = first + at / 2 * 8 + 2 * in_quad() + at % 2;
         float &score = scores[at / 2][2 * i + at % 2];
-        score = p.score(score * own.unit, own.head, own.index, row);
+        score = p.score(score * own.input_scale, own.head, own.index, row);
         if (!own.span.has(row)) score = -__int_as_float(0x7F800000);
         peak = max(peak, score);
       }
       peak = reduce_lanes<Max, 4>(peak);
       UNROLLED for (u32 at = 0; at < 8; ++at) {
         float &score = scores[at / 2][2 * i + at % 2];
-        score = __expf(score - peak), mass += score;
+        score = __expf(score - peak), exp_sum += score;
       }
       decays[i] = __expf(own.softmax.peak - peak);
-      own.softmax = {peak, own.softmax.mass * decays[i] + mass};
+      own.softmax = {peak, own.softmax.exp_sum * decays[i] + exp_sum};
     }
 
-    uint4 weights[2][2];  // [16 keys][term]: the scores lie in the lanes as a left side must
+    uint4 weights[2][2];  // [16 keys][term]: the scores already have the layout of an mma's A operand
     UNROLLED for (u32 step = 0; step < 2; ++step) {
       float values[8];
       UNROLLED for (u32 at = 0; at < 8; ++at) values[at] = scores[2 * step + at / 4][at % 4] * WEIGHT_SCALE;
-      UNROLLED for (uint4 &term : weights[step]) term = take_term<Half>(values);
+      UNROLLED for (uint4 &term : weights[step]) term = split_off_term<Half>(values);
     }
     UNROLLED for (u32 panel = 0; panel < MOST_VALUE_PANELS; ++panel) {
       if (panel >= value_panels) continue;
@@ -160,8 +160,8 @@ template <class Half> INLINE void attend_tile() {
 
   UNROLLED for (u32 i = 0; i < 2; ++i) {
     Query &own = queries[i];
-    own.softmax.mass = reduce_lanes<Sum, 4>(own.softmax.mass);
-    const float factor = p.finish(own.softmax, own.token, own.head, own.is_real && in_quad() == 0) / WEIGHT_SCALE;
+    own.softmax.exp_sum = reduce_lanes<Sum, 4>(own.softmax.exp_sum);
+    const float factor = p.normaliser(own.softmax, own.token, own.head, own.is_real && in_quad() == 0) / WEIGHT_SCALE;
     float2 *out = (float2 *)p.out_of(own.token, own.head) + in_quad();
     UNROLLED for (u32 eight = 0; eight < 4 * MOST_VALUE_PANELS; ++eight) {
       const float *pair = sums[eight / 4][eight % 4] + 2 * i;

@@ -13,7 +13,7 @@ struct Span {
 
 // Of a softmax so far: the highest score, and the sum of exp(score - peak).
 struct Softmax {
-  float peak = LOWEST, mass = 0;
+  float peak = LOWEST, exp_sum = 0;
 };
 
 struct Attention : Heads {
@@ -45,15 +45,15 @@ struct Attention : Heads {
   }
 
   // Adds any sink, and gives the factor from weighted sums to the result. One lane also stores the log-sum-exp.
-  INLINE float finish(Softmax softmax, u32 token, u32 head, bool stores) const {
-    float peak = softmax.peak, mass = softmax.mass, decay = 1;
+  INLINE float normaliser(Softmax softmax, u32 token, u32 head, bool stores) const {
+    float peak = softmax.peak, exp_sum = softmax.exp_sum, decay = 1;
     if (has_sinks) {
       const float sink = __ldg(sinks + head);
-      peak = max(peak, sink), decay = __expf(softmax.peak - peak), mass = mass * decay + __expf(sink - peak);
+      peak = max(peak, sink), decay = __expf(softmax.peak - peak), exp_sum = exp_sum * decay + __expf(sink - peak);
     }
-    if (mass == 0) mass = 1;  // the token sees nothing
-    if (has_lse && stores) lse[token * query_heads + head] = peak + logf(mass);
-    return decay / mass;
+    if (exp_sum == 0) exp_sum = 1;  // the token sees nothing
+    if (has_lse && stores) lse[token * query_heads + head] = peak + logf(exp_sum);
+    return decay / exp_sum;
   }
 
   INLINE float *out_of(u32 token, u32 head) const { return out + ((u64)token * query_heads + head) * value_width; }

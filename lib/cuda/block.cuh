@@ -1,7 +1,7 @@
 // The threads of a block, and their reductions.
 #pragma once
 
-#include "given.cuh"
+#include "parameters.cuh"
 
 constexpr u32 WARP = 32, ALL_LANES = ~0u;
 

@@ -11,7 +11,7 @@ struct Embedding {
 
 KERNEL embedding() {
   const Embedding p;
-  const Weights<Format<Fp16, 16>> table;  // both 16-bit types lie alike
+  const Weights<Format<Fp16, 16>> table;  // both 16-bit types have one layout
   const u64 row = p.ids[blockIdx.x] - p.first_id;
   float *out = p.out + (u64)blockIdx.x * p.depth;
   for (u32 at = 2 * threadIdx.x; at < p.depth; at += 2 * blockDim.x) {

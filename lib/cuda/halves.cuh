@@ -1,10 +1,10 @@
 // The two 16-bit types, in pairs, and their products on the tensor cores.
 //
-// An f32 input meets them as a sum of 16-bit terms: itself rounded, what that left over rounded, and so on. Three terms
+// An f32 input is split into a sum of 16-bit terms: itself rounded, what that left over rounded, and so on. Three terms
 // of bf16 hold all of its 24 bits, and two of f16 all but the last. Each product of two 16-bit numbers is exact.
 #pragma once
 
-#include "given.cuh"
+#include "parameters.cuh"
 
 #define MMA(type)                                                                                          \
   asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                              \
@@ -28,7 +28,7 @@ struct Bf16 {
 
 struct Fp16 {
   static constexpr u32 TERMS = 2;
-  static constexpr bool IS_NARROW = true;  // in range, so that inputs need a Unit
+  static constexpr bool IS_NARROW = true;  // in range, so that inputs need an InputScale
   static INLINE u32 pack(float low, float high) {
     u32 pair;
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -53,8 +53,8 @@ struct Fp16 {
 
 INLINE float2 widen(u32 pair, u32 element) { return element == BF16 ? Bf16::widen(pair) : Fp16::widen(pair); }
 
-// The next term of eight values, which keep what is left.
-template <class Half> INLINE uint4 take_term(float (&values)[8]) {
+// Returns the next 16-bit term of eight values, and leaves the remainders in them.
+template <class Half> INLINE uint4 split_off_term(float (&values)[8]) {
   u32 pairs[4];
   UNROLLED for (u32 at = 0; at < 4; ++at) {
     pairs[at] = Half::pack(values[2 * at], values[2 * at + 1]);
@@ -67,10 +67,10 @@ template <class Half> INLINE uint4 take_term(float (&values)[8]) {
 // Magnitudes compare as their bits do.
 INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
-// The power of two in which values up to a peak are under 2^15, near the top of f16's range.
-struct Unit {
+// The power of two that scales values up to a peak to under 2^15, near the top of f16's range.
+struct InputScale {
   float size, inverse;
-  INLINE explicit Unit(u32 peak_bits) {
+  INLINE explicit InputScale(u32 peak_bits) {
     u32 exponent = max(peak_bits >> 23, 15u) - 14;
     size = __uint_as_float(exponent << 23), inverse = __uint_as_float((254 - exponent) << 23);
   }

@@ -82,11 +82,11 @@ template <head_kind KIND, u32 TEAM> class Head {
   const Heads &p;
   const u32 token, width = KIND == VALUE ? p.value_width : p.key_width;
   const bool has_norm = KIND == VALUE ? p.has_value_norm : p.has_norm_weights;
-  const float *given;
+  const float *source;
   float factor = 1;
 
   INLINE float normalised(float value, u32 at) const { return value * factor * __ldg(p.norm_weights + KIND * p.key_width + at); }
-  INLINE float before_rotation(u32 at) const { return has_norm && !p.norms_last ? normalised(__ldg(given + at), at) : __ldg(given + at); }
+  INLINE float before_rotation(u32 at) const { return has_norm && !p.norms_last ? normalised(__ldg(source + at), at) : __ldg(source + at); }
 
   INLINE float rotated(u32 at) const {
     const u32 inside = at - p.rotary_start, half = p.rotary_width / 2;
@@ -101,11 +101,11 @@ public:
   INLINE Head(const Heads &p, u32 token, u32 number) : p(p), token(token) {
     const u32 queries = p.query_heads * p.key_width, keys = p.kv_heads * p.key_width;
     const u32 row_floats = queries + (p.queries_only ? 0 : keys + p.kv_heads * p.value_width);
-    given = p.qkv + (u64)token * row_floats + (KIND == QUERY ? 0 : KIND == KEY ? queries : queries + keys) + number * width;
+    source = p.qkv + (u64)token * row_floats + (KIND == QUERY ? 0 : KIND == KEY ? queries : queries + keys) + number * width;
     if (!has_norm) return;
     float squares = 0;
     for (u32 at = threadIdx.x % TEAM; at < width; at += TEAM) {
-      const float value = p.norms_last ? rotated(at) : __ldg(given + at);
+      const float value = p.norms_last ? rotated(at) : __ldg(source + at);
       squares += value * value;
     }
     factor = rsqrtf(reduce_lanes<Sum, TEAM>(squares) / width + p.epsilon);

@@ -1,4 +1,4 @@
-// What the projections share: their parameters, their inputs and the last step. ../kernels.h says what they compute.
+// What the projections share: their parameters, their inputs and the epilogue. ../kernels.h says what they compute.
 #pragma once
 
 #include "slabs.cuh"
@@ -31,7 +31,7 @@ struct Linear {
 
   INLINE u32 input_of(u32 row) const { return input_rows == 1 ? row / choices : row; }
 
-  // A staged input is [slab][term][SLAB] in 16 bits. Then comes the factor that its products lack.
+  // A staged input is [slab][term][SLAB] in 16 bits. Then comes the scale that its products still need.
   static constexpr u32 TERM_BYTES = 2 * SLAB;
   INLINE char *staged_input(u32 number) const { return staged + (u64)number * ((slabs * terms + 1) * TERM_BYTES); }
   INLINE u64 term_at(u32 slab, u32 term) const { return (u64)(slab * terms * TERM_BYTES + in_quad() * 16) + term * TERM_BYTES; }
@@ -103,7 +103,7 @@ INLINE float activate(u32 activation, float x) {
 
 // A warp writes some rows of a panel, given each lane's column of their products.
 template <u32 ROWS>
-INLINE void finish(const Linear &p, u32 matrix, u32 panel, const u32 (&rows)[ROWS], const float (&products)[ROWS]) {
+INLINE void apply_epilogue(const Linear &p, u32 matrix, u32 panel, const u32 (&rows)[ROWS], const float (&products)[ROWS]) {
   u32 columns = p.gated ? PANEL / 2 : PANEL, column = panel * columns + lane();
   bool has_column = lane() < columns && column < p.width;
   float bias = p.has_bias ? __ldg(p.bias + (matrix * p.panels + panel) * PANEL + lane()) : 0, residuals[ROWS];

@@ -1,7 +1,7 @@
 // Loads and copies of 16 bytes.
 #pragma once
 
-#include "given.cuh"
+#include "parameters.cuh"
 
 // For what is read once, and would only push the inputs out of the L1 cache. Zeros unless `is_wanted`.
 INLINE uint4 load_once(const char *from, bool is_wanted) {

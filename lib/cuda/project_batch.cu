@@ -1,4 +1,4 @@
-// The projection of a few tokens, which memory still limits. A block takes one panel for BATCH_ROWS staged rows. As in
+// The projection of a few tokens, which is still memory-bound. A block takes one panel for BATCH_ROWS staged rows. As in
 // decoding, its warps divide the depth, and load the weights straight into fragments.
 #include "rows.cuh"
 
@@ -44,7 +44,7 @@ template <class F> INLINE void project_batch() {
     ROLLED for (u32 at = warp(); at < count; at += p.warps) {
       float product = 0;
       for (u32 each = 0; each < p.warps; ++each) product += warp_sums[(each * BATCH_ROWS + at) * SUMS_STRIDE + lane()];
-      finish<1>(p, matrix, blockIdx.y, {rows.numbers[at]}, {product * rows.factors[at]});
+      apply_epilogue<1>(p, matrix, blockIdx.y, {rows.numbers[at]}, {product * rows.factors[at]});
     }
     if (count < BATCH_ROWS) return;
   }

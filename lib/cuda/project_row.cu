@@ -39,11 +39,11 @@ template <class F> INLINE void project_row() {
         float values[8], size = 1;
         input.load(run * SLAB + lane() * 8, end * SLAB, values);
         if (Half::IS_NARROW) {
-          Unit unit(reduce_lanes<Max>(peak_bits(values)));
-          UNROLLED for (float &value : values) value *= unit.inverse;
-          size = unit.size;
+          InputScale input_scale(reduce_lanes<Max>(peak_bits(values)));
+          UNROLLED for (float &value : values) value *= input_scale.inverse;
+          size = input_scale.size;
         }
-        UNROLLED for (uint4 &term : terms) term = take_term<Half>(values);
+        UNROLLED for (uint4 &term : terms) term = split_off_term<Half>(values);
         UNROLLED for (u32 i = 0; i < 8; ++i) factors[i / 4][i % 4] = weights.scale_of(scales[i / 4], i % 4) * size;
       }
       UNROLLED for (u32 i = 0; i < AT_ONCE; ++i) {
@@ -66,7 +66,7 @@ template <class F> INLINE void project_row() {
   if (warp()) return;
   float product = 0, all_squares = 0;
   for (u32 each = 0; each < p.warps; ++each) product += warp_sums[each * PANEL + lane()], all_squares += warp_squares[each];
-  finish<1>(p, matrix, blockIdx.x, {row}, {product * input.late_factor(all_squares)});
+  apply_epilogue<1>(p, matrix, blockIdx.x, {row}, {product * input.late_factor(all_squares)});
 }
 
 FOR_EACH_FORMAT(project_row)

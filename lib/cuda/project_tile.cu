@@ -1,7 +1,7 @@
-// The projection of a prefill, which arithmetic limits. A block takes several panels for up to PREFILL_ROWS staged rows.
+// The projection of a prefill, which is compute-bound. A block takes several panels for up to PREFILL_ROWS staged rows.
 //
 // Slabs and their inputs are copied into a ring of `stages` in shared memory, ahead of their use. There they lie in
-// pieces of 16 bytes for each lane, so that a warp reads a fragment with no conflict of banks.
+// pieces of 16 bytes for each lane, so that a warp reads a fragment with no bank conflict.
 #include "rows.cuh"
 
 // The warps stand in a grid, `warps_across` wide. Each takes `warp_panels`, for `warp_eights` times eight rows.
@@ -30,7 +30,7 @@ template <class F> INLINE void project_tile() {
     return weights.panel_at(matrix * p.panels + min(blockIdx.y * block_panels + in_block, p.panels - 1));
   };
   auto stage_of = [&](u32 slab) { return rows.memory_after() + slab % t.stages * stage_pieces * WARP + lane(); };
-  // The warps take turns. Most turns are known to be everyone's, or no one's.
+  // Copies go to the warps round-robin. For most rounds this folds to a constant.
   auto has_turn = [&](u32 turn, u32 count) {
     return turn * p.warps < count && ((turn + 1) * p.warps <= count || turn * p.warps + warp() < count);
   };
@@ -97,7 +97,7 @@ template <class F> INLINE void project_tile() {
       }
     }
 
-    // Through the ring's memory, so that a lane has a column and one copy of `finish` serves all rows.
+    // Through the ring's memory, so that a lane has a column and one copy of the epilogue serves all rows.
     __syncthreads();
     float *own_sums = (float *)rows.memory_after() + warp() * t.warp_panels * t.warp_eights * 8 * SUMS_STRIDE;
     UNROLLED for (u32 panel = 0; panel < PANELS; ++panel)
@@ -115,7 +115,7 @@ template <class F> INLINE void project_tile() {
         numbers[i] = rows.numbers[first_row + i];
         products[i] = own_sums[(part * 8 + i) * SUMS_STRIDE + lane()] * rows.factors[first_row + i];
       }
-      finish(p, matrix, panel, numbers, products);
+      apply_epilogue(p, matrix, panel, numbers, products);
     }
     if (count < block_rows) return;
   }

@@ -1,4 +1,4 @@
-// The rows that a block projects together: some of those that meet one matrix.
+// The rows that a block projects together: some of those that are routed to one matrix.
 #pragma once
 
 #include "linear.cuh"

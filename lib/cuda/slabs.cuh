@@ -1,11 +1,11 @@
 // Weights, as the tensor cores take them.
 //
 // A slab is SLAB rows of a panel. A lane takes its columns 4 quad to 4 quad + 3, in rows 8 in_quad to 8 in_quad + 7, in
-// pieces of 16 bytes. The weights are the product's left side, and eight rows of inputs its right. The depth of both is
+// pieces of 16 bytes. The weights are an mma's A operand, and eight rows of inputs its B. The depth of both is
 // permuted alike, which changes no sum.
 //
-// Quantised weights lie as ../kernels.h says, where a piece is four columns' words. A 16-bit slab is [piece][lane][word],
-// and a piece is the left side of one product: piece 2 a + b has, in word 2 c + d, the lane's column 2 b + d in its
+// Quantised weights have the layout of ../kernels.h, where a piece is four columns' words. A 16-bit slab is [piece][lane][word],
+// and a piece is the A operand of one mma: piece 2 a + b has, in word 2 c + d, the lane's column 2 b + d in its
 // rows 4 a + 2 c and the next. Its `group` is SLAB, with no scales.
 #pragma once
 
@@ -108,7 +108,8 @@ template <class F> struct Weights {
   }
 
 private:
-  // A byte with its sign flipped, as the mantissa of 1024, is 1152 more than itself. As that of 64, it counts sixteenths.
+  // Converts by bit tricks: a byte with its sign flipped, in the mantissa of the f16 1024, makes 1152 plus the byte.
+  // In the mantissa of 64, it counts sixteenths.
   static INLINE u32 integers(u32 word, u32 shift, u32 zeros, u32 column) {
     constexpr u32 BASE = F::BITS == 8 ? 0x64006400 : 0x54005400, MASK = F::BITS == 8 ? 0x00FF00FF : 0x00F000F0;
     u32 placed = F::BITS == 8 ? word >> shift : shift ? word >> (shift - 4) : word << 4, codes;

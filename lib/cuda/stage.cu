@@ -11,15 +11,15 @@ template <class Half> INLINE void stage() {
     input.load(at, end, values);
     peak = peak_bits(values, peak);
   }
-  const Unit unit(reduce_block<Max>(peak, shared_memory, p.warps));
+  const InputScale input_scale(reduce_block<Max>(peak, shared_memory, p.warps));
   const float factor = input.late_factor(reduce_block<Sum>(input.squares, shared_memory, p.warps));
-  if (threadIdx.x == 0) p.staged_factor(blockIdx.x) = factor * unit.size;
+  if (threadIdx.x == 0) p.staged_factor(blockIdx.x) = factor * input_scale.size;
 
   ROLLED for (u32 at = threadIdx.x * 8; at < end; at += step) {
     input.load(at, end, values);
-    UNROLLED for (float &value : values) value *= unit.inverse;
+    UNROLLED for (float &value : values) value *= input_scale.inverse;
     UNROLLED for (u32 term = 0; term < Half::TERMS; ++term)
-      if (term < p.terms) *(uint4 *)(p.staged_input(blockIdx.x) + p.term_at(at / SLAB, term)) = take_term<Half>(values);
+      if (term < p.terms) *(uint4 *)(p.staged_input(blockIdx.x) + p.term_at(at / SLAB, term)) = split_off_term<Half>(values);
   }
 }
 

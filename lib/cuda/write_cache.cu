@@ -1,7 +1,7 @@
 // Stores the new keys and values. A block takes one KV head of one token: a warp for the key, and one for the value.
 #include "heads.cuh"
 
-// What the type cannot hold becomes a NaN, which nothing can hide.
+// An overflow is stored as a NaN: a soft cap, or a score of -inf, would hide an infinite key.
 INLINE void store_element(char *to, float value, u32 type) {
   const u32 narrow = type == BF16 ? Bf16::pack(value, 0) : Fp16::pack(value, 0);
   const bool is_held = isfinite(type == F32 ? value : widen(narrow, type).x);

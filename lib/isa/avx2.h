@@ -4,7 +4,7 @@
 #define LANES 8
 #define TILE_ROWS 6
 #define STREAMS 4
-#define NEAR_BYTES 1024
+#define PREFETCH_DISTANCE 1024
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));

@@ -4,7 +4,7 @@
 #define LANES 16
 #define TILE_ROWS 12
 #define STREAMS 1
-#define NEAR_BYTES 4096
+#define PREFETCH_DISTANCE 4096
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));

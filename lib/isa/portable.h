@@ -2,7 +2,7 @@
 #define LANES 4
 #define TILE_ROWS 4
 #define STREAMS 1
-#define NEAR_BYTES 256
+#define PREFETCH_DISTANCE 256
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));

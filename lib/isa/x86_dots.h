@@ -15,7 +15,7 @@ typedef __m256i integers;
 #endif
 
 // Left to itself, the compiler reorders a tile's additions and runs out of registers.
-INLINE ivec in_order(ivec total) {
+INLINE ivec pin_order(ivec total) {
 #ifdef __AVX2__
   __asm__ volatile("" : "+v"(total));
 #endif
@@ -26,11 +26,11 @@ INLINE ivec in_order(ivec total) {
 #define HAS_DOT_I8_SCALED 0
 
 INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) {
-  return in_order((ivec)X86(dpwssd_epi32, (integers)total, (integers)weights, (integers)inputs));
+  return pin_order((ivec)X86(dpwssd_epi32, (integers)total, (integers)weights, (integers)inputs));
 }
 
 INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) {
-  return in_order((ivec)X86(dpbusd_epi32, (integers)total, (integers)weights, (integers)inputs));
+  return pin_order((ivec)X86(dpbusd_epi32, (integers)total, (integers)weights, (integers)inputs));
 }
 
 INLINE ivec total_of_i8(ivec total) { return total; }
@@ -38,14 +38,14 @@ INLINE ivec total_of_i8(ivec total) { return total; }
 #define HAS_DOT_I8_SCALED 1
 
 INLINE ivec dot_i16(ivec total, uvec weights, ivec inputs) {
-  return in_order((ivec)((uvec)total + (uvec)X86(madd_epi16, (integers)weights, (integers)inputs)));
+  return pin_order((ivec)((uvec)total + (uvec)X86(madd_epi16, (integers)weights, (integers)inputs)));
 }
 
 INLINE ivec dot_i8(ivec total, uvec weights, ivec inputs) {
-  return in_order((ivec)((unsigned_halves)total + (unsigned_halves)X86(maddubs_epi16, (integers)weights, (integers)inputs)));
+  return pin_order((ivec)((u16vec)total + (u16vec)X86(maddubs_epi16, (integers)weights, (integers)inputs)));
 }
 
-INLINE ivec total_of_i8(ivec total) { return (ivec)X86(madd_epi16, (integers)total, (integers)(1 - (halves){0})); }
+INLINE ivec total_of_i8(ivec total) { return (ivec)X86(madd_epi16, (integers)total, (integers)(1 - (i16vec){0})); }
 #endif
 
 INLINE uvec zip_low(bytes a, bytes b) { return (uvec)X86(unpacklo_epi8, (integers)a, (integers)b); }

@@ -1,4 +1,4 @@
-"""Specialises the package's PTX, by filling in the placeholders that lib/cuda/given.cuh describes."""
+"""Specialises the package's PTX, by filling in the placeholders that lib/cuda/parameters.cuh describes."""
 
 import re
 import struct

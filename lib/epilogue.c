@@ -1,8 +1,8 @@
-// What a projection does to its sums.
+// A projection's epilogue: the bias, the activation, the gate and the residual.
 #include "functions.h"
 #include "linear.h"
 
-INLINE void finish_as(const int gated, const enum activation activation, const struct linear *op, const struct place *places,
+INLINE void epilogue_as(const int gated, const enum activation activation, const struct linear *op, const struct place *places,
                       int64_t count, int64_t panel, const float *sums) {
   const int columns = gated ? PANEL / 2 : PANEL;
   const int64_t width = op->width;
@@ -24,12 +24,12 @@ INLINE void finish_as(const int gated, const enum activation activation, const s
 }
 
 // The two usual kinds of projection get loops of their own.
-void finish_rows(const struct linear *op, const struct place *places, int64_t count, int64_t panel, const float *sums) {
+void apply_epilogue(const struct linear *op, const struct place *places, int64_t count, int64_t panel, const float *sums) {
   if (!op->gated && op->activation == IDENTITY) {
-    finish_as(0, IDENTITY, op, places, count, panel, sums);
+    epilogue_as(0, IDENTITY, op, places, count, panel, sums);
   } else if (op->gated && op->activation == SILU) {
-    finish_as(1, SILU, op, places, count, panel, sums);
+    epilogue_as(1, SILU, op, places, count, panel, sums);
   } else {
-    finish_as(op->gated, op->activation, op, places, count, panel, sums);
+    epilogue_as(op->gated, op->activation, op, places, count, panel, sums);
   }
 }

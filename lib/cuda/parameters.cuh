@@ -1,7 +1,7 @@
 // How a kernel gets its parameters.
 //
-// The package's PTX has a blank, such as `mov.b32 %r1, <depth>;`, for each constant, and declares no parameters. An
-// export fills the blanks in and writes the signature (targets/cuda/ptx.py). So the driver's compiler sees every size,
+// The package's PTX has a placeholder, such as `mov.b32 %r1, <depth>;`, for each constant, and declares no parameters. An
+// export fills those in and writes the signature (targets/cuda/ptx.py). So the driver's compiler sees every size,
 // and drops each branch on a constant with its registers. That is why loops here are unrolled to their longest, with
 // a condition inside. The names mean what ../kernels.h says.
 #pragma once
