@@ -4,13 +4,11 @@ from iree.compiler import ir
 
 from kvpass.exporter.options import ExportOptions
 from kvpass.frontend.stored_weights import StoredWeights
-from kvpass.ir.pass_manager import Pass, run_passes
+from kvpass.ir.pass_manager import run_passes
 from kvpass.passes.lower_attention import LowerAttention
 from kvpass.targets.arithmetic import Arithmetic
-from kvpass.targets.cpu.lower_exchanges import LowerExchanges
 from kvpass.targets.kernels.packing import WeightPacker
 from kvpass.targets.offload_to_kernels import OffloadWithWeights
-from kvpass.targets.portable_gpu.lower_collectives import LowerCollectives
 from kvpass.weights.fold import FoldWeights
 
 
@@ -26,7 +24,6 @@ def lower(
     packer = WeightPacker(target, weights.read, arithmetic, head_keys)
     offload = [OffloadWithWeights(target.name, target.arch, weights=packer)] if options.kernels else []
     fold = FoldWeights(weights.read, keeps_narrow=target.widens_weights)
-    by_target = LowerExchanges if target.description.is_host else LowerCollectives
-    exchanges: list[Pass] = [by_target()] if options.distributed else []
+    exchanges = [target.exchange_lowering()] if options.distributed else []
     run_passes(module, [*offload, fold, LowerAttention(), *exchanges])
     return fold

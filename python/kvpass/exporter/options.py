@@ -13,13 +13,13 @@ from kvpass.exporter.added_passes import AddedPasses
 from kvpass.installation import version_of
 from kvpass.planning.placement import Placement, check_choice
 from kvpass.quantisation.config import WEIGHT_TYPES
+from kvpass.targets.choice import DISTRIBUTED_TARGETS
 from kvpass.targets.target import Target
 
 ACTIVATION_TYPES = ("auto", "int8", "int16", "f32")
 STAGES = ("torch", "passes", "vmfb")
 
 _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler", "iree-base-runtime")
-_WITH_COLLECTIVES = ("cpu", "cuda", "hip")
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class ExportOptions:
     def __post_init__(self) -> None:
         check_choice("--weights", self.weights, WEIGHT_TYPES)
         check_choice("--activations", self.activations, ACTIVATION_TYPES)
-        if self.distributed and self.target.name not in _WITH_COLLECTIVES:
+        if self.distributed and not self.target.has_collectives:
             raise KVPassError(
-                f"--distributed is for {', '.join(_WITH_COLLECTIVES)}, not --target {self.target.name}; "
+                f"--distributed is for {', '.join(DISTRIBUTED_TARGETS)}, not --target {self.target.name}; "
                 "without it, --devices spreads the model over the GPUs of one host"
             )
         if self.distributed and self.placement.devices < 2:

@@ -22,7 +22,6 @@ from kvpass.ir.devices import device_count
 from kvpass.ir.pass_manager import mlir_context
 from kvpass.targets.choice import find_target
 from kvpass.targets.compile import compile_again, compile_commands, keep_source
-from kvpass.targets.cpu.target import ARCHITECTURES
 from kvpass.targets.iree_flags import IreeFlag, is_harmless
 from kvpass.targets.target import Target
 
@@ -54,8 +53,7 @@ def _replayed(recorded: Sequence[str], given: Sequence[str]) -> list[str]:
 
 def _described(target: Target, before: TargetDescription) -> TargetDescription:
     """The artifact keeps its own kernels, whichever this host would choose."""
-    kernels = ARCHITECTURES.get(before.kernels) if before.is_host else None
-    needed = [*(kernels.features if kernels else ()), *target.description.cpu_features]
+    needed = [*target.features_needed_by(before.kernels), *target.description.cpu_features]
     return replace(before, cpu_features=list(dict.fromkeys(needed)))
 
 

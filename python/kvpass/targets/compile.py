@@ -25,27 +25,23 @@ from kvpass.ir.devices import device_count, device_name
 from kvpass.ir.pass_manager import run_passes
 from kvpass.ir.pass_options import flag_of
 from kvpass.targets.iree_passes.await_writes import AwaitWrites
-from kvpass.targets.iree_passes.copy_gathered_slices import CopyGatheredSlices
 from kvpass.targets.iree_passes.count_collectives import CountCollectives
 from kvpass.targets.iree_passes.elide_staging import ElideStaging
 from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
-from kvpass.targets.iree_passes.read_in_place import ReadInPlace
-from kvpass.targets.iree_passes.replay_batches import INDIRECT_COMMANDS, ReplayBatches
 from kvpass.targets.iree_tool import iree_compile, reason_of
 from kvpass.targets.target import Target
 
 _OBJECTS = "--iree-hal-executable-object-search-path"
 _UNVERIFIED = "--verify=false"
-_OTHER_BACKENDS = ("cuda", "metal_spirv", "rocm", "vmvx", "vulkan_spirv")
+_PHASES = (None, "flow", "stream", "hal")
 
 
 def _unused_plugins(target: Target, input_type: str) -> list[str]:
     """IREE's cleanups gather the patterns of every loaded dialect again for each function."""
     inputs = [f"input_{each}" for each in ("stablehlo", "torch", "tosa") if each != input_type]
-    return (
-        [*inputs, *(f"hal_target_{each}" for each in _OTHER_BACKENDS)] if target.description.is_host else []
-    )
+    backends = [f"hal_target_{each}" for each in target.unused_backends]
+    return [*inputs, *backends] if backends else []
 
 
 def compile_flags(target: Target, devices: int, input_type: str = "none") -> list[str]:
@@ -134,29 +130,20 @@ class _Stage:
 
 
 def _stages(target: Target, devices: int, is_decoder: bool) -> list[_Stage]:
-    is_host, step = target.description.is_host, target.step_function
-    on_stream = [*target.stream_passes(), CountCollectives(), AwaitWrites(), ElideStaging()]
-    on_hal = (
-        [ReplayBatches("embed"), ReplayBatches("forward_embeddings")]
-        if is_host
-        else target.hal_passes(devices)
-    )
-    # By the phase of the IR that they run on.
-    passes: dict[str | None, list[Any]] = {
-        # With two devices the copies are few, and not worth starting the compiler once more.
-        "flow": [ReadInPlace()] if is_host and devices > 2 else [],
-        "stream": [*on_stream, HoistSizes(step), PreallocateScratch(step)],
-        "hal": on_hal,
-    }
-    stops = [phase for phase in passes if passes[phase] and is_decoder]
-    passes[None] = [CopyGatheredSlices()] if is_decoder and not is_host else []
+    # By the phase after which they run.
+    passes = {phase: target.passes_after(phase, devices) if is_decoder else [] for phase in _PHASES}
+    if is_decoder:
+        step = target.step_function
+        passes["stream"] += [CountCollectives(), AwaitWrites(), ElideStaging()]
+        passes["stream"] += [HoistSizes(step), PreallocateScratch(step)]
+    stops = [phase for phase in _PHASES if phase and passes[phase]]
     flags = compile_flags(target, devices, "none" if is_decoder else "torch")
     return [
         _Stage(
             passes[start],
             [
                 *(flag for flag in flags if not flag.startswith(_OBJECTS)),
-                *[INDIRECT_COMMANDS] * (is_host and stop == "hal"),
+                *target.flags_until(stop),
                 *[f"--compile-from={start}"] * bool(start),
                 *[f"--compile-to={stop}", "--emit-mlir-bytecode"] * bool(stop),
             ],

@@ -16,6 +16,7 @@ if TYPE_CHECKING:  # choosing a target must not import the compiler
     from iree.compiler import ir
 
     from kvpass.artifact.manifest import Interface
+    from kvpass.ir.pass_manager import Pass
     from kvpass.targets.kernels.dispatch import Entry
 
 
@@ -25,11 +26,14 @@ class Target(ABC):
     user_flags: tuple[IreeFlag, ...]  # --iree-flag
 
     step_function: ClassVar[str]  # the entry point whose commands are replayed
-    divides_keys: ClassVar[bool]  # a short call's attention shares out each token's keys
+    has_collectives: ClassVar[bool]  # ranks can exchange data, so that --distributed works
+    splits_kv: ClassVar[bool]  # a short call's attention divides each token's keys among workgroups
     counts_workers: ClassVar[bool]  # a kernel's workgroups depend on the device's workers
     reads_bf12: ClassVar[bool]  # the kernels take bf16 weights in 12 bits
     widens_weights: ClassVar[bool]  # generated code may be given 16-bit weights
     reads_slabs: ClassVar[bool] = False  # the kernels take 16-bit weights as the tensor cores' fragments
+    # If not empty, `iree-compile` loads neither these backends nor the input plugins that it does not need.
+    unused_backends: ClassVar[tuple[str, ...]] = ()
 
     @property
     @abstractmethod
@@ -59,17 +63,21 @@ class Target(ABC):
         """What is linked into the module."""
         return None
 
+    def features_needed_by(self, kernels: str) -> Sequence[str]:
+        """The CPU features that a host needs for kernels of that instruction set."""
+        return ()
+
     @property
     def fastest_arithmetic(self) -> Arithmetic:
         """The export's probe decides how much of it a model gets."""
         return Arithmetic()
 
     def dot_for(self, dtype: str, codes: str) -> Dot:
-        """How inputs of that type meet a quantised weight."""
+        """The dot product for inputs of that type and a quantised weight."""
         return DOTS[dtype]
 
     def staged_bytes(self, constants: Mapping[str, float]) -> int:
-        """For each token, if a kernel of its own prepares that projection's input; else 0."""
+        """The bytes that the `stage` kernel writes for each token; 0 if this projection needs none."""
         return 0
 
     @abstractmethod
@@ -86,10 +94,14 @@ class Target(ABC):
     def decoder_calls(self, module: ir.Operation, interface: Interface, values: dict[str, Any]) -> str:
         """The text of the entry points that run the decoder."""
 
-    def stream_passes(self) -> list[Any]:
-        """What it needs done to a decoder in IREE's `stream` IR, besides what every target does."""
-        return []
+    @abstractmethod
+    def exchange_lowering(self) -> Pass:
+        """The pass that lowers a rank's exchanges, for `--distributed`."""
 
-    def hal_passes(self, devices: int) -> list[Any]:
-        """Likewise in the `hal` IR."""
+    @abstractmethod
+    def passes_after(self, phase: str | None, devices: int) -> list[Pass]:
+        """Its own passes on a decoder after `flow`, `stream` or `hal`; with None, before `iree-compile`."""
+
+    def flags_until(self, phase: str | None) -> list[str]:
+        """Further flags for the run of `iree-compile` that stops after that phase."""
         return []

@@ -29,6 +29,7 @@ from kvpass.targets.target import Target
 if TYPE_CHECKING:
     from iree.compiler import ir
 
+    from kvpass.ir.pass_manager import Pass
     from kvpass.targets.kernels.dispatch import Entry
 
 log = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ class CpuTarget(Target):
     name: str = "cpu"
 
     step_function = "forward_one"
-    divides_keys = counts_workers = reads_bf12 = widens_weights = True
+    has_collectives = splits_kv = counts_workers = reads_bf12 = widens_weights = True
+    unused_backends = ("cuda", "metal_spirv", "rocm", "vmvx", "vulkan_spirv")
 
     @property
     def description(self) -> TargetDescription:
@@ -117,6 +119,9 @@ class CpuTarget(Target):
         found = files("kvpass").joinpath("targets", "cpu", "objects", self.object_name)
         return Path(str(found)) if found.is_file() else None
 
+    def features_needed_by(self, kernels: str) -> Sequence[str]:
+        return ARCHITECTURES[kernels].features if kernels in ARCHITECTURES else ()
+
     def uses_kernels(self, no_kernels: bool) -> bool:
         if not no_kernels and self.kernel_object is None:
             log.warning(
@@ -137,6 +142,25 @@ class CpuTarget(Target):
         from kvpass.ir.symbols import render
 
         return render(__package__, "forward.mlir.j2", **values)
+
+    def exchange_lowering(self) -> Pass:
+        from kvpass.targets.cpu.lower_exchanges import LowerExchanges
+
+        return LowerExchanges()
+
+    def passes_after(self, phase: str | None, devices: int) -> list[Pass]:
+        from kvpass.targets.iree_passes.read_in_place import ReadInPlace
+        from kvpass.targets.iree_passes.replay_batches import ReplayBatches
+
+        # With two devices the copies are few, and not worth starting the compiler once more.
+        if phase == "flow" and devices > 2:
+            return [ReadInPlace()]
+        return [ReplayBatches("embed"), ReplayBatches("forward_embeddings")] if phase == "hal" else []
+
+    def flags_until(self, phase: str | None) -> list[str]:
+        from kvpass.targets.iree_passes.replay_batches import INDIRECT_COMMANDS
+
+        return [INDIRECT_COMMANDS] if phase == "hal" else []
 
 
 def _instruction_set(name: str, machine: str, llvm_cpu: str, features: tuple[str, ...]) -> CpuTarget:

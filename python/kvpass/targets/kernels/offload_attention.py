@@ -105,7 +105,7 @@ def offload_attention(write_op: ir.Operation, calls: KernelCalls, pools: Pools) 
         constants = prepared.constants | _cache_constants(attention, cache, pools)
         if not number:
             floats = abi.partials_floats(attention.query_heads, attention.value_width)
-            scratch = {"partials": TensorType((floats,))} if calls.target.divides_keys else {}
+            scratch = {"partials": TensorType((floats,))} if calls.target.splits_kv else {}
             written = calls.call(
                 builder, abi.WRITE_CACHE, inputs | buffers, constants, scratch, ["cache"], sizes
             )

@@ -1,4 +1,4 @@
-"""The portable GPU target, and the GPUs that it builds for."""
+"""What the GPU targets share, and those that have only the portable kernels."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from kvpass.artifact.manifest import Interface, TargetDescription
 from kvpass.errors import KVPassError
@@ -17,33 +17,11 @@ from kvpass.targets.target import Target
 if TYPE_CHECKING:
     from iree.compiler import ir
 
+    from kvpass.ir.pass_manager import Pass
     from kvpass.targets.kernels.dispatch import Entry
 
 log = logging.getLogger(__name__)
 
-# The first of each is the default. Vulkan's is the least that any driver offers: a module for a named GPU
-# assumes its subgroup size, and is silently wrong on another.
-_CHOICES = {
-    "vulkan": ("generic",),
-    "cuda": ("sm_80", "sm_70", "sm_75", "sm_86", "sm_89", "sm_120"),
-    "hip": (
-        "gfx942",
-        "gfx90a",
-        "gfx950",
-        "gfx1030",
-        "gfx1100",
-        "gfx1101",
-        "gfx1102",
-        "gfx1151",
-        "gfx1200",
-        "gfx1201",
-    ),
-    "metal": ("generic",),
-}
-GPU_TARGETS = tuple(_CHOICES)
-
-# A CUDA module holds PTX, which the driver compiles for the same or any later card.
-_LATER_CUDA_CARDS = (72, 87, 90, 100, 101, 103, 110, 121)
 _VULKAN_FAMILIES = (
     r"rdna[1-4]|cdna[1-4]|gfx[0-9a-f]{3,4}|pascal|volta|turing|ampere|ada|sm_\d{2,3}|valhall[1-4]?|adreno"
 )
@@ -51,23 +29,38 @@ _VULKAN_FAMILIES = (
 
 @dataclass(frozen=True)
 class GpuTarget(Target):
-    name: str
     arch: str
     user_flags: tuple[IreeFlag, ...] = ()
 
+    architectures: ClassVar[tuple[str, ...]] = ("generic",)  # the first is the default
+    # Otherwise the kernels convert with integers, as IREE's f16 is silently wrong on some Vulkan devices.
+    converts_f16: ClassVar[bool] = False
+    # Otherwise IREE's driver names a device by an id that differs from host to host.
+    numbers_devices: ClassVar[bool] = False
+    largest_buffer: ClassVar[int] = LARGEST_BUFFER
+
     step_function = "step"
-    divides_keys = counts_workers = reads_bf12 = widens_weights = False
+    has_collectives = splits_kv = counts_workers = reads_bf12 = widens_weights = False
+
+    @classmethod
+    def for_arch(cls, arch: str | None) -> GpuTarget:
+        if arch is None or arch in cls.architectures:
+            return cls(arch or cls.architectures[0])
+        if (nearest := cls.stand_in_for(arch)) is None:
+            known = ", ".join(sorted(cls.architectures))
+            raise KVPassError(f"--arch for {cls.name} must be one of {known}, not {arch!r}")
+        log.warning("there is no %s build for %s; building for %s, which runs on it", cls.name, arch, nearest)
+        return cls(nearest)
+
+    @classmethod
+    def stand_in_for(cls, arch: str) -> str | None:
+        """One of `architectures` whose modules run on that GPU."""
+        return None
 
     @property
     def description(self) -> TargetDescription:
-        # IREE's other drivers name a device by an id that differs from host to host.
-        uri = f"{self.name}://{{}}" if self.name in ("cuda", "hip") else self.name
+        uri = f"{self.name}://{{}}" if self.numbers_devices else self.name
         return TargetDescription(self.name, self.arch, "", [], uri, self.largest_buffer)
-
-    @property
-    def largest_buffer(self) -> int:
-        """The kernels count words in 32 bits. Only CUDA's addresses are known to have more."""
-        return 2**34 if self.name == "cuda" else LARGEST_BUFFER
 
     @property
     def hal_device(self) -> str:
@@ -78,9 +71,9 @@ class GpuTarget(Target):
         return self.name
 
     @property
-    def converts_f16(self) -> bool:
-        """Elsewhere we convert with integers, as IREE's f16 is silently wrong on some Vulkan devices."""
-        return self.name in ("cuda", "hip")
+    def flags(self) -> list[str]:
+        # Our kernels take each binding from its start, so IREE must not merge them and pass offsets.
+        return ["--iree-scheduling-optimize-bindings=false"]
 
     def with_flags(self, flags: tuple[IreeFlag, ...]) -> Target:
         return replace(self, user_flags=flags)
@@ -106,47 +99,44 @@ class GpuTarget(Target):
 
         return decoder_calls(module, interface, values, self.converts_f16)
 
-    def stream_passes(self) -> list[Any]:
-        from kvpass.targets.cuda.place_transfers import PlaceTransfers
+    def exchange_lowering(self) -> Pass:
+        from kvpass.targets.portable_gpu.lower_collectives import LowerCollectives
 
-        return [PlaceTransfers()] if self.name == "cuda" else []
+        return LowerCollectives()
 
-    def hal_passes(self, devices: int) -> list[Any]:
-        from kvpass.targets.cuda.await_other_cards import AwaitOtherCards
-        from kvpass.targets.cuda.record_step import RecordStep
-        from kvpass.targets.cuda.select_contexts import SelectContexts
+    def passes_after(self, phase: str | None, devices: int) -> list[Pass]:
+        from kvpass.targets.iree_passes.copy_gathered_slices import CopyGatheredSlices
 
-        if self.name != "cuda":
-            return []
-        return [RecordStep()] if devices == 1 else [SelectContexts(), AwaitOtherCards()]
+        return [CopyGatheredSlices()] if phase is None else []
+
+
+class VulkanTarget(GpuTarget):
+    """Only `generic`: a module for a named GPU assumes its subgroup size, and is silently wrong on others."""
+
+    name = "vulkan"
+
+    @classmethod
+    def stand_in_for(cls, arch: str) -> str | None:
+        return "generic" if re.fullmatch(_VULKAN_FAMILIES, arch) else None
+
+
+class HipTarget(GpuTarget):
+    name = "hip"
+    architectures = (
+        *("gfx942", "gfx90a", "gfx950", "gfx1030"),
+        *("gfx1100", "gfx1101", "gfx1102", "gfx1151", "gfx1200", "gfx1201"),
+    )
+    has_collectives = converts_f16 = numbers_devices = True
 
     @property
     def flags(self) -> list[str]:
-        own = {
-            "vulkan": [],
-            "cuda": [f"--iree-cuda-target={self.arch}"],
-            "hip": [f"--iree-rocm-target={self.arch}"],
-            "metal": ["--iree-metal-compile-to-metallib=false"],  # as source, which needs no Apple tools here
-        }
-        # Our kernels take each binding from its start, so IREE must not merge them and pass offsets.
-        return [*own[self.name], "--iree-scheduling-optimize-bindings=false"]
+        return [f"--iree-rocm-target={self.arch}", *super().flags]
 
 
-def _stand_in(target: str, name: str) -> str | None:
-    if target == "vulkan" and re.fullmatch(_VULKAN_FAMILIES, name):
-        return "generic"
-    card = re.fullmatch(r"sm_(\d{2,3})[af]?", name) if target == "cuda" else None
-    built = [int(each.removeprefix("sm_")) for each in _CHOICES["cuda"]]
-    if card and int(card[1]) in (*_LATER_CUDA_CARDS, *built):
-        return f"sm_{max(each for each in built if each <= int(card[1]))}"
-    return None
+class MetalTarget(GpuTarget):
+    name = "metal"
 
-
-def find_gpu(target: str, name: str | None) -> GpuTarget:
-    choices = _CHOICES[target]
-    if name is None or name in choices:
-        return GpuTarget(target, name or choices[0])
-    if (nearest := _stand_in(target, name)) is None:
-        raise KVPassError(f"--arch for {target} must be one of {', '.join(sorted(choices))}, not {name!r}")
-    log.warning("there is no %s build for %s; building for %s, which runs on it", target, name, nearest)
-    return GpuTarget(target, nearest)
+    @property
+    def flags(self) -> list[str]:
+        # As source, which needs no Apple tools here.
+        return ["--iree-metal-compile-to-metallib=false", *super().flags]
