@@ -12,7 +12,7 @@ import kvpass
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.pipeline import rehearse
 from kvpass.frontend.find_checkpoint import find_checkpoint
-from kvpass.frontend.hollow_model import hollow_model
+from kvpass.frontend.skeleton import build_skeleton
 from kvpass.planning.placement import Placement
 from kvpass.targets.choice import find_target
 from support.commands import run_kvpass, run_tool
@@ -127,4 +127,4 @@ def test_a_model_class_alone_comes_from_its_own_folder(folder, tiny, tmp_path, h
     old_name = {"_name_or_path": str(tmp_path / "base")} if has_old_name else {}
     edit_config(tmp_path / "tuned", auto_map={"AutoModelForCausalLM": "own.Model"}, **old_name)
     checkpoint = find_checkpoint(tmp_path / "tuned", trust_remote_code=True)
-    assert hollow_model(checkpoint, stops_at_rope_switch=False).origin == "tuned"
+    assert build_skeleton(checkpoint, stops_at_rope_switch=False).origin == "tuned"

@@ -8,9 +8,9 @@ import torch
 
 from kvpass.frontend import repeated_calls, trace
 from kvpass.frontend.find_checkpoint import find_checkpoint
-from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.programs import export_program
 from kvpass.frontend.repeated_calls import RepeatedCalls
+from kvpass.frontend.skeleton import build_skeleton
 from support.families import FAMILIES
 
 QUICK = ("llama", "gemma2")
@@ -55,7 +55,7 @@ def copied(monkeypatch):
 )
 def test_a_familys_graph_is_unchanged(tiny, family, copied, monkeypatch):
     model_type, config = FAMILIES[family]
-    model = hollow_model(find_checkpoint(tiny(model_type, **config)), stops_at_rope_switch=True)
+    model = build_skeleton(find_checkpoint(tiny(model_type, **config)), stops_at_rope_switch=True)
     quick, _ = trace.trace(model, 20, 20)
     assert len(copied) > len(quick.graph.nodes) / 10
     monkeypatch.setattr(trace, "RepeatedCalls", nullcontext)

@@ -16,7 +16,7 @@ from scales import Scale
 
 from kvpass.cache_spec import CacheSpec, ceil_div
 from kvpass.quantisation.config import AT_EXPORT
-from kvpass.quantisation.packing import Layout
+from kvpass.quantisation.packing import WeightLayout
 from kvpass.targets.cuda import linear
 from kvpass.targets.cuda.attention import Attention, write_cache
 from kvpass.targets.cuda.launch import MULTIPROCESSORS, Launch, Launches
@@ -60,7 +60,7 @@ def _weight_format(weights: str, depth: int) -> tuple[dict[str, Any], int]:
     if weights == "bf16":
         return asdict(WeightFormat(Element.BF16, SLAB, depth // SLAB)), 2 * depth
     own = AT_EXPORT[weights]
-    layout = Layout(own.codes, own.group, depth // own.group, "f16", own.has_zeros, False)
+    layout = WeightLayout(own.codes, own.group, depth // own.group, "f16", own.has_zeros, False)
     return format_of(layout, Dot.F32), layout.row_bytes
 
 

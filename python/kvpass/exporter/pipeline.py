@@ -47,8 +47,8 @@ from kvpass.exporter.work import count_work
 from kvpass.frontend.adapter import merge_adapter
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.hf_model import load_model
-from kvpass.frontend.hollow_model import hollow_model
 from kvpass.frontend.importer import import_text_model
+from kvpass.frontend.skeleton import build_skeleton
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.text import TextFormat, load_text_format
 from kvpass.frontend.text_files import save_text_files
@@ -87,13 +87,13 @@ def _make_plan(checkpoint: Checkpoint, placement: Placement) -> Plan:
 
 
 def _import(
-    hollow: Any, weights: StoredWeights, plan: Plan, gives_positions: bool = True
+    skeleton: Any, weights: StoredWeights, plan: Plan, gives_positions: bool = True
 ) -> tuple[ir.Module, int]:
     """The module, and the longest context that its trace allows."""
     own = min(plan.model_context or _LONGEST_UNSTATED, plan.rope_switch or MAX_CONTEXT, _LONGEST_CONTEXT)
     try:
         program, longest = trace(
-            hollow, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS, gives_positions
+            skeleton, plan.usable_context, max(plan.usable_context, own), UNDERSTOOD_OPS, gives_positions
         )
     except LengthBranchError as error:
         if plan.sparse_limit:
@@ -153,8 +153,8 @@ def rehearse(checkpoint: Checkpoint, options: ExportOptions) -> None:
     with mlir_context(), stage("checking the model before downloading its weights"), ExitStack() as stack:
         stack.callback(passes_log.setLevel, passes_log.level)
         passes_log.setLevel(logging.WARNING)  # the export itself reports
-        hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
-        owner, longest = _import(hollow, StoredWeights(hollow, "checkpoint"), plan)
+        skeleton = build_skeleton(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
+        owner, longest = _import(skeleton, StoredWeights(skeleton, "checkpoint"), plan)
         run_passes(owner.operation, pipeline.after_import())
         _raise_attention(owner.operation, pipeline, longest)
         run_passes(owner.operation, pipeline.to_caches())
@@ -196,9 +196,11 @@ def run_pipeline(
     weights = StoredWeights(model, options.weights)
     with mlir_context():
         with stage("tracing"):
-            hollow = hollow_model(checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model)
-            scale_activations_like(hollow, model)
-            owner, longest = _import(hollow, weights, plan, takes_plain_positions(model))
+            skeleton = build_skeleton(
+                checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model
+            )
+            scale_activations_like(skeleton, model)
+            owner, longest = _import(skeleton, weights, plan, takes_plain_positions(model))
             module = owner.operation
             traced = parameters_of(module)  # all of them, so that one archive serves the IR of either stage
             run_passes(module, pipeline.after_import())
@@ -260,7 +262,7 @@ def run_pipeline(
                 with stage("compiling"):
                     compile_module(module, options.target, new / MODULE_FILE, meanwhile=write_weights)
                 write_flag_files(new, interface, options.target.description.device_uri)
-            export_vision_tower(hollow, weights, options, new)
+            export_vision_tower(skeleton, weights, options, new)
             check_unchanged()
             planned = plan.as_dict(weights=False)
             Manifest(

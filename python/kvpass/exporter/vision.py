@@ -21,8 +21,8 @@ from kvpass.targets.compile import compile_function
 log = logging.getLogger(__name__)
 
 
-def export_vision_tower(hollow: Any, weights: StoredWeights, options: ExportOptions, folder: Path) -> None:
-    config = hollow.config
+def export_vision_tower(skeleton: Any, weights: StoredWeights, options: ExportOptions, folder: Path) -> None:
+    config = skeleton.config
     if not takes_images(config):
         if getattr(config, "vision_config", None) is not None:
             log.warning(
@@ -30,7 +30,7 @@ def export_vision_tower(hollow: Any, weights: StoredWeights, options: ExportOpti
             )
         return
     with stage("compiling the vision tower"):
-        owner = import_function(trace_tower(hollow), weights, ENCODER)
+        owner = import_function(trace_tower(skeleton), weights, ENCODER)
         module = owner.operation
         tokens, _ = shape_of(terminator(functions(module)[0]).operands[0])
         run_passes(module, [Simplify()])

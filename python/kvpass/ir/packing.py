@@ -30,8 +30,8 @@ def build_pack(builder: Builder, matrices: ir.Value, arrangement: Arrangement) -
 
 
 def run_pack(op: ir.Operation, matrices: QuantisedTensor, order: torch.Tensor | None = None) -> torch.Tensor:
-    from kvpass.quantisation.packing import Arrangement, Layout, pack
+    from kvpass.quantisation.packing import Arrangement, WeightLayout, pack
 
-    layout = Layout(*(from_attribute(op.attributes[field.name]) for field in fields(Layout)))
+    layout = WeightLayout(*(from_attribute(op.attributes[field.name]) for field in fields(WeightLayout)))
     in_order = np.tile(np.arange(layout.groups * layout.group), (len(matrices), 1))
     return pack(matrices, Arrangement(layout, in_order if order is None else order.numpy()))

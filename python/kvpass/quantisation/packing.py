@@ -23,7 +23,7 @@ _WORDS_AT_ONCE = 2**14  # these stay in a core's cache
 
 
 @dataclass(frozen=True)
-class Layout:
+class WeightLayout:
     codes: str
     group: int
     groups: int
@@ -47,7 +47,7 @@ class Layout:
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
-    layout: Layout
+    layout: WeightLayout
     order: np.ndarray  # [matrices, groups * group]: the column in each place; padding is beyond them all
 
 
@@ -84,10 +84,10 @@ def arrange(matrices: torch.Tensor) -> Arrangement | None:
     sizes = [np.array(list(map(len, each))) for each in classes]
     in_order = all((np.diff(np.concatenate(each)) == 1).all() for each in classes)
 
-    def layout_for(group: int) -> Layout:
+    def layout_for(group: int) -> WeightLayout:
         groups = max(int((-(-each // group)).sum()) for each in sizes)
         has_order = not in_order or any((each[:-1] % group).any() for each in sizes)
-        return Layout(
+        return WeightLayout(
             scheme.codes, group, groups, _SCALE_DTYPES[scheme.scale_dtype], scheme.has_zeros, has_order
         )
 
@@ -104,7 +104,7 @@ def arrange(matrices: torch.Tensor) -> Arrangement | None:
 
 
 def _code_words(codes: torch.Tensor, bits: int) -> torch.Tensor:
-    """Puts the codes of the last axis where `Layout.shifts` says, with arithmetic on whole words."""
+    """Puts the codes of the last axis where `WeightLayout.shifts` says, with arithmetic on whole words."""
     source = codes.contiguous().view(-1).numpy().view(np.uint64 if bits == 4 else np.uint32)
     words = np.empty(len(source), np.uint32)
     for start in range(0, len(source), _WORDS_AT_ONCE):

@@ -36,7 +36,7 @@ from kvpass.targets.kernels.matchers import Norm
 from kvpass.targets.target import Target
 
 if TYPE_CHECKING:
-    from kvpass.quantisation.packing import Arrangement, Layout
+    from kvpass.quantisation.packing import Arrangement, WeightLayout
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +92,7 @@ def _in_slabs(builder: Builder, panels: ir.Value) -> ir.Value:
     )
 
 
-def format_of(layout: Layout, dot: Dot) -> dict[str, Any]:
+def format_of(layout: WeightLayout, dot: Dot) -> dict[str, Any]:
     codes, scales = Element[layout.codes.upper()], Element[layout.scale_dtype.upper()]
     flags = layout.has_zeros, layout.has_order, dot
     return asdict(WeightFormat(codes, layout.group, layout.groups, scales, *flags))
@@ -169,7 +169,7 @@ class WeightPacker:
         dot = self._dot_for(arrangement.layout, is_head=parameter_keys([matrices]) == self.head_keys)
         return build_pack(builder, matrices, arrangement), format_of(arrangement.layout, dot)
 
-    def _dot_for(self, layout: Layout, is_head: bool) -> Dot:
+    def _dot_for(self, layout: WeightLayout, is_head: bool) -> Dot:
         dtype = self.arithmetic.for_codes(layout.codes)
         if dtype == "int8" and (is_head or layout.group % INT8_GROUP):
             dtype = self.target.fastest_arithmetic.without_int8().for_codes(layout.codes)

@@ -25,7 +25,7 @@ def _freeze_rope_tables(model: Any) -> None:
             module.rope_type = frozen(module.rope_type)
 
 
-def hollow_model(checkpoint: Checkpoint, *, stops_at_rope_switch: bool, loaded: Any = None) -> Any:
+def build_skeleton(checkpoint: Checkpoint, *, stops_at_rope_switch: bool, loaded: Any = None) -> Any:
     """With the vocabulary of the `loaded` model, which an adapter may have resized."""
     config = load_config(checkpoint)
     if checkpoint.adapter and loaded is not None:
