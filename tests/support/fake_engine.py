@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from kvpass.artifact.manifest import TextSettings
+from kvpass.artifact.manifest_parts import TextSettings
 from kvpass.cache_spec import STATE_ENTRIES, STATE_POOL, Pool
 from kvpass.runtime.arguments import ImageToken
 from kvpass.runtime.cache.cache import Cache

@@ -16,7 +16,7 @@ import transformers
 from iree.compiler import ir
 from scales import Scale
 
-from kvpass.artifact.manifest import Source
+from kvpass.artifact.manifest_parts import Source
 from kvpass.exporter import lowering, pipeline
 from kvpass.exporter.options import ExportOptions
 from kvpass.exporter.precision import Precision

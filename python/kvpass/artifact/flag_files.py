@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE, Interface
+from kvpass.artifact.manifest import MODULE_FILE, PARAMETER_SCOPE, WEIGHTS_FILE
+from kvpass.artifact.manifest_parts import Interface
 
 _PROMPT_LENGTH = 64
 

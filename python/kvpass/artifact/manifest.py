@@ -11,8 +11,17 @@ from typing import Any, get_args, get_origin
 
 from kvpass.artifact.checksum import checksum_of, file_checksum
 from kvpass.artifact.format_1 import upgraded
+from kvpass.artifact.manifest_parts import (
+    CacheTensor,
+    Interface,
+    Source,
+    StateTensor,
+    TargetDescription,
+    TextSettings,
+    Work,
+)
 from kvpass.artifact.replacement import read_lock
-from kvpass.cache_spec import CHUNK_TOKENS, STATE_POOL, Pool, StateSpec
+from kvpass.cache_spec import CHUNK_TOKENS, STATE_POOL, Pool
 from kvpass.cache_types import AUTO, STORAGE, narrowest_type
 from kvpass.errors import KVPassError
 
@@ -69,120 +78,6 @@ def is_plain_name(name: object) -> bool:
 
 
 @dataclass(frozen=True)
-class Interface:
-    """The sizes that a caller of the module must know."""
-
-    vocab_size: int
-    logit_count: int
-    embedding_width: int
-    context: int  # unless the loader chooses another, as with the next
-    max_sequences: int
-    longest_context: int
-    devices: int
-    ring: int  # with the fixed page tables, the tokens in the shortest ring; 0 if there is none
-    ring_slack: int  # with rings, a call takes at most this many tokens and one
-    rope_switch: int  # the length beyond which the model changes its RoPE table; `context` stops there
-    largest_shift: int  # how much may be added to all of a sequence's positions, changing no logit
-    step_weight_bytes: int  # what the kernels read of the weights for one token; 0 without kernels
-
-
-@dataclass(frozen=True)
-class CacheTensor:
-    """What one page of one of the module's cache tensors holds."""
-
-    layer: int  # among the layers that have a cache
-    device: int
-    layout: str  # "rows" is [capacity][heads][width]; "panels" is the kernels'
-    widths: dict[str, int]  # of "keys", "values" or both
-    kv_heads: list[int]  # as the model numbers them, before any copying
-    capacity: int  # rows
-    token_part: int  # it holds the tokens whose index % token_parts is this
-    token_parts: int
-    window: int  # the layer's, if it keeps only its latest tokens; or else 0
-    dtype: str
-    pool: int
-
-    @property
-    def elements(self) -> int:
-        return len(self.kv_heads) * self.capacity * sum(self.widths.values())
-
-    @property
-    def byte_size(self) -> int:
-        return self.elements * STORAGE[self.dtype].itemsize
-
-
-@dataclass(frozen=True)
-class StateTensor(StateSpec):
-    """What one page of one of the module's state tensors holds."""
-
-    layer: int  # among the recurrent ops
-    device: int
-    pool: int
-
-    dtype = "f32"
-
-    @property
-    def elements(self) -> int:
-        return self.page_elements
-
-    @property
-    def byte_size(self) -> int:
-        return self.page_bytes
-
-
-@dataclass(frozen=True)
-class Work:
-    """Multiply-adds in a prefill."""
-
-    for_each_token: int
-    windows: list[int]  # of the layers; 0 is none
-    for_each_key: list[int]  # that a token sees, in the layers of each window
-
-
-@dataclass(frozen=True)
-class Source:
-    model: str  # a hub id or a folder
-    revision: str  # the hub's commit; empty for a folder
-    identity: str
-    digests: dict[str, str] = field(default_factory=dict)  # of its weights, by their inodes, sizes and times
-
-
-@dataclass(frozen=True)
-class TargetDescription:
-    name: str
-    arch: str
-    machine: str
-    cpu_features: list[str]
-    device_uri: str  # for stock tools; {} stands for a device's number
-    largest_buffer: int = 0  # in bytes, if the kernels have a limit
-    kernels: str = ""  # on a CPU, their instruction set, which `arch` need not name
-
-    @property
-    def is_host(self) -> bool:
-        """Whether its devices are the host's own cores and memory."""
-        return self.name == "cpu"
-
-
-@dataclass(frozen=True)
-class TextSettings:
-    end_tokens: list[int]
-    special_tokens: dict[str, str]  # what a chat template may name
-    content_in_parts: bool  # the template takes a message's content as a list of text and images
-    template_is_processors: bool = False  # and may leave the start token to the tokenizer
-    split_special_tokens: bool = False  # as in transformers: special tokens in a text are always plain text
-    chat_control_tokens: list[str] = field(default_factory=list)  # if the tokenizer lists them
-    needs_transformers: bool = False  # tokenizer.json alone does not do what the tokenizer does
-    has_own_code: bool = False
-    refusal: str = ""  # why the checkpoint's tokenizer is not here
-    response_template: dict[str, Any] = field(default_factory=dict)  # transformers' form; for reasoning
-    generation: dict[str, Any] = field(default_factory=dict)  # settings that change the greedy text
-    sampling: dict[str, Any] = field(default_factory=dict)  # the generation config's, for the server
-    # How it writes a call: the `field` of a response template, and the `ends` of its turn. For grammars, a
-    # call's `delimiters`, and the `constrained_field` that parses a call written with them.
-    tool_calls: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
 class Manifest:
     hash: str
     source: Source
@@ -202,8 +97,8 @@ class Manifest:
     checksums: dict[str, str]  # of the files; `write` adds those that it lacks
     format_version: int = FORMAT_VERSION
     warnings: list[str] = field(default_factory=list)  # of the export, which are repeated when it is reused
-    asked_activations: str = ""  # `options` has what came of it
-    arithmetic: dict[str, str] = field(default_factory=dict)  # what inputs are rounded to, by what they meet
+    asked_activations: str = ""  # as given; `options` has what the export chose
+    arithmetic: dict[str, str] = field(default_factory=dict)  # the inputs' type, for each kind of product
     states: list[StateTensor] = field(default_factory=list)
     compile_commands: dict[str, list[list[str]]] = field(default_factory=dict)  # a pipe, for each module
     changes: str = ""  # a digest of any added passes and edited IR, which make it another model
@@ -247,7 +142,7 @@ class Manifest:
 
     @property
     def fixed_chunk_tokens(self) -> int:
-        """Without page tables of one's own, more would take ring rows that earlier tokens still attend to."""
+        """The most in a call on the fixed page tables. More would overwrite ring rows that are in use."""
         return min(CHUNK_TOKENS, self.interface.ring_slack + 1) if self.interface.ring else CHUNK_TOKENS
 
     @property
@@ -269,7 +164,7 @@ class Manifest:
 
 
 def _layout_checksum(values: dict[str, Any]) -> str:
-    """Of the numbers that the runtime takes on trust. The module holds callers to its context itself."""
+    """Of the numbers that the runtime cannot check. The context is left out: the module enforces it."""
     trusted = [
         values["interface"] | {"context": 0},
         values["caches"],
@@ -352,7 +247,7 @@ def _check_values(manifest: Manifest) -> None:
         least, most = int(each.name in _NEVER_ZERO), _MOST_DEVICES if each.name == "devices" else 2**62
         if not least <= value <= most:
             raise ValueError(f"{each.name} is out of range")
-    # A saved cache repeats these two.
+    # A saved cache's metadata repeats these.
     if not (
         typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity + manifest.changes
     ).isascii():

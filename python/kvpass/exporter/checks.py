@@ -5,7 +5,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import CacheTensor, Interface, StateTensor
+from kvpass.artifact.manifest_parts import CacheTensor, Interface, StateTensor
 from kvpass.errors import KVPassError
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.ir.attention import decoder_function

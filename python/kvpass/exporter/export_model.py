@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from kvpass.artifact.folder import check_replaceable, intact_export, replace_manifest, writing_to
-from kvpass.artifact.manifest import MANIFEST_FILE, Source, is_artifact, read_manifest
+from kvpass.artifact.manifest import MANIFEST_FILE, is_artifact, read_manifest
+from kvpass.artifact.manifest_parts import Source
 from kvpass.artifact.user_cache import (
     cached_folders,
     default_folder,

@@ -22,9 +22,8 @@ from kvpass.artifact.manifest import (
     SIZES_PARAMETER,
     WEIGHTS_FILE,
     Manifest,
-    Source,
-    Work,
 )
+from kvpass.artifact.manifest_parts import Source, Work
 from kvpass.artifact.vision import VISION_MODULE_FILE
 from kvpass.exporter.checks import (
     check_as_planned,

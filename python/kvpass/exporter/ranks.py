@@ -8,7 +8,7 @@ from pathlib import Path
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import CacheTensor, Interface
+from kvpass.artifact.manifest_parts import CacheTensor, Interface
 from kvpass.artifact.ranks import rank_files
 from kvpass.exporter.progress import stage
 from kvpass.ir.builder import Builder, to_attribute

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from kvpass.artifact.folder import writing_to
 from kvpass.artifact.integrity import check_files, export_command, is_intact
-from kvpass.artifact.manifest import MANIFEST_FILE, Manifest, TargetDescription, reading, source_of
+from kvpass.artifact.manifest import MANIFEST_FILE, Manifest, reading, source_of
+from kvpass.artifact.manifest_parts import TargetDescription
 from kvpass.artifact.replacement import replace_files, scratch_in, write_lock
 from kvpass.artifact.user_cache import cache_folder
 from kvpass.artifact.vision import VISION_MODULE_FILE

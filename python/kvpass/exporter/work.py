@@ -5,7 +5,7 @@ from math import prod
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import Work
+from kvpass.artifact.manifest_parts import Work
 from kvpass.ir.attention import Attention, cache_owners
 from kvpass.ir.experts import PROJECTIONS, is_head_projection
 from kvpass.ir.graph import ancestors, name_of

@@ -11,7 +11,8 @@ import transformers
 from transformers.dynamic_module_utils import custom_object_save
 
 from kvpass.artifact.generation_config import in_effect, sampling_of
-from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSettings, is_plain_name
+from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, is_plain_name
+from kvpass.artifact.manifest_parts import TextSettings
 from kvpass.errors import KVPassError, one_line
 from kvpass.frontend.checkpoint import Checkpoint, read_side_file
 from kvpass.frontend.hf_model import refusing

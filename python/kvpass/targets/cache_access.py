@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import CacheTensor, StateTensor
+from kvpass.artifact.manifest_parts import CacheTensor, StateTensor
 from kvpass.ir.builder import device_of
 from kvpass.ir.cache import CacheSizes
 from kvpass.ir.devices import affinity

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from iree.compiler import ir, passmanager
 
-from kvpass.artifact.manifest import PARAMETER_SCOPE, SIZES_PARAMETER, Interface
+from kvpass.artifact.manifest import PARAMETER_SCOPE, SIZES_PARAMETER
+from kvpass.artifact.manifest_parts import Interface
 from kvpass.errors import KVPassError
 from kvpass.ir.builder import to_attribute
 from kvpass.ir.cache import CacheSizes

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kvpass.artifact.manifest import TargetDescription
+from kvpass.artifact.manifest_parts import TargetDescription
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.iree_flags import IreeFlag
 from kvpass.targets.kernels.abi import DOTS, Dot
@@ -15,7 +15,7 @@ from kvpass.targets.kernels.abi import DOTS, Dot
 if TYPE_CHECKING:  # choosing a target must not import the compiler
     from iree.compiler import ir
 
-    from kvpass.artifact.manifest import Interface
+    from kvpass.artifact.manifest_parts import Interface
     from kvpass.ir.pass_manager import Pass
     from kvpass.targets.kernels.dispatch import Entry
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from functools import partial
 
-from kvpass.artifact.manifest import Interface
+from kvpass.artifact.manifest_parts import Interface
 from kvpass.cache_spec import ROLLBACK_TOKENS, ceil_div
 from kvpass.runtime.cache.page_table import PageTable
 from kvpass.runtime.cache.pages import Page, PagePool

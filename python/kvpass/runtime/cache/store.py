@@ -6,7 +6,8 @@ from itertools import product
 
 import numpy as np
 
-from kvpass.artifact.manifest import CacheTensor, Manifest, StateTensor
+from kvpass.artifact.manifest import Manifest
+from kvpass.artifact.manifest_parts import CacheTensor, StateTensor
 from kvpass.cache_spec import numbers_in
 from kvpass.cache_types import STORAGE
 from kvpass.runtime.cache.slots import Slot

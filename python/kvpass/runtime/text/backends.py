@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, Protocol
 
-from kvpass.artifact.manifest import TOKENIZER_FILE, TextSettings
+from kvpass.artifact.manifest import TOKENIZER_FILE
+from kvpass.artifact.manifest_parts import TextSettings
 from kvpass.artifact.small_files import SmallFiles
 
 _LONG_TEXT = 2**14  # characters, which take some 15 ms

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cache, cached_property
 from itertools import accumulate, pairwise
 
-from kvpass.artifact.manifest import TextSettings
+from kvpass.artifact.manifest_parts import TextSettings
 from kvpass.errors import KVPassError
 from kvpass.runtime.text.backends import Backend
 

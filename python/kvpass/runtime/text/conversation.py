@@ -7,7 +7,7 @@ from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import Any, NamedTuple, Protocol
 
-from kvpass.artifact.manifest import TextSettings
+from kvpass.artifact.manifest_parts import TextSettings
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import json_text
 from kvpass.runtime.cache.history import common_length

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any
 
-from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE, TextSettings
+from kvpass.artifact.manifest import CHAT_TEMPLATE_FILE, TOKENIZER_FILE
+from kvpass.artifact.manifest_parts import TextSettings
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.arguments import token_ids

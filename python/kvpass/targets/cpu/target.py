@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpass.artifact.host import host_cpu_features, host_machine
-from kvpass.artifact.manifest import Interface, TargetDescription
+from kvpass.artifact.manifest_parts import Interface, TargetDescription
 from kvpass.errors import KVPassError
 from kvpass.targets.arithmetic import Arithmetic
 from kvpass.targets.cpu.named_cpus import (

@@ -4,7 +4,7 @@ from typing import Any
 
 from iree.compiler import ir
 
-from kvpass.artifact.manifest import Interface
+from kvpass.artifact.manifest_parts import Interface
 from kvpass.ir.dispatch import Binding
 from kvpass.ir.symbols import render
 from kvpass.targets.kernels.dispatch import Entry

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kvpass.artifact.manifest import Interface, TargetDescription
+from kvpass.artifact.manifest_parts import Interface, TargetDescription
 from kvpass.errors import KVPassError
 from kvpass.targets.iree_flags import IreeFlag
 from kvpass.targets.kernels.abi import LARGEST_BUFFER
