@@ -102,13 +102,16 @@ def test_caches_and_weights_stay_on_their_device_and_are_never_copied(tiny, stre
     ],
     ids=str,
 )
-def test_a_batch_replays_every_submission(tiny, tmp_path, monkeypatch, family, options):
+def test_a_step_and_a_batch_replay_every_submission(tiny, tmp_path, monkeypatch, family, options):
     run, recorders = ReplayBatches.run, {}
 
     def observed(self, module):
         run(self, module)
         function = find_function(module, self.function)
-        assert not nested_ops(function, "hal.command_buffer.create")
+        for each in (function, step := find_function(module, "forward_one")):
+            assert not nested_ops(each, "hal.command_buffer.create")
+        submissions = nested_ops(step, "hal.device.queue.execute.indirect")
+        assert {producer(op.operands[4]).name for op in submissions} == {"util.global.load"}
         calls = [producer(op.operands[4]) for op in nested_ops(function, "hal.device.queue.execute.indirect")]
         recorders[self.function] = {op.attributes["callee"].value.rpartition(".")[0] for op in calls}
 

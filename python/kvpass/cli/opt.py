@@ -38,6 +38,7 @@ from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
 from kvpass.targets.iree_passes.read_in_place import ReadInPlace
 from kvpass.targets.iree_passes.replay_batches import ReplayBatches
+from kvpass.targets.iree_passes.replay_steps import ReplaySteps
 from kvpass.targets.offload_to_kernels import OffloadToKernels
 from kvpass.targets.portable_gpu.lower_collectives import LowerCollectives
 
@@ -54,6 +55,7 @@ PASSES: list[Any] = [
     HoistSizes,
     PreallocateScratch,
     ReplayBatches,
+    ReplaySteps,
     PlaceTransfers,
     RecordStep,
     SelectContexts,

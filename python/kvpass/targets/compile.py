@@ -29,6 +29,7 @@ from kvpass.targets.iree_passes.count_collectives import CountCollectives
 from kvpass.targets.iree_passes.elide_staging import ElideStaging
 from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
+from kvpass.targets.iree_passes.replay_steps import ReplaySteps
 from kvpass.targets.iree_tool import iree_compile, reason_of
 from kvpass.targets.target import Target
 
@@ -136,6 +137,7 @@ def _stages(target: Target, devices: int, is_decoder: bool) -> list[_Stage]:
         step = target.step_function
         passes["stream"] += [CountCollectives(), AwaitWrites(), ElideStaging()]
         passes["stream"] += [HoistSizes(step), PreallocateScratch(step)]
+        passes["stream"] += [ReplaySteps(step)] * target.description.is_host
     stops = [phase for phase in _PHASES if phase and passes[phase]]
     flags = compile_flags(target, devices, "none" if is_decoder else "torch")
     return [
