@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import openai
 import pytest
@@ -93,6 +94,34 @@ def test_ranks_with_different_artifacts(artifact, tiny, compiled):
 def test_a_host_that_lacks_a_file(hosts, rank, name, reason):
     (hosts[rank] / name).unlink()
     assert_refused(hosts, reason)
+
+
+INTERRUPTED = """
+import signal, sys, kvpass
+from kvpass.runtime.device.engine import Engine
+
+def interrupted(*arguments):
+    Engine.run = run
+    for _ in range(int(sys.argv[2])):
+        signal.raise_signal(signal.SIGINT)
+    return run(*arguments)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it ignored
+with kvpass.load(sys.argv[1], threads=1) as model:
+    run, Engine.run = Engine.run, interrupted
+    try:
+        list(model.generate([3, 4, 5], max_tokens=4))
+    except KeyboardInterrupt:
+        print(*(token.id for token in model.generate([3, 4, 5], max_tokens=4)))
+"""
+
+
+@full
+def test_a_job_outlives_one_interrupt_within_a_step_but_not_two(checkpoint, hosts):
+    status, out, err = launch([[sys.executable, "-c", INTERRUPTED, folder, 1] for folder in hosts])
+    assert (status, list(map(int, out.split())), err) == (0, greedy(checkpoint, [3, 4, 5], 4), "")
+    status, _, err = launch([[sys.executable, "-c", INTERRUPTED, folder, 2] for folder in hosts])
+    assert status != 0 and "rank 0 was interrupted within a step" in err
 
 
 def serving(hosts):

@@ -2,6 +2,8 @@
 
 import json
 import shlex
+import signal
+import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -45,6 +47,28 @@ def _own_numbers(manifest: Manifest) -> list[int]:
         numbers.append(seen[tensor.device])
         seen[tensor.device] += 1
     return numbers
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Ctrl-C waits for the block's end, so that the ranks stay in step. A second one does not."""
+    usual, has_come = signal.getsignal(signal.SIGINT), False
+    if not callable(usual) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def defer(*_: object) -> None:
+        nonlocal has_come
+        has_come = True
+        signal.signal(signal.SIGINT, usual)
+
+    try:
+        signal.signal(signal.SIGINT, defer)
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+        if has_come:
+            usual(signal.SIGINT, None)
 
 
 class Leader:
@@ -97,7 +121,7 @@ class Leader:
     def _command(self, ranks: list[int], command: str, *arguments: Any) -> Iterator[None]:
         """The block does this rank's part. If it is cut short, the others would wait for ever."""
         job, message = self._job, json.dumps([command, self._model, *arguments], default=int).encode()
-        with job.lock:
+        with job.lock, _interrupt_deferred():
             job.check()
             if job.is_leaving or (command != "load" and not hasattr(self, "_own")):
                 raise KVPassError("the model is closed")
