@@ -8,6 +8,7 @@ import openai
 import pytest
 
 import kvpass
+from kvpass.cli.main import main
 from support.ranks import KVPASS, PATIENCE, assert_ends, launch, on_separate_hosts, started, url_of_server
 from support.serving import NAME, Connection
 from support.texts import greedy, with_words
@@ -42,6 +43,18 @@ def test_one_device_is_no_job_and_a_job_needs_its_launcher(tiny, compiled):
         kvpass.export_model(tiny(), distributed=True)
     with pytest.raises(kvpass.KVPassError, match=r"is for 2 ranks, not 1; .*mpiexec -n 2 kvpass"):
         kvpass.load(compiled(tiny(), devices=2, distributed=True))
+
+
+@pytest.mark.parametrize("rank", range(3))
+def test_a_launched_process_names_its_rank_and_one_warns_of_copies(
+    tiny, compiled, tmp_path, capsys, monkeypatch, rank
+):
+    artifact, flags = compiled(tiny()), ["--prompt-ids", "3", "--max-tokens", "1"]
+    monkeypatch.setenv("PMI_RANK", str(rank))
+    assert main(["generate", str(artifact), *flags]) == 0
+    assert capsys.readouterr().err.count("export with --distributed") == (rank == 1)
+    assert main(["generate", str(tmp_path / "absent"), *flags]) == 2
+    assert (f"error: on rank {rank}, {tmp_path}" in capsys.readouterr().err) == (rank > 0)
 
 
 @full

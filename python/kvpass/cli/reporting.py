@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TextIO
 
 from kvpass.errors import KVPassError, one_line
 from kvpass.installation import describe_versions, lacking
+from kvpass.runtime.device.launcher import launched_rank
 
 REFUSED, INTERNAL_ERROR = 2, os.EX_SOFTWARE
 
@@ -109,7 +110,8 @@ def run_command(program: str, action: Callable[[], int], argv: Sequence[str] | N
             "This is a fault in kvpass; --debug shows where it came from"
         )
         first, _, rest = reason.partition("\n")
-        print(f"{program}: error: {first}\n{' '.join(rest.splitlines())}".strip(), file=sys.stderr)
+        where = f"on rank {rank}, " if (rank := launched_rank()) else ""  # all print to one terminal
+        print(f"{program}: error: {where}{first}\n{' '.join(rest.splitlines())}".strip(), file=sys.stderr)
         return REFUSED if refusal else INTERNAL_ERROR
     finally:
         _flush_or_drop_output()
