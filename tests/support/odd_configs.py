@@ -18,6 +18,16 @@ _LOOP = {
     "loop_layer_index_end": 4,
 }
 _RANKS = {"q_lora_rank": 256, "kv_lora_rank": 256}
+# With YaRN's factor of 2048, or with 8 layers, transformers' own f32 is off by over 1e-4.
+_MISTRAL_LARGE = {
+    "rope_parameters": {"factor": 2.0},
+    "num_hidden_layers": 2,
+    "layer_types": ["indexed_attention"] * 2,
+    "indexer_types": ["full"] * 2,
+    "mlp_layer_types": ["dense", "sparse"],
+    "no_rope_layers": [1, 0],
+    "kv_source_layers": [0, 1],
+}
 _EVEN_PATCHES = {"vision_config": {"image_size": 128}}
 _MOLMO = {"adapter_config": {"vision_feature_layer": [0, 0]}}
 _GEMMA4_EXPERTS = {
@@ -75,8 +85,7 @@ CHANGES = {
     "hrm_text": {"num_layers_per_stack": 1, "num_hidden_layers": 8},
     "hunyuan_v1_moe": {"num_experts": 8, "moe_topk": 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
-    # YaRN's factor of 2048 sharpens its attention until f32 itself is off by 1e-4.
-    "mistral_large4": {"text_config": {"rope_parameters": {"factor": 2.0}}},
+    "mistral_large4": {"text_config": _MISTRAL_LARGE},
     "molmo2": _MOLMO,
     "molmo3": _MOLMO,
     "ovis2": {"hidden_size": 512},
