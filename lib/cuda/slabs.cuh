@@ -51,14 +51,17 @@ template <class F> struct Weights {
   const u32 scale_bytes = scale_type == F32 ? 4 : scale_type == E8M0 ? 1 : 2;
   const u32 header_bytes = F::IS_QUANTISED ? PANEL * (scale_bytes + has_zeros) : 0;
   const u32 group_bytes = header_bytes + group_slabs * SLAB_BYTES;
+  const u32 column_quad;  // whose four columns this lane reads
+
+  INLINE explicit Weights(u32 column_quad = quad()) : column_quad(column_quad) {}
 
   // They are numbered through all matrices.
   INLINE const char *panel_at(u32 number) const { return weight + (u64)number * (groups * group_bytes); }
 
   // The lane's piece of any slab is `slab_offset` after that of the first.
   INLINE const char *first_piece(const char *panel, u32 piece) const {
-    if (!F::IS_QUANTISED) return panel + lane() * 16 + (u64)piece * WARP * 16;
-    return panel + (header_bytes + in_quad() * F::PIECES * LINE_BYTES + quad() * 16) + (u64)piece * LINE_BYTES;
+    if (!F::IS_QUANTISED) return panel + (column_quad * 4 + in_quad()) * 16 + (u64)piece * WARP * 16;
+    return panel + (header_bytes + in_quad() * F::PIECES * LINE_BYTES + column_quad * 16) + (u64)piece * LINE_BYTES;
   }
   // Of slab `first + later`. Apart, they let the compiler make a constant of the second.
   INLINE u64 slab_offset(u32 first, u32 later = 0) const {
@@ -68,7 +71,7 @@ template <class F> struct Weights {
   // Of the lane's four columns, as they are stored. Widening them apart lets a caller load them early.
   INLINE uint4 load_scales(const char *panel, u32 slab) const {
     if (!F::IS_QUANTISED) return {};
-    const char *own = panel + (slab / group_slabs * group_bytes + quad() * 4 * scale_bytes);
+    const char *own = panel + (slab / group_slabs * group_bytes + column_quad * 4 * scale_bytes);
     if (scale_type == F32) return __ldg((const uint4 *)own);
     if (scale_type == E8M0) return {__ldg((const u32 *)own), 0, 0, 0};
     uint2 pairs = __ldg((const uint2 *)own);
@@ -85,7 +88,7 @@ template <class F> struct Weights {
 
   INLINE u32 load_zeros(const char *panel, u32 slab) const {
     if (!F::IS_QUANTISED || !has_zeros) return 0;
-    return __ldg((const u32 *)(panel + (slab / group_slabs * group_bytes + PANEL * scale_bytes + quad() * 4)));
+    return __ldg((const u32 *)(panel + (slab / group_slabs * group_bytes + PANEL * scale_bytes + column_quad * 4)));
   }
 
   // Codes less their zeros, which f16 holds exactly.

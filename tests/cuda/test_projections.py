@@ -11,6 +11,7 @@ from torch.nn import functional
 from kvpass.quantisation.packing import arrange, pack
 from kvpass.quantisation.tensor import POWERS_OF_TWO, Scheme, plain, quantised_matrix
 from kvpass.targets.cuda import linear
+from kvpass.targets.cuda.launch import MULTIPROCESSORS
 from kvpass.targets.cuda.linear import Projection, Tiling
 from kvpass.targets.kernels.abi import Activation, Dot, Element, NormKind, WeightFormat
 from kvpass.targets.kernels.packing import format_of
@@ -38,7 +39,8 @@ ACTIVATIONS = {
 }
 # Each kernel, and a count of tokens that leaves its last block short.
 KERNELS = {
-    "row": (methodcaller("row"), 1),
+    "row": (methodcaller("row", panel_parts=1), 1),
+    "row in parts": (methodcaller("row"), 1),
     "batch": (methodcaller("batch"), 19),
     "tile": (methodcaller("tile", linear.SMALL_TILES), 67),
 }
@@ -156,8 +158,32 @@ def test_what_is_fused(kernel, fused):
 @pytest.mark.parametrize("name", ["bf16", "int4"])
 @pytest.mark.parametrize("warps", [1, 2, 16])
 def test_warps_with_several_runs_or_with_none(name, warps):
-    check(name, methodcaller("row", warps), 1, depth=608, norm=NormKind.RMS)
+    for parts in (1, 2, 4):
+        check(name, methodcaller("row", warps, parts), 1, depth=608, norm=NormKind.RMS)
     check(name, methodcaller("batch", warps), 3, depth=608, norm=NormKind.RMS)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("parts", [2, 4])
+def test_parts_of_panels_over_whole_runs(name, parts):
+    check(name, methodcaller("row", 1, parts), 1, residual=True, bias=True)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "queries", "keys"),
+    [
+        pytest.param(4096, 14336, 4096, 1024, id="Llama-3-8B"),
+        pytest.param(3072, 8192, 3072, 1024, id="Llama-3.2-3B"),
+        pytest.param(2048, 8192, 2048, 512, id="Llama-3.2-1B"),
+        pytest.param(1536, 8960, 1536, 256, id="Qwen2.5-1.5B"),
+        pytest.param(1152, 6912, 1024, 256, id="Gemma-3-1B"),
+    ],
+)
+def test_decoding_has_a_block_for_every_multiprocessor(hidden, inner, queries, keys):
+    shapes = [(hidden, queries + 2 * keys, 0), (queries, hidden, 0), (hidden, inner, 1), (inner, hidden, 0)]
+    for depth, width, gated in shapes:
+        given = asdict(WeightFormat(Element.BF16, 32, depth // 32)) | {"width": width, "gated": gated}
+        assert chosen(Projection(given).launches(), 1).grid[0].blocks(1) >= MULTIPROCESSORS
 
 
 @pytest.mark.parametrize("name", ["bf16", pytest.param("f16", marks=full), pytest.param("int4", marks=full)])

@@ -89,6 +89,13 @@ def _projection(
     if tokens <= abi.BATCH_ROWS:
         kernel = projection.row if tokens == 1 else projection.batch
         variants = {f"{warps} warps": kernel(warps) for warps in (4, 8, 16)}
+        if tokens == 1:
+            in_parts = {parts: projection.row(panel_parts=parts) for parts in projection.possible_parts}
+            variants |= {
+                f"panels in {parts}, {each.warps} warps": each
+                for parts, each in in_parts.items()
+                if each not in variants.values()
+            }
     else:
         tilings = _EXPERT_TILINGS if given["matrices"] > 1 else _TILINGS
         variants = {f"Tiling{astuple(each)}": projection.tile(each) for each in tilings}

@@ -28,6 +28,7 @@ _FORMATS = {
 _ROWS_BYTES = 4 * (2 * PREFILL_ROWS + WARP)  # struct Rows
 _SUMS_BYTES = 4 * (PANEL + 4)  # of a row of a panel
 _TERM_BYTES = 2 * SLAB
+_RESIDENT_WARPS = 16  # of a multiprocessor, at 128 registers a thread
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,12 @@ class Projection:
         grid = Extent(times=int(self._call_constants["input_rows"])), ONE, ONE
         return Launch(function, warps, grid, 4 * warps, self._constants)
 
-    def row(self, warps: int | None = None) -> Launch:
-        warps = warps or self._warps_for_depth()
-        grid = Extent(self._panels), Extent(times=self._choices), ONE
-        return Launch(f"project_row_{self._format}", warps, grid, 4 * warps * (PANEL + 1), self._constants)
+    def row(self, warps: int | None = None, panel_parts: int | None = None) -> Launch:
+        panel_parts = panel_parts or self._parts_to_fill()
+        warps = warps or self._warps_for_depth(panel_parts)
+        grid = Extent(self._panels * panel_parts), Extent(times=self._choices), ONE
+        constants = {**self._constants, "panel_parts": panel_parts}
+        return Launch(f"project_row_{self._format}", warps, grid, 4 * warps * (PANEL + 1), constants)
 
     def batch(self, warps: int | None = None) -> Launch:
         warps = warps or self._warps_for_depth()
@@ -130,10 +133,21 @@ class Projection:
             return Extent(times=1, over=rows)
         return Extent(times=2 * self._choices, over=self._matrices * rows)
 
-    def _warps_for_depth(self) -> int:
-        """Few blocks need many warps each, to keep enough loads in flight."""
-        wanted = ceil_div(16 * MULTIPROCESSORS, self._panels * self._choices)
-        return min(max(1 << (wanted - 1).bit_length(), 4), 16, ceil_div(self._slabs, 2))
+    @property
+    def possible_parts(self) -> tuple[int, ...]:
+        """Of a panel. A gated one stays whole, as its halves meet."""
+        return (1,) if self._call_constants["gated"] else (1, 2, 4)
+
+    def _parts_to_fill(self) -> int:
+        """Just over a block for each multiprocessor would leave most of them waiting for those with two."""
+        wanted = 1.5 * MULTIPROCESSORS / (self._panels * self._choices)
+        return next((each for each in self.possible_parts if each >= wanted), self.possible_parts[-1])
+
+    def _warps_for_depth(self, panel_parts: int = 1) -> int:
+        """Few blocks need many warps each, to keep loads in flight; but no more than fit at once."""
+        blocks = ceil_div(self._panels * panel_parts * self._choices, MULTIPROCESSORS)
+        fitting = max(_RESIDENT_WARPS // blocks, 4)
+        return min(1 << fitting.bit_length() - 1, ceil_div(self._slabs, 2 * panel_parts))
 
 
 def embedding(constants: Constants) -> Launches:
