@@ -1,6 +1,7 @@
 """The stand-in CUDA driver itself: that it catches planted faults, and what its instructions compute."""
 
 import ctypes
+import struct
 import subprocess
 import sys
 
@@ -146,6 +147,24 @@ def test_contexts_keep_cards_apart():
         for card, address in enumerate(memory):
             call("cuMemFree_v2", address)
             call("cuDevicePrimaryCtxRelease_v2", card)
+
+
+@pytest.mark.parametrize(("backwards", "is_ordered", "last"), [("", 0, 2), (1, 0, 1), (1, 1, 2)])
+def test_a_graph_run_backwards_shows_a_missing_dependency(backwards, is_ordered, last):
+    """Two nodes fill one word, with 1 and with 2."""
+    zero, word = ctypes.c_size_t(0), ctypes.c_uint32()
+    with simulated(backwards=backwards):
+        call("cuCtxSetCurrent", made_by("cuDevicePrimaryCtxRetain", 0))
+        memory, graph, after = made_by("cuMemAlloc_v2", 4), made_by("cuGraphCreate", 0), (None, zero)
+        for value in (1, 2):
+            fill = struct.pack("QQIIQQ", memory.value, 0, value, 4, 1, 1)
+            node = made_by("cuGraphAddMemsetNode", graph, *after, fill, None)
+            after = ctypes.byref(node), ctypes.c_size_t(is_ordered)
+        call("cuGraphLaunch", made_by("cuGraphInstantiate_v2", graph, None, None, zero), None)
+        call("cuMemcpyDtoH_v2", ctypes.byref(word), memory, 4)
+        call("cuMemFree_v2", memory)
+        call("cuDevicePrimaryCtxRelease_v2", 0)
+    assert word.value == last
 
 
 def test_lanes_that_part_meet_again_at_a_shuffle():

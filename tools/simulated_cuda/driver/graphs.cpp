@@ -1,10 +1,19 @@
-// Graphs. Nodes run in the order in which they were added, which keeps every dependency.
+// Graphs. Nodes run in the order in which they were added, or backwards as far as their dependencies allow.
+#include <set>
+
 #include "../memory.h"
 #include "api.h"
 
 namespace {
 
-using Node = std::function<void(Context&)>;
+using Work = std::function<void(Context&)>;
+
+// Its handle is its place in the graph, from 1.
+struct Node {
+  Work work;
+  std::set<size_t, std::greater<>> dependencies;
+};
+
 using Graph = std::vector<Node>;
 
 struct KernelNode {
@@ -34,10 +43,19 @@ struct FillNode {
   size_t count, height;
 };
 
-// A node's handle is only ever given back as a dependency.
-void add_node(void** handle, Graph* graph, Node node) {
+void add_node(size_t* handle, Graph* graph, const size_t* after, size_t count, Work work) {
+  Node node{work, {}};
+  for (size_t at = 0; at < count; ++at)
+    if (!after[at] || after[at] > graph->size() || !node.dependencies.insert(after[at]).second)
+      fail(INVALID_VALUE, "a dependency is repeated, or is no node of the graph");
   graph->push_back(node);
-  *handle = (void*)graph->size();
+  *handle = graph->size();
+}
+
+void run_once(const Graph& graph, size_t handle, std::set<size_t>& done, Context& context) {
+  if (!done.insert(handle).second) return;
+  for (size_t each : graph[handle - 1].dependencies) run_once(graph, each, done, context);
+  graph[handle - 1].work(context);
 }
 
 void check_one_row(size_t length, size_t rows) {
@@ -49,22 +67,25 @@ void check_one_row(size_t length, size_t rows) {
 
 API(cuGraphCreate, (Graph** graph, unsigned), *graph = new Graph)
 API(cuGraphDestroy, (Graph* graph), delete graph)
-API(cuGraphAddEmptyNode, (void** node, Graph* graph, void**, size_t), add_node(node, graph, [](Context&) {}))
+API(cuGraphAddEmptyNode, (size_t* node, Graph* graph, const size_t* after, size_t count),
+    add_node(node, graph, after, count, [](Context&) {}))
 
-API(cuGraphAddKernelNode, (void** node, Graph* graph, void**, size_t, const KernelNode* given), {
+API(cuGraphAddKernelNode, (size_t* node, Graph* graph, const size_t* after, size_t count, const KernelNode* given), {
   Function* function = given->function;
   if (int card = current_context().card; card != function->context->card)
     fail(INVALID_HANDLE, "a kernel of card %d is added to a graph on card %d", function->context->card, card);
   Launch launch = checked_launch(*function, given->grid_block_and_shared, given->arguments);
-  add_node(node, graph, [=](Context& context) { run_kernel(*function, launch, context); });
+  add_node(node, graph, after, count, [=](Context& context) { run_kernel(*function, launch, context); });
 })
-API(cuGraphAddMemcpyNode, (void** node, Graph* graph, void**, size_t, const CopyNode* given, Context*), {
+API(cuGraphAddMemcpyNode, (size_t* node, Graph* graph, const size_t* after, size_t count, const CopyNode* given, Context*), {
   check_one_row(given->bytes, given->height * given->depth);
-  add_node(node, graph, [copy = *given](Context&) { copy_bytes(copy.to.address(), copy.from.address(), copy.bytes); });
+  add_node(node, graph, after, count,
+           [copy = *given](Context&) { copy_bytes(copy.to.address(), copy.from.address(), copy.bytes); });
 })
-API(cuGraphAddMemsetNode, (void** node, Graph* graph, void**, size_t, const FillNode* given, Context*), {
+API(cuGraphAddMemsetNode, (size_t* node, Graph* graph, const size_t* after, size_t count, const FillNode* given, Context*), {
   check_one_row(given->count, given->height);
-  add_node(node, graph, [set = *given](Context&) { fill(set.to, set.value, set.element_bytes, set.count); });
+  add_node(node, graph, after, count,
+           [set = *given](Context&) { fill(set.to, set.value, set.element_bytes, set.count); });
 })
 
 API(cuGraphInstantiate_v2, (Graph** executable, Graph* graph, void**, char*, size_t),
@@ -73,5 +94,7 @@ API(cuGraphExecDestroy, (Graph* executable), delete executable)
 API(cuGraphLaunch, (Graph* executable, Stream* stream), {
   Context& context = context_of(stream);
   if (!executable) fail(INVALID_VALUE, "the graph was not instantiated");
-  for (const Node& node : *executable) node(context);
+  std::set<size_t> done;
+  for (size_t at = 0, count = executable->size(); at < count; ++at)
+    run_once(*executable, settings.backwards ? count - at : at + 1, done, context);
 })
