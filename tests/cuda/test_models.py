@@ -1,9 +1,7 @@
 """Tiny models against transformers, on the stand-in driver, and which kernels ran them."""
 
 import logging
-import re
 import shutil
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -14,6 +12,7 @@ from kvpass.exporter.rebuild import rebuild
 from kvpass.exporter.verify import Verifier
 from kvpass.targets.choice import find_target
 from kvpass.targets.cuda import ptx, target
+from support.cuda_kernels import DECODING, kernels_in, projections
 from support.families import FAMILIES
 from support.matching import KL_BOUNDS, TINY_BOUND, mean_kl
 from support.quantised import CHECKPOINTS
@@ -23,23 +22,6 @@ from support.tiny_models import logits_in_phases
 full = pytest.mark.full
 
 BF16, F16 = {"dtype": torch.bfloat16}, {"dtype": torch.float16}
-PROJECTIONS = ("project_row", "project_batch", "project_tile")
-DECODING = {"write_cache", "attend_split"}
-
-
-def projections(*formats):
-    stages = {"stage_bf16" if each == "bf16" else "stage_f16" for each in formats}
-    return stages | {f"{kernel}_{each}" for kernel in PROJECTIONS for each in formats}
-
-
-def kernels_in(log):
-    """Ours by their functions in lib/cuda, and the portable ones by what they are."""
-    names = [fields["name"] for word, fields in read_log(log) if word == "kernel"]
-    portable = r"(linear|expert_linear|embedding|write_cache|attend)_\d+(_\d+x\d+)?"
-    own = [found[1] for name in names if (found := re.fullmatch(r".*_by_(\w+)_\d", name))]
-    return Counter(
-        own + [f"portable {found[1]}" for name in names if (found := re.fullmatch(portable, name))]
-    )
 
 
 @pytest.fixture
@@ -138,7 +120,6 @@ def test_default_options_and_keys_in_several_parts(tiny, check):
 def test_what_is_left_to_the_portable_kernels(tiny, check):
     attention = {"portable write_cache", "portable attend"}
     assert check(tiny()) == DECODING | {"portable linear", "portable embedding"}
-    assert check(family(tiny, "deepseek_v3", **BF16)) == projections("bf16") | attention | {"embedding"}
     assert attention < check(tiny(**BF16), kv_dtype="int8")
 
 

@@ -14,6 +14,7 @@ import torch
 import kvpass
 from kvpass.runtime.device.batch import Inputs
 from support.commands import run_tool
+from support.cuda_kernels import DECODING, kernels_in, projections
 from support.families import FAMILIES
 from support.matching import TINY_BOUND
 from support.quantised import CHECKPOINTS, dequantised
@@ -23,6 +24,7 @@ from support.tiny_models import edit_config, load_reference, logits_in_phases, r
 
 full = pytest.mark.full
 PORTABLE = {"arch": "sm_75"}  # too old for CUDA's own kernels
+BF16, F16 = {"dtype": torch.bfloat16}, {"dtype": torch.float16}
 NINE_HEADS = {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3, "num_hidden_layers": 1}
 
 
@@ -36,9 +38,9 @@ def assert_close(logits, expected):
 
 def assert_matches_in_every_phase(artifact, reference):
     """Prefill, a later chunk and decode; then a fork, and a batch of both branches and a third sequence."""
-    ids, reference = random_ids(40), load_reference(reference)
+    ids, reference = random_ids(46), load_reference(reference)
     with kvpass.load(artifact, max_sequences=3) as model:
-        assert_close(logits_in_phases(model, ids), reference_logits(reference, ids))
+        assert_close(logits_in_phases(model, ids, 33, 9), reference_logits(reference, ids))
         first, third = model.new_sequence(), model.new_sequence()
         first.extend(ids[:13])
         third.extend(ids[20:23])
@@ -82,36 +84,51 @@ def test_nine_heads_on_two_cards(tiny, on_two_cards, tmp_path, card):
     assert {each["shared"] for each in kernels if each["name"].startswith("embedding")} == {"0"}
 
 
+def kernels_on_both_cards(artifact, reference, log, first="sm_80"):
+    """The second runs blocks and a graph's nodes backwards."""
+    for card, backwards in ((first, ""), ("sm_86", 1)):
+        with simulated(arch=card, backwards=backwards, log=log):
+            assert_matches_in_every_phase(artifact, reference)
+    return set(kernels_in(log))
+
+
+OWN = projections("bf16") | DECODING | {"embedding"}
+PORTABLE_ATTENTION = {"portable write_cache", "portable attend"}
+ALL_PORTABLE = PORTABLE_ATTENTION | {"portable linear", "portable embedding"}
+# A family, changes to its config, the export's options, and the kernels that must run it.
+KINDS = {
+    "plain": ("llama", BF16, {}, OWN),
+    "on an older card": ("llama", F16, PORTABLE, ALL_PORTABLE),
+    "windowed": ("gemma2", BF16, {}, OWN),
+    # transformers keeps its router in f32.
+    "latent": ("deepseek_v3", BF16, {}, OWN - DECODING | PORTABLE_ATTENTION | {"portable linear"}),
+    "experts": ("mixtral", F16, {}, projections("f16") | DECODING | {"embedding"}),
+    "hybrid": ("qwen3_5", BF16, {}, OWN),
+    "9 and 3 heads": ("llama", BF16 | NINE_HEADS, {"devices": 2}, OWN),
+    "by layers": ("llama", BF16, {"devices": 2, "split": "layers"}, OWN),
+    "by tokens": ("mistral", BF16, {"devices": 2, "split": "tokens", "kv_repeat": 1}, OWN),
+}
+
+
+@full
+@pytest.mark.parametrize("kind", KINDS)
+def test_kinds_of_model(tiny, on_cuda, tmp_path, kind):
+    name, config, options, kernels = KINDS[kind]
+    checkpoint, log = family(tiny, name, **config), tmp_path / "log"
+    artifact = on_cuda(checkpoint, **options)
+    assert kernels_on_both_cards(artifact, checkpoint, log, options.get("arch", "sm_80")) == kernels
+    assert any(name == "cuGraphLaunch" for name, _ in read_log(log)) != ("devices" in options)
+
+
 @full
 @pytest.mark.parametrize(
-    ("name", "config", "options"),
-    [
-        ("llama", {"dtype": torch.bfloat16}, {}),
-        ("llama", {"dtype": torch.float16}, PORTABLE),
-        ("gemma2", {"dtype": torch.bfloat16}, {}),
-        ("deepseek_v3", {"dtype": torch.bfloat16}, {}),
-        ("mixtral", {"dtype": torch.float16}, {}),
-        ("qwen3_5", {}, {}),
-        ("llama", {}, {"devices": 2, "split": "layers"}),
-        ("mistral", {"dtype": torch.bfloat16}, {"devices": 2, "split": "tokens", "kv_repeat": 1}),
-    ],
-    ids=str,
+    ("name", "kernels"),
+    [("awq", projections("4bit")), ("gptq4-ordered", {"portable linear"})],
+    ids=["own", "portable"],
 )
-def test_kinds_of_model(tiny, on_cuda, tmp_path, name, config, options):
-    checkpoint = family(tiny, name, **config)
-    for card in (options.get("arch", "sm_80"), "sm_86"):
-        with simulated(arch=card, log=tmp_path / "log"):
-            assert_matches_in_every_phase(on_cuda(checkpoint, **options), checkpoint)
-    assert any(name == "cuGraphLaunch" for name, _ in read_log(tmp_path / "log")) != ("devices" in options)
-
-
-@full
-@pytest.mark.parametrize("name", ["awq", "gptq4-ordered"])
-def test_int4(on_cuda, tmp_path, name):
-    reference = dequantised(name, tmp_path)
-    for card in ("sm_80", "sm_86"):
-        with simulated(arch=card):
-            assert_matches_in_every_phase(on_cuda(CHECKPOINTS / name), reference)
+def test_int4(on_cuda, tmp_path, name, kernels):
+    artifact, reference = on_cuda(CHECKPOINTS / name), dequantised(name, tmp_path)
+    assert kernels <= kernels_on_both_cards(artifact, reference, tmp_path / "log")
 
 
 @pytest.mark.parametrize("is_greedy", [True, False])

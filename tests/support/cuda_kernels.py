@@ -1,7 +1,13 @@
 """Runs the kernels of lib/cuda on the stand-in driver, at the limits of the smallest card that has them."""
 
+import re
+from collections import Counter
+
 from kvpass.targets.cuda.ptx import module_text
 from support import simulated_cuda
+
+PROJECTIONS = ("project_row", "project_batch", "project_tile")
+DECODING = {"write_cache", "attend_split"}
 
 
 def run(launch, buffers, tokens, **settings):
@@ -13,3 +19,18 @@ def run(launch, buffers, tokens, **settings):
 
 def chosen(launches, tokens):
     return next(launch for most, launch in launches if most is None or tokens <= most)
+
+
+def projections(*formats):
+    stages = {"stage_bf16" if each == "bf16" else "stage_f16" for each in formats}
+    return stages | {f"{kernel}_{each}" for kernel in PROJECTIONS for each in formats}
+
+
+def kernels_in(log):
+    """Ours by their functions in lib/cuda, and the portable ones by what they are."""
+    names = [fields["name"] for word, fields in simulated_cuda.read_log(log) if word == "kernel"]
+    portable = r"(linear|expert_linear|embedding|write_cache|attend)_\d+(_\d+x\d+)?"
+    own = [found[1] for name in names if (found := re.fullmatch(r".*_by_(\w+)_\d", name))]
+    return Counter(
+        own + [f"portable {found[1]}" for name in names if (found := re.fullmatch(portable, name))]
+    )
