@@ -1,10 +1,12 @@
 """The bundle, rehearsed on the stand-in driver."""
 
 import json
+import platform
 import shutil
 import subprocess
 import sys
 import tarfile
+import venv
 import zipfile
 from pathlib import Path
 
@@ -14,30 +16,20 @@ import pytest
 from support.simulated_cuda import TOOL
 
 pytestmark = pytest.mark.full
+SOURCES = Path(__file__).parents[2] / "tools/cuda_bundle"
 
 
 @pytest.fixture(scope="module")
 def bundle(made_once):
     def prepare(folder):
-        script = Path(__file__).parents[2] / "tools/cuda_bundle/prepare.py"
-        subprocess.run([sys.executable, script, folder, "--rehearsal", "--no-wheels"], check=True)
+        subprocess.run([sys.executable, SOURCES / "prepare.py", folder, "--rehearsal", "--no-wheels"], check=True)
 
     return made_once("bundle", (), prepare)
 
 
-def run(bundle, folder, *flags):
+def run(bundle, folder, *flags, python=sys.executable):
     """The status, the output and the figures."""
-    command = [
-        sys.executable,
-        TOOL,
-        "--arch",
-        "sm_90",
-        "--ptx",
-        "8.0",
-        sys.executable,
-        bundle / "run.py",
-        *flags,
-    ]
+    command = [sys.executable, TOOL, "--arch=sm_90", "--ptx=8.0", python, bundle / "run.py", *flags]
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     lines = path.read_text().splitlines() if (path := folder / "results.jsonl").exists() else []
     return done.returncode, done.stdout + done.stderr, list(map(json.loads, lines))
@@ -53,6 +45,27 @@ def test_every_part_gives_its_figures(bundle, tmp_path):
     variants = [each for each in results if each["part"] == "kernels"]
     assert all(each["agrees"] and each["microseconds"] > 0 for each in variants)
     assert len(variants) >= 3 * len({each["name"] for each in variants}) > 0
+
+
+def test_its_wheels_are_all_that_a_bare_python_needs(bundle, tmp_path, monkeypatch):
+    """This asks PyPI."""
+    monkeypatch.syspath_prepend(SOURCES)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    from prepare import download_wheels
+
+    copy = shutil.copytree(bundle, tmp_path / "copy")
+    assert download_wheels(copy / "wheels", "{}.{}".format(*sys.version_info), platform.machine())
+    venv.create(tmp_path / "bare", symlinks=True)
+    parts = "tiny", "int4", "pytorch"
+    status, output, results = run(copy, tmp_path, "--only", *parts, python=tmp_path / "bare/bin/python")
+    assert status == 0 and "has no PyTorch" in output, output
+    assert {each["part"] for each in results} == {"card", *parts}
+
+
+@pytest.mark.parametrize("flag", ["--scratch", "--results"])
+def test_a_missing_folder_is_refused_before_any_part(bundle, tmp_path, flag):
+    status, output, _ = run(bundle, tmp_path, flag, "missing/name")
+    assert status == 2 and "missing/name" in output and "==" not in output
 
 
 def test_wrong_logits_and_a_wrong_variant_fail_it(bundle, tmp_path):

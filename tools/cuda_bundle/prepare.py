@@ -5,6 +5,7 @@ Copy it there, and run `python3 DIR/run.py`.
 
 import argparse
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -28,25 +29,26 @@ MOST_BYTES = 64 * 2**20
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux2014")
 
 
-def _download_wheels(folder: Path, python: str, machine: str) -> None:
-    runtime = f"iree-base-runtime=={metadata.version('iree-base-runtime')}"
-    options = [
-        "--quiet",
-        "--no-deps",
-        "--only-binary=:all:",
-        f"--python-version={python}",
-        f"--dest={folder}",
-    ]
+def download_wheels(folder: Path, python: str, machine: str) -> bool:
+    """With what they need in turn. Gives whether pip found them all."""
+    wanted = [f"iree-base-runtime=={metadata.version('iree-base-runtime')}", "numpy"]
+    options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", f"--dest={folder}"]
     options += [f"--platform={each}_{machine}" for each in _PLATFORMS]
-    subprocess.run([sys.executable, "-m", "pip", "download", *options, runtime, "numpy"], check=True)
+    return subprocess.run([sys.executable, "-m", "pip", "download", *options, *wanted]).returncode == 0
+
+
+def _python_version(text: str) -> str:
+    if not (found := re.fullmatch(r"3\.(\d+)", text)) or int(found[1]) < 11:
+        raise argparse.ArgumentTypeError(f"must be like 3.12, and 3.11 or later, not {text!r}")
+    return text
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/cuda-bundle", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="which must not exist")
-    parser.add_argument("--python", default="3.12", metavar="VERSION", help="the host's (default: 3.12)")
+    parser.add_argument("--python", type=_python_version, default="3.12", metavar="VERSION", help="the host's (default: 3.12)")
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"], help="the host's")
-    parser.add_argument("--no-wheels", action="store_true", help="the host has IREE's runtime and NumPy")
+    parser.add_argument("--no-wheels", action="store_true", help="the host has IREE's runtime")
     parser.add_argument("--rehearsal", action="store_true", help="at sizes that tools/simulated-cuda can run")
     arguments = parser.parse_args()
     folder, scale = arguments.folder, REHEARSAL if arguments.rehearsal else FULL
@@ -60,8 +62,9 @@ def main() -> None:
     shutil.copytree(Path(__file__).with_name("host"), folder, ignore=shutil.ignore_patterns(*caches))
     unneeded = shutil.ignore_patterns(*caches, "objects", "*.so")
     shutil.copytree(Path(kvpass.__file__).parent, folder / "kvpass", ignore=unneeded)
-    if not arguments.no_wheels:
-        _download_wheels(folder / "wheels", arguments.python, arguments.machine)
+    if not arguments.no_wheels and not download_wheels(folder / "wheels", arguments.python, arguments.machine):
+        shutil.rmtree(folder)
+        sys.exit(f"pip got no wheels for Python {arguments.python} on {arguments.machine}")
     write_variants(folder / "variants.zip", scale)
     with tempfile.TemporaryDirectory() as name:
         scratch, artifacts = Path(name), Path(name, "artifacts")

@@ -4,6 +4,7 @@ Each part is a process with a time limit, so that a fault or a hang loses only i
 """
 
 import argparse
+import ctypes
 import json
 import os
 import signal
@@ -59,6 +60,13 @@ def main() -> int:
         parser.error(
             f"the wheels are for Python {settings['python']}; prepare the bundle with --python {own}"
         )
+    if arguments.scratch and not Path(arguments.scratch).is_dir():
+        parser.error(f"--scratch {arguments.scratch} is no folder")
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        arguments.results.touch()
+    except OSError as error:
+        parser.error(f"this needs NVIDIA's driver, and a file for its results: {error}")
 
     faults = {}
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as scratch:
