@@ -68,6 +68,17 @@ def test_a_missing_folder_is_refused_before_any_part(bundle, tmp_path, flag):
     assert status == 2 and "missing/name" in output and "==" not in output
 
 
+def test_a_tiny_model_that_is_over_its_bound_on_any_card_is_not_bundled(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SOURCES)
+    import tiny_artifacts
+    from scales import REHEARSAL
+
+    sharp = "gemma3", {"head_dim": 256, "query_pre_attn_scalar": 1}, {"kv_dtype": "bf16"}
+    monkeypatch.setattr(tiny_artifacts, "MODELS", {"sharp": sharp})
+    with pytest.raises(SystemExit, match=r"sharp might fail .* over its bound"):
+        tiny_artifacts.export_tiny_models(tmp_path / "artifacts", tmp_path, REHEARSAL)
+
+
 def test_wrong_logits_and_a_wrong_variant_fail_it(bundle, tmp_path):
     copy = shutil.copytree(bundle, tmp_path / "copy")
     with tarfile.open(bundle / "artifacts.tar.xz") as archive:
