@@ -22,7 +22,9 @@ SOURCES = Path(__file__).parents[2] / "tools/cuda_bundle"
 @pytest.fixture(scope="module")
 def bundle(made_once):
     def prepare(folder):
-        subprocess.run([sys.executable, SOURCES / "prepare.py", folder, "--rehearsal", "--no-wheels"], check=True)
+        subprocess.run(
+            [sys.executable, SOURCES / "prepare.py", folder, "--rehearsal", "--no-wheels"], check=True
+        )
 
     return made_once("bundle", (), prepare)
 

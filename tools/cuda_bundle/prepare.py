@@ -46,7 +46,9 @@ def _python_version(text: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="tools/cuda-bundle", description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="which must not exist")
-    parser.add_argument("--python", type=_python_version, default="3.12", metavar="VERSION", help="the host's (default: 3.12)")
+    parser.add_argument(
+        "--python", type=_python_version, default="3.12", metavar="VERSION", help="the host's (default: 3.12)"
+    )
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"], help="the host's")
     parser.add_argument("--no-wheels", action="store_true", help="the host has IREE's runtime")
     parser.add_argument("--rehearsal", action="store_true", help="at sizes that tools/simulated-cuda can run")
@@ -62,7 +64,9 @@ def main() -> None:
     shutil.copytree(Path(__file__).with_name("host"), folder, ignore=shutil.ignore_patterns(*caches))
     unneeded = shutil.ignore_patterns(*caches, "objects", "*.so")
     shutil.copytree(Path(kvpass.__file__).parent, folder / "kvpass", ignore=unneeded)
-    if not arguments.no_wheels and not download_wheels(folder / "wheels", arguments.python, arguments.machine):
+    if not arguments.no_wheels and not download_wheels(
+        folder / "wheels", arguments.python, arguments.machine
+    ):
         shutil.rmtree(folder)
         sys.exit(f"pip got no wheels for Python {arguments.python} on {arguments.machine}")
     write_variants(folder / "variants.zip", scale)
