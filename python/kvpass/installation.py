@@ -6,6 +6,7 @@ from kvpass.errors import KVPassError
 
 _FOR_EXPORTING = ("torch", "torch-mlir", "transformers", "iree-base-compiler")
 _FOR_RUNNING = {
+    "msgspec": ">=0.22",
     "tokenizers": "~=0.23.1",
     "jinja2": ">=3.1.6",
     "safetensors": ">=0.8",

@@ -72,9 +72,9 @@ def test_the_refusal_gives_the_export_as_a_command(artifact):
         (lambda values: values["pools"][0].update(page_tokens=32), "not as they were exported"),
         (lambda values: values.update(format_version=1), "not as they were exported"),
         (lambda values: values["caches"][0].update(pool=1), "its pools are impossible"),
-        (lambda values: values["interface"].update(devices=10**9), "devices is out of range"),
+        (lambda values: values["interface"].update(devices=10**9), r"<= 512 - at `\$.interface.devices`"),
         (lambda values: values["files"].update({"../other": 1}), "not a file beside it"),
-        (lambda values: values["options"].clear(), "weights is missing"),
+        (lambda values: values["options"].clear(), "missing required field `weights`"),
     ],
 )
 def test_a_manifest_with_other_numbers(artifact, change, message):

@@ -32,7 +32,7 @@ def rewrite(name, change):
         ),
         (
             in_manifest(lambda values: values["interface"].update(context="96")),
-            "context is missing or of the wrong type",
+            r"Expected `int`, got `str` - at `\$.interface.context`",
         ),
         (
             in_manifest(lambda values: values["target"]["cpu_features"].append("warp")),

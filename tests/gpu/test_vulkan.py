@@ -183,7 +183,8 @@ import runpy, sys
 
 class OnlyTheRuntime:
     def find_spec(self, name, *_):
-        known = name.partition(".")[0] in {*sys.stdlib_module_names, "numpy", "ml_dtypes", "kvpass", "iree"}
+        installed = ("numpy", "ml_dtypes", "msgspec", "kvpass", "iree")
+        known = name.partition(".")[0] in {*sys.stdlib_module_names, *installed}
         if not known or name.startswith("iree.compiler"):
             raise ModuleNotFoundError(name)
 

@@ -31,7 +31,7 @@ _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux2014")
 
 def download_wheels(folder: Path, python: str, machine: str) -> bool:
     """With what they need in turn. Gives whether pip found them all."""
-    wanted = [f"iree-base-runtime=={metadata.version('iree-base-runtime')}", "numpy"]
+    wanted = [f"iree-base-runtime=={metadata.version('iree-base-runtime')}", "numpy", "msgspec"]
     options = ["--quiet", "--only-binary=:all:", f"--python-version={python}", f"--dest={folder}"]
     options += [f"--platform={each}_{machine}" for each in _PLATFORMS]
     return subprocess.run([sys.executable, "-m", "pip", "download", *options, *wanted]).returncode == 0
@@ -50,7 +50,7 @@ def main() -> None:
         "--python", type=_python_version, default="3.12", metavar="VERSION", help="the host's (default: 3.12)"
     )
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"], help="the host's")
-    parser.add_argument("--no-wheels", action="store_true", help="the host has IREE's runtime")
+    parser.add_argument("--no-wheels", action="store_true", help="the host has IREE's runtime and msgspec")
     parser.add_argument("--rehearsal", action="store_true", help="at sizes that tools/simulated-cuda can run")
     arguments = parser.parse_args()
     folder, scale = arguments.folder, REHEARSAL if arguments.rehearsal else FULL

@@ -3,15 +3,18 @@
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, is_dataclass
+from dataclasses import asdict, dataclass, field
 from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
+
+import msgspec
 
 from kvpass.artifact.checksum import checksum_of, file_checksum
 from kvpass.artifact.format_1 import upgraded
 from kvpass.artifact.manifest_parts import (
+    Ascii,
     CacheTensor,
     Interface,
     Source,
@@ -38,16 +41,6 @@ IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
 IR_WEIGHTS_FILE = "model.mlir.irpa"  # for those, in a folder whose model.irpa is an artifact's
 
 _MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
-_MOST_DEVICES = 512
-_NEVER_ZERO = (
-    "vocab_size",
-    "logit_count",
-    "embedding_width",
-    "context",
-    "max_sequences",
-    "longest_context",
-    "devices",
-)
 
 PARAMETER_SCOPE = "model"
 SIZES_PARAMETER = "cache.sizes"  # i64: the slots, the context, and each pool's pages
@@ -101,7 +94,7 @@ class Manifest:
     arithmetic: dict[str, str] = field(default_factory=dict)  # the inputs' type, for each kind of product
     states: list[StateTensor] = field(default_factory=list)
     compile_commands: dict[str, list[list[str]]] = field(default_factory=dict)  # a pipe, for each module
-    changes: str = ""  # a digest of any added passes and edited IR, which make it another model
+    changes: Ascii = ""  # a digest of any added passes and edited IR, which make it another model
 
     @cached_property
     def paged(self) -> list[CacheTensor | StateTensor]:
@@ -174,22 +167,9 @@ def _layout_checksum(values: dict[str, Any]) -> str:
     return checksum_of(json.dumps(trusted, sort_keys=True).encode())
 
 
-def _is_required(each: Field) -> bool:
-    return each.default is MISSING and each.default_factory is MISSING
-
-
-def typed(expected: Any, value: Any, where: str) -> Any:
-    if is_dataclass(expected) and isinstance(value, dict):
-        given = [each for each in fields(expected) if each.name in value or _is_required(each)]
-        parts = {each.name: typed(each.type, value.get(each.name), each.name) for each in given}
-        return expected(**parts)  # type: ignore[operator]
-    if expected is not Any and type(value) is not (get_origin(expected) or expected):
-        raise ValueError(f"{where} is missing or of the wrong type")
-    if get_origin(expected) is list:
-        return [typed(get_args(expected)[0], item, where) for item in value]
-    if get_origin(expected) is dict:
-        return {key: typed(get_args(expected)[1], item, where) for key, item in value.items()}
-    return value
+class _NeededOptions(msgspec.Struct):
+    weights: Ascii
+    kv_dtype: str
 
 
 def _read_json(folder: Path) -> Any:
@@ -219,21 +199,12 @@ def _check_caches(caches: list[CacheTensor], devices: int) -> None:
     if not layers or layers != sorted(layers) or set(layers) != set(range(len(set(layers)))):
         raise ValueError("the caches' layers are not in order")
     for each in caches:
-        sizes = [each.capacity, len(each.kv_heads), len(each.widths), *each.widths.values()]
-        is_placed = 0 <= each.device < devices and 0 <= each.token_part < each.token_parts
-        if (
-            min(sizes) < 1
-            or min(each.window, each.pool, *each.kv_heads) < 0
-            or not is_placed
-            or each.dtype not in STORAGE
-        ):
+        if each.device >= devices or each.token_part >= each.token_parts or each.dtype not in STORAGE:
             raise ValueError(f"a cache of layer {each.layer} is impossible")
 
 
 def _check_state(state: StateTensor, manifest: Manifest) -> None:
-    is_placed = 0 <= state.device < manifest.interface.devices and manifest.pools[state.pool :] == [
-        STATE_POOL
-    ]
+    is_placed = state.device < manifest.interface.devices and manifest.pools[state.pool :] == [STATE_POOL]
     is_shaped = 0 <= state.axis < len(state.shape) and min(state.shape) > 0
     if not (
         is_placed and is_shaped and sum(stop - start for start, stop in state.held) == state.shape[state.axis]
@@ -242,17 +213,8 @@ def _check_state(state: StateTensor, manifest: Manifest) -> None:
 
 
 def _check_values(manifest: Manifest) -> None:
-    for each in fields(Interface):
-        value = getattr(manifest.interface, each.name)
-        least, most = int(each.name in _NEVER_ZERO), _MOST_DEVICES if each.name == "devices" else 2**62
-        if not least <= value <= most:
-            raise ValueError(f"{each.name} is out of range")
-    # A saved cache's metadata repeats these.
-    if not (
-        typed(str, manifest.options.get("weights"), "weights") + manifest.source.identity + manifest.changes
-    ).isascii():
-        raise ValueError("weights or identity is not ASCII")
-    if typed(str, manifest.options.get("kv_dtype"), "kv_dtype") not in (AUTO, *STORAGE):
+    """What the types of single fields cannot say."""
+    if msgspec.convert(manifest.options, _NeededOptions).kv_dtype not in (AUTO, *STORAGE):
         raise ValueError("kv_dtype is unknown")
     _check_caches(manifest.caches, manifest.interface.devices)
     if {each.pool for each in manifest.paged} != set(range(len(manifest.pools))) or any(
@@ -274,9 +236,11 @@ def _parse(folder: Path) -> Manifest:
         raise KVPassError(f"{folder} is not a kvpass artifact")
     has_ranks = isinstance(options := values.get("options"), dict) and options.get("distributed") is True
     newest = DISTRIBUTED_VERSION if has_ranks else FORMAT_VERSION
-    if (version := typed(int, values.get("format_version"), "format_version")) > newest:
+    if type(version := values.get("format_version")) is not int:
+        raise ValueError("format_version is missing or of the wrong type")
+    if version > newest:
         raise KVPassError(f"{folder} has format version {version}, which needs a newer kvpass")
-    manifest: Manifest = typed(Manifest, values if "pools" in values else upgraded(values), "the manifest")
+    manifest = msgspec.convert(values if "pools" in values else upgraded(values), Manifest)
     _check_values(manifest)
     if values.get("layout_checksum") != _layout_checksum(values):
         raise ValueError("its interface or caches are not as they were exported")

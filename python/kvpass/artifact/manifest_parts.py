@@ -1,28 +1,34 @@
-"""The sections of manifest.json. docs/artifact.md describes them."""
+"""The sections of manifest.json. docs/artifact.md describes them, and msgspec checks their annotations."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from msgspec import Meta
 
 from kvpass.cache_spec import StateSpec
 from kvpass.cache_types import STORAGE
+
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Positive = Annotated[int, Meta(ge=1, le=2**62)]
+Ascii = Annotated[str, Meta(pattern=r"^[\x00-\x7f]*$")]  # a saved cache's metadata repeats these
 
 
 @dataclass(frozen=True)
 class Interface:
     """The sizes that a caller of the module must know."""
 
-    vocab_size: int
-    logit_count: int
-    embedding_width: int
-    context: int  # a default, which a load may change
-    max_sequences: int  # likewise
-    longest_context: int
-    devices: int
-    ring: int  # with the fixed page tables, the tokens in the shortest ring; 0 if there is none
-    ring_slack: int  # with rings, a call takes at most this many tokens and one
-    rope_switch: int  # the length beyond which the model changes its RoPE table; `context` stops there
-    largest_shift: int  # how much may be added to all of a sequence's positions, changing no logit
-    step_weight_bytes: int  # what the kernels read of the weights for one token; 0 without kernels
+    vocab_size: Positive
+    logit_count: Positive
+    embedding_width: Positive
+    context: Positive  # a default, which a load may change
+    max_sequences: Positive  # likewise
+    longest_context: Positive
+    devices: Annotated[int, Meta(ge=1, le=512)]
+    ring: Count  # with the fixed page tables, the tokens in the shortest ring; 0 if there is none
+    ring_slack: Count  # with rings, a call takes at most this many tokens and one
+    rope_switch: Count  # the length beyond which the model changes its RoPE table; `context` stops there
+    largest_shift: Count  # how much may be added to all of a sequence's positions, changing no logit
+    step_weight_bytes: Count  # what the kernels read of the weights for one token; 0 without kernels
 
 
 @dataclass(frozen=True)
@@ -30,16 +36,16 @@ class CacheTensor:
     """What one page of one of the module's cache tensors holds."""
 
     layer: int  # among the layers that have a cache
-    device: int
+    device: Count
     layout: str  # "rows" is [capacity][heads][width]; "panels" is the kernels'
-    widths: dict[str, int]  # of "keys", "values" or both
-    kv_heads: list[int]  # as the model numbers them, before any copying
-    capacity: int  # rows
-    token_part: int  # it holds the tokens whose index % token_parts is this
-    token_parts: int
-    window: int  # the layer's, if it keeps only its latest tokens; or else 0
+    widths: Annotated[dict[str, Positive], Meta(min_length=1)]  # of "keys", "values" or both
+    kv_heads: Annotated[list[Count], Meta(min_length=1)]  # as the model numbers them, before any copying
+    capacity: Positive  # rows
+    token_part: Count  # it holds the tokens whose index % token_parts is this
+    token_parts: Positive
+    window: Count  # the layer's, if it keeps only its latest tokens; or else 0
     dtype: str
-    pool: int
+    pool: Count
 
     @property
     def elements(self) -> int:
@@ -55,8 +61,8 @@ class StateTensor(StateSpec):
     """What one page of one of the module's state tensors holds."""
 
     layer: int  # among the recurrent ops
-    device: int
-    pool: int
+    device: Count
+    pool: Count
 
     dtype = "f32"
 
@@ -82,7 +88,7 @@ class Work:
 class Source:
     model: str  # a hub id or a folder
     revision: str  # the hub's commit; empty for a folder
-    identity: str
+    identity: Ascii
     digests: dict[str, str] = field(default_factory=dict)  # of its weights, by their inodes, sizes and times
 
 

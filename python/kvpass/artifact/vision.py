@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from kvpass.artifact.manifest import typed
+import msgspec
+
 from kvpass.artifact.small_files import SmallFiles
 from kvpass.errors import KVPassError
 
@@ -27,7 +28,4 @@ class VisionSettings:
 def read_vision_settings(files: SmallFiles) -> VisionSettings:
     if VISION_FILE not in files:
         raise KVPassError("the model has no vision tower that kvpass compiles, so it takes no image")
-    settings: VisionSettings = typed(
-        VisionSettings, json.loads(files.read(VISION_FILE, may_be_edited=False)), "it"
-    )
-    return settings
+    return msgspec.json.decode(files.read(VISION_FILE, may_be_edited=False), type=VisionSettings)

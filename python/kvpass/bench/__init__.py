@@ -1,1 +1,1 @@
-"""Checks and times a loaded artifact, with only IREE's runtime and NumPy."""
+"""Checks and times a loaded artifact, with neither torch nor the compiler."""

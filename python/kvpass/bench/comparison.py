@@ -1,4 +1,4 @@
-"""Compares a loaded model's logits with reference logits. Needs only NumPy."""
+"""Compares a loaded model's logits with reference logits."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Check an artifact against its stored reference, and time it. Needs only IREE's runtime and NumPy."""
+"""Check an artifact against its stored reference, and time it. Needs neither torch nor the compiler."""
 
 import argparse
 import logging
