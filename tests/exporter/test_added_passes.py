@@ -8,6 +8,7 @@ import kvpass
 from kvpass.cli import opt
 from kvpass.exporter import pipeline
 from support.commands import run_kvpass
+from support.families import FAMILIES
 
 LAYER = Path(__file__).parents[1] / "lit" / "Inputs" / "layer.mlir"
 PLUGIN = '''
@@ -164,3 +165,22 @@ def test_what_an_export_refuses(tiny, plugin, tmp_path, request_, message):
             kv_dtype="f32",
         )
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("deepseek_v3", {"devices": 2}),
+        ("lfm2", {"devices": 2, "split": "layers"}),
+        ("gemma3n", {"devices": 2, "kv_dtype": "int8"}),
+        ("mistral", {"shares": "1,2,1", "split": "tokens"}),
+    ],
+    ids=str,
+)
+def test_a_pass_that_leaves_the_caches_alone_runs_with_any_placement(tiny, plugin, capsys, family, options):
+    model = tiny(FAMILIES[family][0], **FAMILIES[family][1])
+    kvpass.export_model(
+        model, compile_to="passes", load_pass_plugin=plugin, add_pass="passes:twice", **options
+    )
+    assert len(reports(capsys.readouterr().err)) == 2

@@ -1,6 +1,7 @@
 """Vision-language models against transformers."""
 
 import base64
+import gzip
 import json
 import shutil
 
@@ -223,3 +224,13 @@ def test_the_server_takes_data_urls(llava, compiled, tmp_path):
         answer.choices[0].message.content.split()
         == transformers_answer(llava, "w5 w7", images, 12)[2].split()
     )
+
+
+@pytest.mark.full
+def test_the_tower_is_rebuilt_from_ir_that_is_named_after_it(llava, compiled, tmp_path, capsys):
+    folder = shutil.copytree(compiled(llava), tmp_path / "artifact")
+    text = gzip.decompress((folder / "vision.mlir.gz").read_bytes()) + b"// edited\n"
+    (tmp_path / "vision.mlir").write_bytes(text)
+    assert run_kvpass(capsys, "rebuild", folder, "--ir", tmp_path / "vision.mlir")[0] == 0
+    assert gzip.decompress((folder / "vision.mlir.gz").read_bytes()) == text
+    assert run_kvpass(capsys, "verify", folder)[0] == 0
