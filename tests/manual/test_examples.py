@@ -3,6 +3,7 @@
 import io
 import re
 import shlex
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,11 @@ def test_every_command_is_shown_and_parses():
         assert make_parser().parse_args(words).run
 
 
+def test_the_first_plan_is_as_shown(capsys):
+    shown = re.search(r"(?s)will hold:\n\n(.*?)\n\n", text_of("first-steps"))[1]
+    assert textwrap.dedent(shown) in run_kvpass(capsys, *commands_in("first-steps")[0])[1]
+
+
 def test_the_example_of_a_pass():
     exec(python_examples("contributing")[0], names := {"__name__": __name__})
     text = """!t = !torch.vtensor<[2],f32>
@@ -71,12 +77,13 @@ def test_the_example_of_a_pass():
 
 
 @pytest.mark.full
-def test_the_readmes_commands(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("page", ["README", "first-steps"])
+def test_a_newcomers_commands(tmp_path, monkeypatch, capsys, page):
     from support.serving import as_command
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.stdin", io.StringIO("Name a river.\n"))
-    for words in commands_in("README"):
+    for words in commands_in(page):
         if words[0] == "serve":
             with as_command(*words[1:]) as (_, server):
                 assert server.chat(max_tokens=8).choices[0].message.content
