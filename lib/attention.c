@@ -5,7 +5,7 @@
 
 #define PART_ROWS 128  // fewer keys are not worth a workgroup
 #define SHORT_CALL 48
-#define LEAST_I16_QUERIES 24  // fewer do not pay for rounding the keys and values
+#define MIN_I16_QUERIES 24  // fewer do not pay for rounding the keys and values
 #define TOKENS_FOR_A_TILE 128  // a work item grows by a tile for each so many, so that there are still enough items
 
 INLINE void prefetch_queries(const struct attention *attention, const struct queries *queries) {
@@ -79,7 +79,7 @@ void kvpass_attend(const struct attention *attention) {
   }
   int64_t tiles = max(min(min(tokens / TOKENS_FOR_A_TILE, MAX_TILES), STAGED_DEPTH / tile_width(&op.heads)), 1);
   int is_short = tokens < SHORT_CALL;  // its few items are assigned round-robin
-  int64_t most_in_i16 = fits_i16(&op) && !is_short ? min(LEAST_I16_QUERIES * (1 + tokens / TOKENS_FOR_A_TILE), I16_QUERIES) : 0;
+  int64_t most_in_i16 = fits_i16(&op) && !is_short ? min(MIN_I16_QUERIES * (1 + tokens / TOKENS_FOR_A_TILE), I16_QUERIES) : 0;
   struct range own = {0, query_heads * tokens};
   if (!is_short) own = workgroup_range(own.end, work);
   struct item waiting = {0};
@@ -88,7 +88,7 @@ void kvpass_attend(const struct attention *attention) {
     while (head < query_heads && head_map[head] == queries.kv_head) head++, queries.heads++;
     for (; queries.first < tokens * queries.heads && head * tokens > own.first; queries.first += queries.rows) {
       queries.rows = run_length(&op.heads, &queries, max(most_in_i16, tiles * TILE_ROWS));
-      int is_i16 = most_in_i16 && queries.rows >= LEAST_I16_QUERIES;
+      int is_i16 = most_in_i16 && queries.rows >= MIN_I16_QUERIES;
       if (!is_i16) queries.rows = min(queries.rows, tiles * TILE_ROWS);
       int64_t place = queries.first_head * tokens + queries.first, parts = is_short ? parts_for(&op, first_of(&queries).token) : 1;
       for (int64_t part = 0; part < parts; part++) {

@@ -13,7 +13,7 @@ struct exchange {
   char* received;
 };
 
-enum { MOST_BYTES = 1 << 30, YIELD_NANOSECONDS = 5000000, SLEEP_NANOSECONDS = 50000, NOT_FOUND = 5 };
+enum { MAX_BYTES = 1 << 30, YIELD_NANOSECONDS = 5000000, SLEEP_NANOSECONDS = 50000, NOT_FOUND = 5 };
 
 // MPI_Wait would keep a core that another rank may need, and could not be called off.
 static int wait_for(handle* request) {
@@ -41,9 +41,9 @@ static int begin(const struct exchange* e, int64_t at, int bytes, handle* reques
 static int exchange(void* arguments, void* context, void* reserved) {
   (void)context, (void)reserved;
   const struct exchange* e = *(const struct exchange**)arguments;
-  for (int64_t at = 0; at < e->bytes; at += MOST_BYTES) {  // MPI counts in an int
+  for (int64_t at = 0; at < e->bytes; at += MAX_BYTES) {  // MPI counts in an int
     handle request = 0;
-    int bytes = e->bytes - at < MOST_BYTES ? e->bytes - at : MOST_BYTES;
+    int bytes = e->bytes - at < MAX_BYTES ? e->bytes - at : MAX_BYTES;
     if (kvpass_failure() || !kvpass_mpi.test || begin(e, at, bytes, &request) || wait_for(&request)) return 1;
   }
   return 0;

@@ -5,7 +5,7 @@
 // through shared memory, PANEL at a time. Queries and the softmax's weights are each split into two 16-bit terms.
 #include "attention.cuh"
 
-constexpr u32 MOST_VALUE_PANELS = CUDA_HEAD_WIDTH / PANEL;
+constexpr u32 MAX_VALUE_PANELS = CUDA_HEAD_WIDTH / PANEL;
 constexpr float WEIGHT_SCALE = 16384;  // keeps small weights out of f16's subnormals
 
 // Lines of PANEL 16-bit elements: one for each column of the keys, then for each panel one for each value.
@@ -109,7 +109,7 @@ template <class Half> INLINE void attend_tile() {
     UNROLLED for (u32 term = 0; term < 2; ++term) *query_term(step, term) = split_off_term<Half>(values);
   }
 
-  float sums[MOST_VALUE_PANELS][4][4] = {};
+  float sums[MAX_VALUE_PANELS][4][4] = {};
   ROLLED for (u32 first = start; first < span.end; first += PANEL) {
     wait_for_copies<0>();
     __syncthreads();  // these keys have arrived, and the place of the last ones is free
@@ -146,7 +146,7 @@ template <class Half> INLINE void attend_tile() {
       UNROLLED for (u32 at = 0; at < 8; ++at) values[at] = scores[2 * step + at / 4][at % 4] * WEIGHT_SCALE;
       UNROLLED for (uint4 &term : weights[step]) term = split_off_term<Half>(values);
     }
-    UNROLLED for (u32 panel = 0; panel < MOST_VALUE_PANELS; ++panel) {
+    UNROLLED for (u32 panel = 0; panel < MAX_VALUE_PANELS; ++panel) {
       if (panel >= value_panels) continue;
       float products[4][4] = {};
       UNROLLED for (u32 step = 0; step < 2; ++step)
@@ -163,7 +163,7 @@ template <class Half> INLINE void attend_tile() {
     own.softmax.exp_sum = reduce_lanes<Sum, 4>(own.softmax.exp_sum);
     const float factor = p.normaliser(own.softmax, own.token, own.head, own.is_real && in_quad() == 0) / WEIGHT_SCALE;
     float2 *out = (float2 *)p.out_of(own.token, own.head) + in_quad();
-    UNROLLED for (u32 eight = 0; eight < 4 * MOST_VALUE_PANELS; ++eight) {
+    UNROLLED for (u32 eight = 0; eight < 4 * MAX_VALUE_PANELS; ++eight) {
       const float *pair = sums[eight / 4][eight % 4] + 2 * i;
       if (8 * eight < p.value_width && own.is_real) out[4 * eight] = {pair[0] * factor, pair[1] * factor};
     }

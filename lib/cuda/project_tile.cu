@@ -10,12 +10,12 @@ struct Tiling {
   CONSTANT(warp_panels);
   CONSTANT(warp_eights);
   CONSTANT(stages);  // 3 or 4
-  static constexpr u32 MOST_PANELS = 2, MOST_EIGHTS = 8;
-  static constexpr u32 MOST_COPIES = 4;  // by one warp: of a slab's pieces, and of eights of rows
+  static constexpr u32 MAX_PANELS = 2, MAX_EIGHTS = 8;
+  static constexpr u32 MAX_COPIES = 4;  // by one warp: of a slab's pieces, and of eights of rows
 };
 
 template <class F> INLINE void project_tile() {
-  constexpr u32 TERMS = F::Half::TERMS, PANELS = Tiling::MOST_PANELS, EIGHTS = Tiling::MOST_EIGHTS, COPIES = Tiling::MOST_COPIES;
+  constexpr u32 TERMS = F::Half::TERMS, PANELS = Tiling::MAX_PANELS, EIGHTS = Tiling::MAX_EIGHTS, COPIES = Tiling::MAX_COPIES;
   const Linear p;
   const Weights<F> weights;
   const Tiling t;

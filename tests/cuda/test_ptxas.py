@@ -13,7 +13,7 @@ import torch
 from support.families import FAMILIES
 
 pytestmark = pytest.mark.full
-MOST_SPILLED_BYTES = 16  # of a thread: ptxas gives up a few words to fit another block
+MAX_SPILLED_BYTES = 16  # of a thread: ptxas gives up a few words to fit another block
 
 
 def assemble(ptx, arch, folder):
@@ -44,7 +44,7 @@ def large_kernels(tmp_path, monkeypatch):
 @pytest.mark.parametrize("arch", ["sm_80", "sm_86", "sm_90", "sm_120"])
 def test_a_large_models_kernels_stay_in_registers(large_kernels, tmp_path, arch):
     spilled = {name: max(assemble(ptx, arch, tmp_path)) for name, ptx in large_kernels.items()}
-    assert spilled and {name: each for name, each in spilled.items() if each > MOST_SPILLED_BYTES} == {}
+    assert spilled and {name: each for name, each in spilled.items() if each > MAX_SPILLED_BYTES} == {}
 
 
 def test_a_whole_module_is_accepted(tiny, compiled, tmp_path):

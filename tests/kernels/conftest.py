@@ -29,7 +29,7 @@ EMULATED = (
 SIMULATED_X86 = ["simulated avx512vnni", pytest.param("simulated avx512", marks=pytest.mark.full)]
 SIMULATED = Path(__file__).with_name("simulated")
 SANITIZING = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"] * IS_SANITIZED
-_WORKGROUP, _MOST_WORDS = list(WORK.members).index("workgroup"), 64
+_WORKGROUP, _MAX_WORDS = list(WORK.members).index("workgroup"), 64
 
 
 def _build(folder, name, *options):
@@ -96,10 +96,10 @@ def _emulated(request, arch, folder):
     request.addfinalizer(process.communicate)
 
     def call(function, words, arrays, workgroups):
-        sizes = [arrays[place].nbytes if place in arrays else 0 for place in range(_MOST_WORDS)]
-        words = (words + [0] * _MOST_WORDS)[:_MOST_WORDS]
+        sizes = [arrays[place].nbytes if place in arrays else 0 for place in range(_MAX_WORDS)]
+        words = (words + [0] * _MAX_WORDS)[:_MAX_WORDS]
         words[_WORKGROUP], arrays = workgroups, list(arrays.values())
-        head = struct.pack(f"<32s{2 * _MOST_WORDS}q", function.encode(), *words, *sizes)
+        head = struct.pack(f"<32s{2 * _MAX_WORDS}q", function.encode(), *words, *sizes)
         process.stdin.writelines([head, *(each.data for each in arrays)])
         process.stdin.flush()
         for each in arrays:

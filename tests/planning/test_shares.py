@@ -6,7 +6,7 @@ from itertools import combinations, pairwise
 
 import pytest
 
-from kvpass.planning.heads import MOST_TOKEN_PARTS, place_heads
+from kvpass.planning.heads import MAX_TOKEN_PARTS, place_heads
 from kvpass.planning.shares import lowest_terms, rounded_shares, split_by_shares
 from planning.configs import LLAMA, plan_of
 
@@ -47,13 +47,13 @@ def test_by_tokens_everything_is_stored_once_and_in_proportion(seed, most_share)
             holders = [shard for shard in shards if head in shard.kv_heads]
             (parts,) = {shard.token_parts for shard in holders}
             assert [part for shard in holders for part in shard.parts_held] == list(range(parts))
-            assert parts <= MOST_TOKEN_PARTS
+            assert parts <= MAX_TOKEN_PARTS
         for shard, share in zip(shards, shares, strict=True):
             assert shard.query_heads == range(shard.kv_heads.start * group, shard.kv_heads.stop * group)
             one_part = Fraction(len(shard.kv_heads), kv_heads * shard.token_parts)
             excess = shard.part_count * one_part - Fraction(share, sum(shares))
             assert shard.part_count >= 1
-            assert excess == 0 if sum(shares) <= MOST_TOKEN_PARTS else excess < one_part
+            assert excess == 0 if sum(shares) <= MAX_TOKEN_PARTS else excess < one_part
 
 
 def test_a_run_is_within_one_of_its_proportion():

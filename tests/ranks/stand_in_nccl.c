@@ -13,10 +13,10 @@
 int cuMemcpyDtoH_v2(void* to, const void* from, size_t bytes);
 int cuMemcpyHtoD_v2(void* to, const void* from, size_t bytes);
 
-enum { MOST_RANKS = 8, INVALID_USAGE = 5, FLOAT32 = 7, SUM = 0 };
+enum { MAX_RANKS = 8, INVALID_USAGE = 5, FLOAT32 = 7, SUM = 0 };
 enum kind { SEND, ALL_REDUCE };
 typedef struct { char folder[128]; } id;
-typedef struct { int rank, count, to[MOST_RANKS], from[MOST_RANKS]; } communicator;
+typedef struct { int rank, count, to[MAX_RANKS], from[MAX_RANKS]; } communicator;
 
 static size_t bytes_of(size_t count, int type) { return count * (size_t[]){1, 1, 4, 4, 8, 8, 2, 4, 8}[type]; }
 

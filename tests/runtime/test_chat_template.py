@@ -42,6 +42,6 @@ def test_a_template_renders_as_in_transformers(template):
     ],
 )
 def test_a_template_that_misbehaves(monkeypatch, template, message):
-    monkeypatch.setattr("kvpass.artifact.chat_template.MOST_SECONDS", 0.2)
+    monkeypatch.setattr("kvpass.artifact.chat_template.MAX_SECONDS", 0.2)
     with pytest.raises(kvpass.KVPassError, match=f"^the chat template failed .*{message}.*--raw skips it$"):
         render_chat(template, MESSAGES, {})

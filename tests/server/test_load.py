@@ -11,7 +11,7 @@ import pytest
 
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.text.answer import Answer
-from kvpass.server.completions import MOST_BODY_BYTES
+from kvpass.server.completions import MAX_BODY_BYTES
 from support.serving import as_command
 
 LONG = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True}
@@ -40,14 +40,14 @@ def steps(monkeypatch, serving):
 
 
 def test_a_body_beyond_the_limit(server):
-    with send(server, {}, length=MOST_BODY_BYTES + 1) as client:  # refused before it is sent
+    with send(server, {}, length=MAX_BODY_BYTES + 1) as client:  # refused before it is sent
         assert client.recv(4096).startswith(b"HTTP/1.1 413")
     chunks = (b" " * 2**20 for _ in range(17))
     assert server.http.post("/v1/completions", content=chunks).json()["error"]["code"] == "request_too_large"
 
 
 def test_large_bodies_have_a_limit_together(alone, serving, steps, monkeypatch):
-    monkeypatch.setattr("kvpass.server.completions._MOST_HELD_BYTES", 2**18)
+    monkeypatch.setattr("kvpass.server.completions._MAX_HELD_BYTES", 2**18)
     server, padding = serving(alone), {"user": "a" * 2**18}
     with send(server, LONG | padding):
         steps.release()

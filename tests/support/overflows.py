@@ -1,4 +1,4 @@
-"""Changes to a tiny model's tensors that a narrow cache, or narrow arithmetic, does not bear."""
+"""Changes to a tiny model's tensors that make a narrow cache, or narrow arithmetic, inaccurate."""
 
 BAD = 7  # the one token that overflows
 

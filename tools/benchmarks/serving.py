@@ -27,7 +27,7 @@ import kvpass
 
 CLIENTS, REQUESTS, OWN_TOKENS, ANSWER_TOKENS, CONTEXT = 16, 32, 64, 128, 2048
 WORKLOADS = {"no shared prompt": 0, "a shared system prompt": 1000}  # each with the tokens that it shares
-_MOST_START_SECONDS, _TRIAL_SHARE = 600, 8
+_MAX_START_SECONDS, _TRIAL_SHARE = 600, 8
 _SHORT_ROUNDS = 5  # of one client, for each round of many
 _seeds = count(1)  # no prompt comes twice, as every server remembers them
 
@@ -82,7 +82,7 @@ def running(server: Server) -> Iterator[int]:
         subprocess.Popen(command, stdout=log, stderr=log, env=environment) as process,
     ):
         try:
-            deadline = time.monotonic() + _MOST_START_SECONDS
+            deadline = time.monotonic() + _MAX_START_SECONDS
             while not _is_ready(port):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)

@@ -24,7 +24,7 @@ from weightless import export_without_weights
 import kvpass
 from kvpass.targets.cuda.ptx import ptx_file
 
-MOST_BYTES = 64 * 2**20
+MAX_BYTES = 64 * 2**20
 # pip takes these literally, and NumPy's and IREE's wheels have been under each.
 _PLATFORMS = ("manylinux_2_28", "manylinux_2_27", "manylinux2014")
 
@@ -85,8 +85,8 @@ def main() -> None:
 
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"{folder} takes {size / 2**20:.1f} MiB; on the host, run: python3 {folder / 'run.py'}")
-    if size >= MOST_BYTES:
-        sys.exit(f"that is over {MOST_BYTES // 2**20} MiB")
+    if size >= MAX_BYTES:
+        sys.exit(f"that is over {MAX_BYTES // 2**20} MiB")
 
 
 if __name__ == "__main__":

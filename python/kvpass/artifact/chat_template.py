@@ -19,9 +19,9 @@ from jinja2.utils import Namespace
 
 from kvpass.errors import KVPassError, one_line
 
-MOST_SECONDS = 5.0  # of this thread's CPU time; real templates take milliseconds
-_MOST_ADDED_CHARACTERS = 2**20
-_MOST_BITS = 4096
+MAX_SECONDS = 5.0  # of this thread's CPU time; real templates take milliseconds
+_MAX_ADDED_CHARACTERS = 2**20
+_MAX_BITS = 4096
 # What `tojson` escapes. Lone surrogates are left out, as they mark the control tokens that a user typed.
 _BEYOND_ASCII = re.compile("[^\x00-\x7e\ud800-\udfff]+")
 
@@ -58,12 +58,12 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else left.bit_length() + right.bit_length()
-            is_huge = bits > _MOST_BITS
+            is_huge = bits > _MAX_BITS
         else:
             is_huge = any(
                 isinstance(items, Sized)
                 and isinstance(count, int)
-                and len(items) * count > _MOST_ADDED_CHARACTERS
+                and len(items) * count > _MAX_ADDED_CHARACTERS
                 for items, count in ((left, right), (right, left))
             )
         if is_huge:
@@ -133,13 +133,13 @@ def literal_text(template: str) -> str:
 @contextmanager
 def template_time_limit() -> Iterator[None]:
     """Checks the time before each line of a template that this thread runs."""
-    deadline, outer = time.thread_time() + MOST_SECONDS, sys.gettrace()
+    deadline, outer = time.thread_time() + MAX_SECONDS, sys.gettrace()
 
     def watch(frame: FrameType, event: str, argument: Any) -> Any:
         if "__jinja_template__" not in frame.f_globals:
             return None
         if time.thread_time() > deadline:
-            raise SecurityError(f"it runs for more than {MOST_SECONDS:g} s")
+            raise SecurityError(f"it runs for more than {MAX_SECONDS:g} s")
         return watch
 
     sys.settrace(watch)
@@ -161,6 +161,6 @@ def render_chat(template: str, messages: list[dict[str, Any]], keywords: dict[st
         compiled = _compile(template)
         with template_time_limit():
             text = compiled.render(values)
-        if len(text) > _MOST_ADDED_CHARACTERS + 4 * len(str(values)):
+        if len(text) > _MAX_ADDED_CHARACTERS + 4 * len(str(values)):
             raise SecurityError(f"it writes {len(text):,} characters")
     return text

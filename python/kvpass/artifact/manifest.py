@@ -40,7 +40,7 @@ CHAT_TEMPLATE_FILE = "chat_template.jinja"
 IR_FILES = {"torch": "model.torch.mlir", "passes": "model.passes.mlir"}
 IR_WEIGHTS_FILE = "model.mlir.irpa"  # for those, in a folder whose model.irpa is an artifact's
 
-_MOST_BYTES = 2**28  # enough for the caches of the most layers on the most devices
+_MAX_BYTES = 2**28  # enough for the caches of the most layers on the most devices
 
 PARAMETER_SCOPE = "model"
 SIZES_PARAMETER = "cache.sizes"  # i64: the slots, the context, and each pool's pages
@@ -174,7 +174,7 @@ class _NeededOptions(msgspec.Struct):
 
 def _read_json(folder: Path) -> Any:
     path = folder / MANIFEST_FILE
-    if path.stat().st_size > _MOST_BYTES or not path.is_file():  # a pipe would never end
+    if path.stat().st_size > _MAX_BYTES or not path.is_file():  # a pipe would never end
         raise ValueError("it is too large, or not a file")
     return json.loads(path.read_bytes())
 

@@ -37,7 +37,7 @@ def add_export_options(parser: argparse.ArgumentParser) -> None:
         "--activations",
         metavar="|".join(ACTIVATION_TYPES),
         help="the narrowest type that a CPU's kernels round their inputs to; f32 is exact, and slower "
-        "(default: auto, the fastest that the model bears)",
+        "(default: auto, the fastest that stays accurate)",
     )
     group.add_argument(
         "--no-kernels", action="store_true", default=None, help="use IREE's generated code alone"

@@ -28,7 +28,7 @@ def add_placement_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--kv-dtype",
         metavar="|".join(KV_DTYPES),
-        help="the cache's type (default: auto, which is f16 where the model bears it)",
+        help="the cache's type (default: auto, which is f16 where that stays accurate)",
     )
 
 

@@ -1,4 +1,4 @@
-"""Widens the caches of the layers that do not bear a narrow type."""
+"""Widens the caches of the layers that a narrow type makes inaccurate."""
 
 import math
 from dataclasses import replace

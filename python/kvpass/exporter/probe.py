@@ -24,7 +24,7 @@ from kvpass.targets.arithmetic import Arithmetic
 
 _HEADROOM = 8  # other texts, and longer ones, have larger keys and values than the probe's
 # The probe's time grows with tokens times weights, and the rest of an export's with the weights alone.
-_FEWEST_TOKENS, _MOST_TOKENS, _TOKEN_WEIGHTS = 48, 192, 1e10
+_FEWEST_TOKENS, _MAX_TOKENS, _TOKEN_WEIGHTS = 48, 192, 1e10
 # A token that changes its experts loses far more than others do, and a short text may have none. Such tokens
 # grow in number as rounding errors grow, and the others' loss with its square. So magnified errors show them.
 _MAGNIFICATION = 32
@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 4  # of logits in float64, which then stay in a CPU's cache
 
 
 def probe_length(weights_per_token: int) -> int:
-    return min(_FEWEST_TOKENS + round(_TOKEN_WEIGHTS / max(weights_per_token, 1)), _MOST_TOKENS)
+    return min(_FEWEST_TOKENS + round(_TOKEN_WEIGHTS / max(weights_per_token, 1)), _MAX_TOKENS)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def _in_scaled_fours(rows: torch.Tensor) -> torch.Tensor:
 
 
 def round_input(rows: torch.Tensor, weights: Weights, dtype: str) -> torch.Tensor:
-    """A projection's input. Where a kernel rounds the weights too, the input bears both errors.
+    """A projection's input. Where a kernel rounds the weights too, the input carries both errors.
 
     Rounding a group of weights w to |w| / n gives a product with x the variance that rounding x to |x| / n
     does, and there are far fewer inputs than weights.

@@ -212,7 +212,7 @@ class Verifier:
             for each in phases.values()
         )
         return f"rounding transformers' own keys and values to {kv_dtype} gives a mean KL of {own:.1e}, " + (
-            f"so this model does not bear a cache in {kv_dtype}: export it with --kv-dtype f32"
+            f"so a cache in {kv_dtype} is too narrow for this model: export it with --kv-dtype f32"
             if np.isnan(own) or np.max([each.mean_kl for each in phases.values()]) <= _ALLOWANCE * own
             else "so the cache's type does not explain the mismatch"
             + (f"; {_ROUNDED_ACTIVATIONS}" if rounded_types(self._manifest) else "")

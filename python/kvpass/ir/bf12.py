@@ -17,7 +17,7 @@ PACK_BF12 = "kvpass.pack_bf12"
 
 _HEADER_BYTES, _EXCEPTION_BYTES = 2 * PANEL, 8
 # Weights for each exception: what room is made for, and the fewest at which the sparse loop still pays.
-_USUAL_SPACING, _LEAST_SPACING = 2048, 128
+_USUAL_SPACING, _MIN_SPACING = 2048, 128
 
 
 @cache
@@ -55,7 +55,7 @@ def build_pack_bf12(builder: Builder, value: ir.Value, rows: torch.Tensor, group
     """`rows` is the value's data. Returns None if 12 bits do not hold it, or save nothing."""
     exceptions = count_exceptions(rows, group)
     words = packed_words(rows, group, exceptions)
-    if not 0 <= exceptions <= rows.numel() // _LEAST_SPACING or 4 * words >= rows.nbytes:
+    if not 0 <= exceptions <= rows.numel() // _MIN_SPACING or 4 * words >= rows.nbytes:
         return None
     return builder.custom(PACK_BF12, [TensorType((words,), "si32")], [value], group=group).result
 

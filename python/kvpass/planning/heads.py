@@ -12,7 +12,7 @@ from kvpass.planning.shares import Shares, rounded_shares, runs_of_lengths, spli
 
 SPLITS = ("heads", "tokens", "layers")
 # Each part costs an attention op and 32 tokens of a page, so shares are rounded to this many.
-MOST_TOKEN_PARTS = 16
+MAX_TOKEN_PARTS = 16
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ def _place_by_tokens(query_heads: int, kv_heads: int, shares: Shares) -> tuple[H
     ]
     shards = []
     for (first, start), (last, stop) in pairwise(ends):
-        parts = runs_of_lengths(rounded_shares(shares[first:last], MOST_TOKEN_PARTS))
+        parts = runs_of_lengths(rounded_shares(shares[first:last], MAX_TOKEN_PARTS))
         heads = range(start * group, stop * group), range(start, stop)
         shards += [HeadShard(*heads, run.start, parts[-1].stop, len(run)) for run in parts]
     return tuple(shards)

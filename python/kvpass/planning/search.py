@@ -10,7 +10,7 @@ from kvpass.planning.shares import rounded_shares, split_by_shares
 
 _SMALL_TOTAL = 16  # shares that add up to no more are tried first
 _FINE_TOTAL = 128
-_MOST_MOVES = 48
+_MAX_MOVES = 48
 _TOLERANCE = 1.02  # smaller shares win if they leave the fullest device at most this much fuller
 
 
@@ -30,7 +30,7 @@ def _fullness_by_shares(
     # Replicated weights cost the smallest device most, so proportional shares are only a start.
     total = min(len(needs.topology.blocks), MAX_SHARE) if placement.split == "layers" else _FINE_TOTAL
     shares = [max(len(run), 1) for run in split_by_shares(total, memory)]
-    for _ in range(_MOST_MOVES):
+    for _ in range(_MAX_MOVES):
         loads = fullness(shares)
         fullest, emptiest = loads.index(max(loads)), loads.index(min(loads))
         if shares[fullest] == 1:

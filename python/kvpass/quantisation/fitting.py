@@ -16,7 +16,7 @@ _BATCH_ELEMENTS = 2**17  # what stays in a core's cache through the search
 _STRETCHES = torch.tensor([-0.5, 0, 0.5, 1])[:, None]
 _SMALLEST_SCALE = 2**-24  # of f16
 # importance = 2 ** (slope * |log2(a column's mean square / the average)|), with that logarithm clamped.
-_IMPORTANCE_SLOPE, _MOST_UNUSUAL = 6, 2
+_IMPORTANCE_SLOPE, _MAX_UNUSUAL = 6, 2
 
 
 def _as_stored(scales: torch.Tensor) -> torch.Tensor:
@@ -35,7 +35,7 @@ def _importance(batches: Sequence[torch.Tensor]) -> torch.Tensor:
         sums.addmv_(squares.T, squares.mean(1).reciprocal_().nan_to_num_(posinf=0))
     by_chance = 4 / math.sqrt(sum(map(len, batches)))  # two standard deviations, for normal weights
     unusual = (sums / sums.mean()).log2().abs().nan_to_num() - by_chance
-    return (_IMPORTANCE_SLOPE * unusual.clamp(0, _MOST_UNUSUAL)).exp2().half().float()
+    return (_IMPORTANCE_SLOPE * unusual.clamp(0, _MAX_UNUSUAL)).exp2().half().float()
 
 
 def _in_groups(rows: torch.Tensor, size: int) -> torch.Tensor:

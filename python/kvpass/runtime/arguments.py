@@ -10,7 +10,7 @@ import numpy as np
 
 from kvpass.errors import KVPassError, one_line
 
-MOST_TOKENS_IN_A_CALL = 2**22
+MAX_TOKENS_IN_A_CALL = 2**22
 
 
 class ImageToken(int):
@@ -48,13 +48,13 @@ def json_text(value: Any, what: str, most_bytes: int = 2**31) -> str:
 
 def token_ids(ids: Iterable[int], vocab_size: int) -> list[int]:
     try:
-        listed = ids.tolist() if hasattr(ids, "tolist") else list(islice(ids, MOST_TOKENS_IN_A_CALL + 1))
+        listed = ids.tolist() if hasattr(ids, "tolist") else list(islice(ids, MAX_TOKENS_IN_A_CALL + 1))
     except TypeError:
         listed = None
     if not isinstance(listed, list) or isinstance(ids, str | bytes):
         raise KVPassError(f"token ids must be a list of whole numbers, not {ids!r:.40}")
-    if len(listed) > MOST_TOKENS_IN_A_CALL:
-        raise KVPassError(f"a call takes at most {MOST_TOKENS_IN_A_CALL:,} tokens")
+    if len(listed) > MAX_TOKENS_IN_A_CALL:
+        raise KVPassError(f"a call takes at most {MAX_TOKENS_IN_A_CALL:,} tokens")
     if not listed:
         raise KVPassError("there are no tokens to run; give at least one")
     return [

@@ -40,9 +40,9 @@ from kvpass.runtime.text.images import ImagePrompts
 from kvpass.runtime.text.options import Decoding
 from kvpass.runtime.text.tokenizer import Tokenizer
 
-MOST_ANSWERS = 128  # to one prompt
+MAX_ANSWERS = 128  # to one prompt
 # Without a limit, an answer ends with the context. If that leaves it less than this, the prompt was too long.
-_LEAST_ROOM = 256
+_MIN_ROOM = 256
 _NO_IMAGE_IN_PROMPT_CACHE = "--prompt-cache goes by token ids, so it takes no --image"
 
 Given = str | Iterable[int] | list[Message]
@@ -205,7 +205,7 @@ class Model:
         sink_tokens: int | None = None,
     ) -> list[Generation]:
         """As `generate`, with options that are checked already, so that many prompts can share them."""
-        count = whole_number(n, "-n", 1, MOST_ANSWERS)
+        count = whole_number(n, "-n", 1, MAX_ANSWERS)
         self.cache.check_sinks(sink_tokens)
         if draft is not None and prompt_lookup:
             raise KVPassError("--draft and --prompt-lookup are two ways to draft; choose one")
@@ -257,7 +257,7 @@ class Model:
     def new_answer(
         self, prompt: list[int], decoding: Decoding, *, is_chat: bool, sinks: int | None, number: int
     ) -> Answer:
-        room = max(self.cache.capacity - (len(prompt) if sinks is None else 0), _LEAST_ROOM)
+        room = max(self.cache.capacity - (len(prompt) if sinks is None else 0), _MIN_ROOM)
         logit_count = self.manifest.interface.logit_count
         return Answer(
             prompt, decoding, self.tokenizer, logit_count, is_chat=is_chat, room=room, number=number

@@ -20,7 +20,7 @@ from kvpass.runtime.text.tokenizer import Tokenizer
 from kvpass.runtime.text.tools import Tools
 
 # Far above any real text, but tokenizing a gigabyte only to refuse it would take minutes.
-_MOST_CHARACTERS_PER_TOKEN = 256
+_MAX_CHARACTERS_PER_TOKEN = 256
 
 
 class Prompt(NamedTuple):
@@ -47,7 +47,7 @@ def _characters(given: Any, most: int) -> int:
     """Counts those of all its texts, and stops beyond `most`. Each message adds one token's worth."""
     if not is_messages(given):
         return len(given) if isinstance(given, str) else 0
-    count, left = _MOST_CHARACTERS_PER_TOKEN * len(given), list(given)
+    count, left = _MAX_CHARACTERS_PER_TOKEN * len(given), list(given)
     while left and count <= most:
         each = left.pop()
         count += len(each) if isinstance(each, str) else 1
@@ -64,7 +64,7 @@ class PromptEncoder:
         return ImagePrompts(self._files, self._tokenizer, self._engine)
 
     def encode(self, prompt: Prompt, context: int) -> Encoded:
-        most = _MOST_CHARACTERS_PER_TOKEN * context
+        most = _MAX_CHARACTERS_PER_TOKEN * context
         if (count := _characters(prompt.given, most)) > most:
             raise self._too_long(f"{count:,} characters", context)
         encoded = self._encode(prompt, context)

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
-from kvpass.runtime.decoding.logprobs import MOST_ALTERNATIVES
-from kvpass.runtime.model import MOST_ANSWERS
+from kvpass.runtime.decoding.logprobs import MAX_ALTERNATIVES
+from kvpass.runtime.model import MAX_ANSWERS
 from kvpass.server.errors import ApiError
 
 _WITHOUT_EFFECT = {
@@ -31,10 +31,10 @@ _NEUTRAL = {
     "include_stop_str_in_output": False,
 }
 
-_MOST_FIELDS, _MOST_BIASES, _MOST_STOP_IDS = 256, 2**16, 1024
-_MOST_BRACKETS = 2**18  # the parser keeps the GIL, and millions of lists would stop every stream for seconds
+_MAX_FIELDS, _MAX_BIASES, _MAX_STOP_IDS = 256, 2**16, 1024
+_MAX_BRACKETS = 2**18  # the parser keeps the GIL, and millions of lists would stop every stream for seconds
 
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 
 
 class _Strict(BaseModel):
@@ -70,7 +70,7 @@ class _StructuredOutputs(_Strict):
 class _Options(_Strict):
     """`generate` takes these as they are, and checks their values."""
 
-    n: int = Field(1, ge=1, le=MOST_ANSWERS)
+    n: int = Field(1, ge=1, le=MAX_ANSWERS)
     max_tokens: int | None = Field(None, ge=0)
     temperature: float | None = None
     top_p: float | None = None
@@ -82,8 +82,8 @@ class _Options(_Strict):
     )
     min_new_tokens: int | None = Field(None, validation_alias=AliasChoices("min_tokens", "min_new_tokens"))
     no_repeat_ngram_size: int | None = None
-    logit_bias: dict[str, Any] | None = Field(None, max_length=_MOST_BIASES)
-    stop_token_ids: list[Any] | None = Field(None, max_length=_MOST_STOP_IDS)
+    logit_bias: dict[str, Any] | None = Field(None, max_length=_MAX_BIASES)
+    stop_token_ids: list[Any] | None = Field(None, max_length=_MAX_STOP_IDS)
     ignore_eos: bool | None = None
     json_schema: dict[str, Any] | None = None
     regex: str | None = None
@@ -103,14 +103,14 @@ class Body(_Options):
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        if data.count(b"[") + data.count(b"{") > _MOST_BRACKETS:
-            raise ApiError(400, f"the body may have at most {_MOST_BRACKETS:,} opening brackets")
+        if data.count(b"[") + data.count(b"{") > _MAX_BRACKETS:
+            raise ApiError(400, f"the body may have at most {_MAX_BRACKETS:,} opening brackets")
         try:
             given = json.loads(data)
         except (ValueError, RecursionError) as error:
             raise ApiError(400, "the body is not valid JSON") from error
-        if not isinstance(given, dict) or len(given) > _MOST_FIELDS:
-            raise ApiError(400, f"the body must be a JSON object of at most {_MOST_FIELDS} fields")
+        if not isinstance(given, dict) or len(given) > _MAX_FIELDS:
+            raise ApiError(400, f"the body must be a JSON object of at most {_MAX_FIELDS} fields")
         kept = {
             name: value
             for name, value in given.items()

@@ -9,7 +9,7 @@ from kvpass.runtime.generation import Generation
 from kvpass.runtime.text.tokenizer import Tokenizer
 from kvpass.runtime.text.transcript import Token
 
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MIN_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def _name(data: bytes) -> str:
@@ -64,7 +64,7 @@ class ChatChoice(Choice):
     def _scored(self, token: Token) -> dict[str, Any]:
         def entry(token_id: int, logprob: float) -> dict[str, Any]:
             data = self._tokenizer.token_bytes(token_id)
-            return {"token": _name(data), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
+            return {"token": _name(data), "logprob": max(logprob, _MIN_LOGPROB), "bytes": list(data)}
 
         others = [entry(*each) for each in (token.top_logprobs or {}).items()]
         return entry(token.id, token.logprob or 0.0) | {"top_logprobs": others}
@@ -119,11 +119,11 @@ class TextChoice(Choice):
                 return None
             named: dict[str, float] = {}
             for each, logprob in ((token.top_logprobs or {}) | {token.id: token.logprob}).items():
-                named.setdefault(name(each), max(logprob, _LEAST_LOGPROB))  # of two alike, the likelier
+                named.setdefault(name(each), max(logprob, _MIN_LOGPROB))  # of two alike, the likelier
             return named
 
         return {
             "tokens": [name(each.id) for each in tokens],
-            "token_logprobs": [each.logprob and max(each.logprob, _LEAST_LOGPROB) for each in tokens],
+            "token_logprobs": [each.logprob and max(each.logprob, _MIN_LOGPROB) for each in tokens],
             "top_logprobs": list(map(alternatives, tokens)),
         }

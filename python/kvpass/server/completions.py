@@ -21,8 +21,8 @@ from kvpass.server.errors import ApiError, api_error, json_bytes
 from kvpass.server.metrics import Metrics
 from kvpass.server.served import Order
 
-MOST_BODY_BYTES, MOST_BODY_SECONDS = 2**24, 60
-_SMALL_BODY_BYTES, _MOST_HELD_BYTES = 2**16, 2**30  # beyond that much of each, all bodies together
+MAX_BODY_BYTES, MAX_BODY_SECONDS = 2**24, 60
+_SMALL_BODY_BYTES, _MAX_HELD_BYTES = 2**16, 2**30  # beyond that much of each, all bodies together
 _HUNG_UP = 499  # as nginx logs it
 
 
@@ -41,7 +41,7 @@ class Places:
         self.taken -= count
 
     def hold_bytes(self, count: int, until: ExitStack) -> None:
-        if self._bytes + count > _MOST_HELD_BYTES:
+        if self._bytes + count > _MAX_HELD_BYTES:
             raise ApiError(429, "the server holds too many large requests; try again later", "queue_full")
         self._bytes += count
         until.callback(self._free_bytes, count)
@@ -51,21 +51,21 @@ class Places:
 
 
 async def _read_body(request: Request, places: Places, until: ExitStack) -> bytes:
-    too_large = ApiError(413, f"a request may have at most {MOST_BODY_BYTES:,} bytes", "request_too_large")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = ApiError(413, f"a request may have at most {MAX_BODY_BYTES:,} bytes", "request_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     body, allowed = bytearray(), _SMALL_BODY_BYTES
     try:
-        async with asyncio.timeout(MOST_BODY_SECONDS):
+        async with asyncio.timeout(MAX_BODY_SECONDS):
             async for chunk in request.stream():
                 body += chunk
-                if len(body) > MOST_BODY_BYTES:
+                if len(body) > MAX_BODY_BYTES:
                     raise too_large
                 while len(body) > allowed:
                     places.hold_bytes(_SMALL_BODY_BYTES, until)
                     allowed += _SMALL_BODY_BYTES
     except TimeoutError as error:
-        raise ApiError(408, f"the request did not arrive within {MOST_BODY_SECONDS} s") from error
+        raise ApiError(408, f"the request did not arrive within {MAX_BODY_SECONDS} s") from error
     return bytes(body)
 
 

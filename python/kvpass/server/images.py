@@ -7,8 +7,8 @@ from typing import Any
 
 from kvpass.server.errors import ApiError
 
-MOST_IMAGES, MOST_PIXELS = 8, 2**25  # in a request
-_MOST_ASPECT = 200  # a processor may scale the short side up, and the long one with it
+MAX_IMAGES, MAX_PIXELS = 8, 2**25  # in a request
+_MAX_ASPECT = 200  # a processor may scale the short side up, and the long one with it
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # some of Pillow's others run programs
 
 
@@ -28,17 +28,17 @@ class ImageDecoder:
                 "an image must be a data URL in base64: the server fetches no URL and opens no file"
             )
         self.count += 1
-        if self.count > MOST_IMAGES:
-            raise _refusal(f"a request may have at most {MOST_IMAGES} images")
+        if self.count > MAX_IMAGES:
+            raise _refusal(f"a request may have at most {MAX_IMAGES} images")
         from PIL import Image, ImageOps  # here, as only a model that takes images needs it
 
-        too_large = _refusal(f"the images of a request may have at most {MOST_PIXELS:,} pixels")
+        too_large = _refusal(f"the images of a request may have at most {MAX_PIXELS:,} pixels")
         try:
             image = Image.open(io.BytesIO(base64.b64decode(url[start.end() :])), formats=_FORMATS)
-            if max(image.size) > _MOST_ASPECT * min(image.size):
-                raise _refusal(f"an image's long side may be at most {_MOST_ASPECT} times its short one")
+            if max(image.size) > _MAX_ASPECT * min(image.size):
+                raise _refusal(f"an image's long side may be at most {_MAX_ASPECT} times its short one")
             self._pixels += image.width * image.height
-            if self._pixels > MOST_PIXELS:
+            if self._pixels > MAX_PIXELS:
                 raise too_large
             return ImageOps.exif_transpose(image)  # a decoded copy
         except Image.DecompressionBombError as error:

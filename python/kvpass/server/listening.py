@@ -20,7 +20,7 @@ from kvpass.server.served import Served
 
 log = logging.getLogger(__name__)
 
-_MOST_STALLED_MILLISECONDS = 120_000  # then a client that reads nothing is dropped
+_MAX_STALLED_MILLISECONDS = 120_000  # then a client that reads nothing is dropped
 _THREADS = 4  # that encode prompts; malloc keeps each one's peak of memory
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep one, or a request could meet a connection that is closing
 _LAST_READ_SECONDS = 10  # for clients to take the answers that were made before a shutdown
@@ -39,7 +39,7 @@ def bind(host: str, port: int, *, may_be_public: bool) -> socket.socket:
         )
     listener = socket.socket(family, kind, protocol)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _MOST_STALLED_MILLISECONDS)
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _MAX_STALLED_MILLISECONDS)
     try:
         listener.bind(address)
     except OSError as error:

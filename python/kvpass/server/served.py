@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from kvpass.runtime.generation import Generation
-from kvpass.runtime.model import MOST_ANSWERS, Model
+from kvpass.runtime.model import MAX_ANSWERS, Model
 from kvpass.runtime.prompts import Prompt
 from kvpass.runtime.text.options import OPTIONS, Decoding
 from kvpass.server.bodies import Body, ChatBody, CompletionBody
@@ -90,10 +90,8 @@ class Served:
         self.check_name(body.model)
         is_batch = isinstance(body.prompt, list) and body.prompt and isinstance(body.prompt[0], str | list)
         prompts = body.prompt if is_batch else [body.prompt]
-        if len(prompts) * body.n > MOST_ANSWERS:
-            raise ApiError(
-                400, f"a request may ask for at most {MOST_ANSWERS} answers in all", None, "prompt"
-            )
+        if len(prompts) * body.n > MAX_ANSWERS:
+            raise ApiError(400, f"a request may ask for at most {MAX_ANSWERS} answers in all", None, "prompt")
         if not all(
             isinstance(each, str) or (isinstance(each, list) and set(map(type, each)) <= {int})
             for each in prompts

@@ -14,7 +14,7 @@ from card import Card
 from noise import random_bytes
 from records import HERE, SETTINGS, record
 
-_MOST_COPIES = 64
+_MAX_COPIES = 64
 _AGREEMENT = 1e-4  # of the largest result: variants differ only in the order of their sums
 
 
@@ -46,7 +46,7 @@ class Timer:
         """Whether all its variants agree. A graph runs one on each copy of the streamed buffer in turn."""
         card, contents = self._card, {name: _contents(each) for name, each in case["buffers"].items()}
         streamed, size, expected, agree = contents[case["streamed"]], contents["out"].nbytes, None, True
-        count = min(-(-SETTINGS["flushing_bytes"] // streamed.nbytes), _MOST_COPIES)
+        count = min(-(-SETTINGS["flushing_bytes"] // streamed.nbytes), _MAX_COPIES)
         with ExitStack() as stack:
             first = {name: stack.enter_context(card.holding(each)) for name, each in contents.items()}
             copies = [

@@ -17,7 +17,7 @@ from kvpass.passes.patterns import Pattern, Replacement, for_each
 # Smooth, so that two expressions of them which agree on a grid agree between its points.
 _SMOOTH = {f"aten.{name}" for name in ("add.Scalar", "add.Tensor", "mul.Scalar", "mul.Tensor", "div.Scalar")}
 _SMOOTH |= {"aten.pow.Tensor_Scalar", "aten.tanh", "aten.erf"}
-_MOST_STREAMS = 8
+_MAX_STREAMS = 8
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -63,7 +63,7 @@ def _mixing(op: ir.Operation) -> Replacement:
     is_by_token = len(result.dynamic_axes) == 1 and DYNAMIC in result.shape[:-2]
     if not is_by_token or min(type_of(left).rank, type_of(right).rank) < 2:
         return None
-    if not 0 < (depth := shape_of(left)[-1]) <= _MOST_STREAMS:
+    if not 0 < (depth := shape_of(left)[-1]) <= _MAX_STREAMS:
         return None
     terms = [
         builder.pointwise("mul.Tensor", builder.take(left, -1, [at]), builder.take(right, -2, [at]))

@@ -10,7 +10,7 @@ from kvpass.runtime.cache.page_table import first_page
 from kvpass.runtime.cache.pages import Page, PagePool
 from kvpass.runtime.cache.state_table import Snapshots, nearest
 
-_MOST_PREFIXES = 1024  # each request is compared with all of them
+_MAX_PREFIXES = 1024  # each request is compared with all of them
 
 
 class PrefixKey:
@@ -57,7 +57,7 @@ class PrefixIndex:
             return any(pages[0].is_lost and pages[-1].is_lost for pages in old.pages)
 
         kept = [old for old in self._prefixes if not is_lost(old) and not is_covered(old)]
-        self._prefixes = [*kept[1 - _MOST_PREFIXES :], new]
+        self._prefixes = [*kept[1 - _MAX_PREFIXES :], new]
 
     def longest(self, tokens: list[int], salt: str | None = None) -> tuple[Prefix | None, int, int]:
         """The best prefix for `tokens`, its usable length, and the longest match whether usable or not."""

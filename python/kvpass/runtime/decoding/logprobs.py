@@ -6,7 +6,7 @@ import numpy as np
 
 from kvpass.runtime.decoding.sampling import most_likely
 
-MOST_ALTERNATIVES = 20
+MAX_ALTERNATIVES = 20
 
 
 class Logprobs(NamedTuple):

@@ -12,7 +12,7 @@ from kvpass.runtime.arguments import whole_number
 _GROUPS_FOR_EACH_WANTED = 8
 _BLOCK = 512  # tokens
 # Exponents are clamped, as `exp` is slow below this. Noise is too, so that a clamped weight is never drawn.
-_LEAST_EXPONENT, _LEAST_NOISE = np.float32(-80), 1e-10
+_MIN_EXPONENT, _MIN_NOISE = np.float32(-80), 1e-10
 _NUMBER = (int, float, np.floating)
 
 
@@ -32,7 +32,7 @@ def most_likely(weights: np.ndarray, count: int) -> np.ndarray:
 
 def _gumbel_max(weights: np.ndarray, random: "np.random.Generator") -> int:
     """An index, drawn in proportion to its weight."""
-    scores = weights / np.maximum(random.standard_exponential(len(weights)), _LEAST_NOISE)
+    scores = weights / np.maximum(random.standard_exponential(len(weights)), _MIN_NOISE)
     return int(scores.argmax())
 
 
@@ -126,6 +126,6 @@ class Sampler:
         with np.errstate(over="ignore"):
             np.subtract(logits, logits.max(), out=out)
             out *= self._scale
-        if out.min() < _LEAST_EXPONENT:
-            np.maximum(out, _LEAST_EXPONENT, out=out)
+        if out.min() < _MIN_EXPONENT:
+            np.maximum(out, _MIN_EXPONENT, out=out)
         return np.exp(out, out=out)

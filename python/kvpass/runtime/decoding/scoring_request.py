@@ -5,14 +5,14 @@ import numpy as np
 from kvpass.runtime.decoding.logprobs import logprobs_of
 from kvpass.runtime.decoding.request import Chooser, Proposer, Request
 
-_MOST_ROWS = 128  # in a step, as each has a logit for the whole vocabulary
+_MAX_ROWS = 128  # in a step, as each has a logit for the whole vocabulary
 
 
 class ScoringRequest(Request):
     def __init__(self, answer: Chooser, proposer: Proposer | None, alternatives: int) -> None:
         super().__init__(answer, proposer)
         self._alternatives = alternatives
-        self.wanted, self.most_tokens = len(answer.prompt), _MOST_ROWS
+        self.wanted, self.most_tokens = len(answer.prompt), _MAX_ROWS
 
     @property
     def needs_logits(self) -> bool:

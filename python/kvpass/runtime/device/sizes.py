@@ -8,7 +8,7 @@ from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
 from kvpass.sizes import parse_size
 
-_MOST_ENTRIES = 2**28  # in the page table, or in a pool
+_MAX_ENTRIES = 2**28  # in the page table, or in a pool
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def choose_sizes(
     if not all(pages):
         least = max(bytes_per_device([1] * len(pools), page_bytes))
         raise KVPassError(f"--cache-memory must hold a page of each layer, which takes {least:,} bytes")
-    if max(*pages, slots * len(pools) * table_stride(pools, context)) > _MOST_ENTRIES:
+    if max(*pages, slots * len(pools) * table_stride(pools, context)) > _MAX_ENTRIES:
         raise KVPassError(
             "the cache is too large; give a smaller --context, --max-sequences or --cache-memory"
         )

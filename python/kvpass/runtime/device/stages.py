@@ -11,7 +11,7 @@ from kvpass.runtime.device.batch import Inputs
 
 # What one more call costs a stage in reading its weights again, as the tokens that take as long to compute.
 _CALL_COST_ON_A_CPU, _CALL_COST_ON_A_GPU = 16, 128
-_CHUNKS_FOR_EACH_STAGE, _MOST_CHUNKS = 4, 16
+_CHUNKS_FOR_EACH_STAGE, _MAX_CHUNKS = 4, 16
 
 
 class MicroBatch(NamedTuple):
@@ -24,7 +24,7 @@ class Stages:
         self.count = manifest.interface.devices
         self._call_cost = _CALL_COST_ON_A_CPU if manifest.target.is_host else _CALL_COST_ON_A_GPU
         # The stages fill and drain in each step, so it should be long. Sliding pools have room for one chunk.
-        chunks = min(_CHUNKS_FOR_EACH_STAGE * (self.count - 1), _MOST_CHUNKS)
+        chunks = min(_CHUNKS_FOR_EACH_STAGE * (self.count - 1), _MAX_CHUNKS)
         self.step_tokens = CHUNK_TOKENS * (1 if any(pool.window for pool in manifest.pools) else chunks)
 
     def cut(self, inputs: Inputs) -> list[MicroBatch]:

@@ -13,7 +13,7 @@ from kvpass.runtime.arguments import json_text
 from kvpass.runtime.cache.history import common_length
 from kvpass.runtime.text.tools import Tools
 
-_MOST_KEYWORD_BYTES = 2**18
+_MAX_KEYWORD_BYTES = 2**18
 # A tokenizer that has its own code takes the keywords as arguments, and would run a `chat_template`.
 _RESERVED_KEYWORDS = (
     *("messages", "conversation", "tools", "chat_template", "tokenize"),
@@ -69,7 +69,7 @@ def is_messages(prompt: Any) -> bool:
 def template_keywords(tokenizer: Templated, given: Any) -> dict[str, Any]:
     if not isinstance(given, Mapping | None):
         raise KVPassError(f"--chat-template-kwargs must be a JSON object, not {given!r:.40}")
-    keywords = json.loads(json_text(given or {}, "--chat-template-kwargs", _MOST_KEYWORD_BYTES))
+    keywords = json.loads(json_text(given or {}, "--chat-template-kwargs", _MAX_KEYWORD_BYTES))
     if taken := [
         name for name in keywords if name in _RESERVED_KEYWORDS or name in tokenizer.settings.special_tokens
     ]:

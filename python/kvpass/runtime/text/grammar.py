@@ -10,7 +10,7 @@ from kvpass.runtime.arguments import json_text
 from kvpass.runtime.text.control_tokens import any_of
 from kvpass.runtime.text.tools import BARE_DELIMITERS, Tools
 
-MOST_GRAMMAR_BYTES = 2**16
+MAX_GRAMMAR_BYTES = 2**16
 # Given any amount of white space, a small model may write nothing else.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ ]|\n[ \t]{0,20}", "lenient": False, "coerce_one_of": False}
 
@@ -42,7 +42,7 @@ def format_of(json_schema: Any, regex: Any, grammar: Any) -> Format | None:
         return None
     if len(flags) > 1:
         raise KVPassError(f"{flags[0]} and {flags[1]} each say what the answer must be; choose one")
-    text = json_text(given[flags[0]], flags[0], MOST_GRAMMAR_BYTES)
+    text = json_text(given[flags[0]], flags[0], MAX_GRAMMAR_BYTES)
     if json_schema is not None:
         if not isinstance(json_schema, Mapping):
             raise KVPassError(f"--json-schema must be a JSON object, not {json_schema!r:.40}")

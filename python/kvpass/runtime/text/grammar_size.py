@@ -13,7 +13,7 @@ from typing import Any
 
 from kvpass.errors import KVPassError
 
-MOST_OPERATORS = 2048
+MAX_OPERATORS = 2048
 
 _LARK_TOKEN = re.compile(
     r"""(?://|\#)[^\n]*
@@ -78,8 +78,8 @@ def check_size(grammar: str) -> None:
     """Of what `grammar_of` gives."""
     parts = json.loads(grammar)["grammars"]
     count = sum(_in_lark(each["lark_grammar"]) for each in parts[1:] if "lark_grammar" in each)
-    if (count := count + sum(map(_in_regex, set(_patterns(parts))))) > MOST_OPERATORS:
+    if (count := count + sum(map(_in_regex, set(_patterns(parts))))) > MAX_OPERATORS:
         raise KVPassError(
             f"the schema, regex or grammar has {count:,} groups and quantifiers, "
-            f"and may have at most {MOST_OPERATORS:,}"
+            f"and may have at most {MAX_OPERATORS:,}"
         )

@@ -9,7 +9,7 @@ from kvpass.artifact.generation_config import SETTINGS
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import whole_number
 from kvpass.runtime.decoding.logit_rules import LogitRules, Penalties
-from kvpass.runtime.decoding.logprobs import MOST_ALTERNATIVES
+from kvpass.runtime.decoding.logprobs import MAX_ALTERNATIVES
 from kvpass.runtime.decoding.sampling import Sampler
 from kvpass.runtime.text.grammar import Format, format_of
 from kvpass.runtime.text.stops import stop_strings
@@ -50,7 +50,7 @@ class Decoding:
             whole_number(self.max_tokens, "--max-tokens", 0)
         for flag, count in (("--logprobs", self.logprobs), ("--prompt-logprobs", self.prompt_logprobs)):
             if count is not None:
-                whole_number(count, flag, 0, MOST_ALTERNATIVES)
+                whole_number(count, flag, 0, MAX_ALTERNATIVES)
         for name in ("ignore_eos", "parallel_tool_calls"):
             if not isinstance(value := getattr(self, name), bool | None):
                 raise KVPassError(f"{name} must be true or false, not {value!r:.40}")

@@ -5,15 +5,15 @@ from typing import Any
 
 from kvpass.errors import KVPassError
 
-MOST_STOPS, LONGEST_STOP = 64, 1024
+MAX_STOPS, LONGEST_STOP = 64, 1024
 
 
 def stop_strings(value: Any) -> list[str]:
     stops = [] if value is None else [value] if isinstance(value, str) else value
     if not isinstance(stops, list | tuple) or not all(isinstance(each, str) and each for each in stops):
         raise KVPassError(f"--stop must be texts that are not empty, not {value!r:.40}")
-    if len(stops) > MOST_STOPS or any(len(each) > LONGEST_STOP for each in stops):
-        raise KVPassError(f"--stop takes at most {MOST_STOPS} texts of {LONGEST_STOP} characters")
+    if len(stops) > MAX_STOPS or any(len(each) > LONGEST_STOP for each in stops):
+        raise KVPassError(f"--stop takes at most {MAX_STOPS} texts of {LONGEST_STOP} characters")
     return list(stops)
 
 

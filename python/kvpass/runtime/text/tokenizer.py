@@ -23,7 +23,7 @@ from kvpass.runtime.text.matchers import Matchers
 from kvpass.runtime.text.token_bytes import TokenBytes
 from kvpass.runtime.text.tools import tools_of
 
-_MOST_IDS = 2**31
+_MAX_IDS = 2**31
 _DECODING_CONTEXT = 8  # enough of the prompt for a decoder to tell whether the next token starts a word
 _SAMPLE_TOOL = {
     "name": "kvpass_sample",
@@ -221,7 +221,7 @@ class Tokenizer:
             )
 
     def decode(self, tokens: Iterable[int], *, special_tokens: bool = False) -> str:
-        ids = [] if isinstance(tokens, Sized) and not len(tokens) else token_ids(tokens, _MOST_IDS)
+        ids = [] if isinstance(tokens, Sized) and not len(tokens) else token_ids(tokens, _MAX_IDS)
         return self.backend.decode(ids, special_tokens)
 
     def stream(self, prompt: list[int], *, special_tokens: bool = False) -> Stream:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from kvpass.errors import KVPassError
 from kvpass.runtime.arguments import json_text
 
-MOST_TOOLS, MOST_TOOL_BYTES = 128, 2**18
+MAX_TOOLS, MAX_TOOL_BYTES = 128, 2**18
 _NAME = r"[\w.-]{1,128}"
 # What comes before a call's name, before its arguments and after them, for a model with no marks for calls.
 BARE_DELIMITERS = ['{"name": "', '", "arguments": ', "}"]
@@ -73,9 +73,9 @@ def _definition(tool: Any) -> dict[str, Any]:
 
 
 def tools_of(tools: Any, choice: Any, is_parallel: bool) -> Tools | None:
-    if not isinstance(tools, list | tuple | None) or len(tools or []) > MOST_TOOLS:
-        raise KVPassError(f"--tools must be a list of at most {MOST_TOOLS} tools")
-    definitions = list(map(_definition, json.loads(json_text(tools or [], "--tools", MOST_TOOL_BYTES))))
+    if not isinstance(tools, list | tuple | None) or len(tools or []) > MAX_TOOLS:
+        raise KVPassError(f"--tools must be a list of at most {MAX_TOOLS} tools")
+    definitions = list(map(_definition, json.loads(json_text(tools or [], "--tools", MAX_TOOL_BYTES))))
     functions = {each["function"]["name"]: each["function"] for each in definitions}
     if len(functions) < len(definitions):
         raise KVPassError("two of --tools have the same name")

@@ -3,7 +3,7 @@
 from kvpass.cache_spec import ceil_div
 from kvpass.targets.cuda.launch import (
     FOR_EACH_TOKEN,
-    MOST_SHARED_BYTES,
+    MAX_SHARED_BYTES,
     MULTIPROCESSORS,
     ONE,
     WARP,
@@ -53,7 +53,7 @@ class Attention:
         split = self.split() if partials_bytes == 4 * floats else self.split(blocks=1)
         if self._cache_type == Element.F32 or self._key_width % 16:
             return [(None, split)]
-        tile = next(each for each in map(self.tile, (4, 2)) if each.shared_bytes <= MOST_SHARED_BYTES)
+        tile = next(each for each in map(self.tile, (4, 2)) if each.shared_bytes <= MAX_SHARED_BYTES)
         return [(FEW_TOKENS, split), (None, tile)]
 
     def split(self, warps: int = 4, blocks: int = 2 * MULTIPROCESSORS) -> Launch:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvpass.cache_spec import ceil_div
 
 WARP = 32
-MOST_SHARED_BYTES = 99 * 1024  # of a block, on sm_86, sm_89 and sm_120
+MAX_SHARED_BYTES = 99 * 1024  # of a block, on sm_86, sm_89 and sm_120
 # An H100's. Grids are sized to fill it, and a smaller card takes them in more waves.
 MULTIPROCESSORS = 132
 

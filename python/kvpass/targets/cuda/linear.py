@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from kvpass.cache_spec import ceil_div
 from kvpass.targets.cuda.launch import (
     FOR_EACH_TOKEN,
-    MOST_SHARED_BYTES,
+    MAX_SHARED_BYTES,
     MULTIPROCESSORS,
     ONE,
     WARP,
@@ -106,7 +106,7 @@ class Projection:
 
     def tile(self, tiling: Tiling) -> Launch:
         stage = tiling.panels * SLAB * PANEL * self._bits // 8 + tiling.rows * self._terms * _TERM_BYTES
-        stages = 4 if _ROWS_BYTES + 4 * stage <= MOST_SHARED_BYTES else 3
+        stages = 4 if _ROWS_BYTES + 4 * stage <= MAX_SHARED_BYTES else 3
         shared = _ROWS_BYTES + max(stages * stage, tiling.panels * tiling.rows * _SUMS_BYTES)
         across_panels = Extent(ceil_div(self._panels, tiling.panels))
         grid = self._across_rows(tiling.rows), across_panels, Extent(self._matrices)

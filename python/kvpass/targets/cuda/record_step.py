@@ -33,7 +33,7 @@ _WITHOUT_WORK = (
     *("hal.memory_type", "hal.buffer_usage", "hal.element_type", "hal.encoding_type"),
 )
 _LIST_STRIDE = 64  # in bytes: the alignment that kernels may assume of a binding
-_MOST_CONCURRENT = 32  # IREE's limit for a graph's nodes between two barriers
+_MAX_CONCURRENT = 32  # IREE's limit for a graph's nodes between two barriers
 
 
 class _BufferRange(NamedTuple):
@@ -148,7 +148,7 @@ def _copy_commands(recorder: ir.Operation, function: ir.Operation) -> None:
         elif op.name not in (*_FRAME, _BARRIER):
             copy(op)
         # Never two in a row: in a graph, the second would depend on nothing.
-        if concurrent == _MOST_CONCURRENT or (concurrent and op.name in (_BARRIER, _FRAME[1])):
+        if concurrent == _MAX_CONCURRENT or (concurrent and op.name in (_BARRIER, _FRAME[1])):
             copy(barrier)
             concurrent = 0
 
