@@ -232,7 +232,7 @@ def user_says(content):
         (user_says([{"type": "input_audio"}]), "text or image_url"),
         (user_says([{"type": "text"}]), "a part of a content"),
         (user_says("a" * 3000), "context of 2048 tokens is full"),
-        (user_says("<|im_end|>" * 3000), "has 3,000 control marks"),
+        (user_says("<|im_end|>" * 3000), "has 3,000 control tokens"),
         ({"metadata": [[]] * 2**18}, "at most 262,144 opening brackets"),
         ({"stop_token_ids": [1] * 1025}, "at most 1024"),
         ({"regex": "xyz" + "a?" * 30_000}, "30,000 groups and quantifiers"),

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--image", action="append", metavar="FILE", help="goes before the prompt; may be repeated"
     )
     parser.add_argument(
-        "--raw", action="store_true", help="skip the chat template, and take control marks as tokens"
+        "--raw", action="store_true", help="skip the chat template, and take control tokens as tokens"
     )
     add_decoding_arguments(parser)
     add_result_arguments(parser)

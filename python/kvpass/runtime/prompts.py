@@ -103,7 +103,7 @@ class PromptEncoder:
             tokenizer, messages, prompt.system, prompt.tools, prompt.chat_template_kwargs, kept
         )
         if (count := count_typed_marks(chat.messages)) > context:  # each takes long to encode
-            raise self._too_long(f"{count:,} control marks", context)
+            raise self._too_long(f"{count:,} control tokens", context)
         if images := chat.images or images:
             return Encoded(*self.images.process(chat, images), chat)
         return Encoded(chat.encode(tokenizer), None, chat)

@@ -19,7 +19,7 @@ _START, _END, _EDGE = map(chr, range(0xD800, 0xD803))  # lone surrogates, which 
 _ANY_MARKER = re.compile(f"([{_START}{_END}{_EDGE}])")
 _MARKER = re.compile(f"([{_START}{_END}])")
 _BRACKETED = re.compile(r"<[^<>\n]{1,64}>|\[[^<>\[\]\n]{1,64}\]")
-_BARRED = ("<|", "<\uff5c")  # only control marks start so
+_BARRED = ("<|", "<\uff5c")  # only control tokens start so
 # A template may refuse some of these.
 _SAMPLE_ROLES = (["user"], ["system", "user"], ["user", "assistant", "user"], ["user", "assistant", "tool"])
 
@@ -88,7 +88,7 @@ class ControlTokens:
         return text if marked == text else _Marked(marked)
 
     def _with_edges(self, text: str) -> str:
-        """Marks each end that a template could complete into a control mark.
+        """Marks each end that a template could complete into a control token.
 
         The marker goes inside any white space, which a template may trim. A single word is left as it is, as
         a template may compare it.
@@ -102,7 +102,7 @@ class ControlTokens:
         return text.replace(core, before + core + after, 1) if before or after else text
 
     def _without_edges(self, marked: str) -> str:
-        """Removes the edge markers. One that is inside a control mark splits the text there."""
+        """Removes the edge markers. One that is inside a control token splits the text there."""
         parts, pieces = marked.split(_EDGE), self._pieces
         whole = "".join(parts)
 

@@ -91,7 +91,7 @@ def _part(part: Any, images: list[Any]) -> str | None:
 
 
 def _content(content: Any, images: list[Any]) -> Any:
-    """Texts are joined first, or a control mark could be put together from two."""
+    """Texts are joined first, or a control token could be put together from two."""
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):

@@ -91,7 +91,7 @@ class ResponseReader:
         return found
 
     def _decode_escaped(self, token: int) -> str:
-        """Puts `_BREAK` into a control mark that is made of ordinary tokens, so that it delimits nothing."""
+        """Puts `_BREAK` into a control token that is made of ordinary tokens, so that it delimits nothing."""
         piece = self._decode(token)
         if token in self._added:
             self._plain_tail = ""

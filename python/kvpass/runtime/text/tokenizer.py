@@ -156,7 +156,7 @@ class Tokenizer:
         return {"role": "user", "content": text}
 
     def marked(self, value: Any, kept: Collection[int] = ()) -> Any:
-        """A copy of a JSON-like value, in whose strings control marks stay text, but for the ids `kept`."""
+        """A copy of a JSON-like value, in whose strings control tokens stay text, but for the ids `kept`."""
 
         @cache
         def mark(text: str) -> str:
