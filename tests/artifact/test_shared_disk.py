@@ -47,9 +47,18 @@ def test_another_host_gets_time_to_move_its_own_files(tmp_path, monkeypatch, is_
 
     def finish():
         (ready / "new" / "model.irpa").replace(tmp_path / "moved there")
-        shutil.rmtree(ready)
+        shutil.rmtree(ready, ignore_errors=True)
 
     if is_alive:
         threading.Timer(0.2, finish).start()
     with read_lock(tmp_path):
         assert [path.name for path in tmp_path.iterdir()] == ["moved there" if is_alive else "model.irpa"]
+
+
+def test_two_hosts_may_remove_the_emptied_folder_at_once(tmp_path, monkeypatch):
+    scratch_of_another_host(tmp_path, monkeypatch).replace(tmp_path / ".kvpass-ready")
+    monkeypatch.setattr(replacement, "_SECONDS_TO_FINISH", 0)
+    remove = shutil.rmtree
+    monkeypatch.setattr(shutil, "rmtree", lambda path: (remove(path), remove(path)))
+    with read_lock(tmp_path):
+        assert [path.name for path in tmp_path.iterdir()] == ["model.irpa"]

@@ -96,7 +96,8 @@ def _finish(folder: Path) -> None:
                 path.unlink()
             else:
                 path.replace(folder / path.name)
-    shutil.rmtree(ready)
+    with suppress(FileNotFoundError):  # once the host's mark is gone, a host that waited removes it too
+        shutil.rmtree(ready)
 
 
 @contextmanager
