@@ -106,7 +106,7 @@ def table_sizes(folder):
     """The pages of each pool, and a slot's entries for each."""
     manifest = read_manifest(folder)
     sizes = choose_sizes(manifest, None, None, None)
-    return sizes.pages, table_stride(manifest, sizes.context)
+    return sizes.pages, table_stride(manifest.pools, sizes.context)
 
 
 def call_with_table(caller, folder, watcher, table, *lists, flags=()):

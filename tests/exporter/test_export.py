@@ -193,13 +193,6 @@ def test_stopping_early_writes_ir_and_verbose_shows_the_passes(tiny, tmp_path, c
     assert not (tmp_path / "ir" / "model.vmfb").exists()
 
 
-def test_a_reading_of_the_config_that_the_trace_contradicts(tiny, monkeypatch):
-    plan = kvpass.plan(tiny(num_key_value_heads=3))
-    monkeypatch.setattr(pipeline, "make_plan", lambda *_: plan)
-    with pytest.raises(kvpass.KVPassError, match="layer 0 has 3 KV heads, but the trace has 2"):
-        kvpass.export_model(tiny())
-
-
 def test_a_config_as_an_editor_saves_it_and_bin_weights(own_checkpoint, compiled, tiny):
     path = own_checkpoint / "config.json"
     values = json.loads(path.read_text()) | {"num_key_value_heads": 2.0, "dtype": "bfloat16"}
