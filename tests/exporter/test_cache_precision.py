@@ -46,7 +46,7 @@ def test_a_model_that_bears_f16_keeps_it_as_the_plan_assumes(tiny, tmp_path, cap
     "options",
     [
         {},
-        {"devices": 3, "split": "tokens"},
+        pytest.param({"devices": 3, "split": "tokens"}, marks=pytest.mark.full),
         pytest.param({"devices": 2, "kv_repeat": 3}, marks=pytest.mark.full),
         pytest.param({"no_kernels": True}, marks=pytest.mark.full),
     ],

@@ -21,6 +21,7 @@ from support.matching import assert_matches
 GROUPS = {name: 3 for name, (_, config) in FAMILIES.items() if "num_key_value_heads" not in config}
 GROUPS |= {"falcon, multi-query": 6, "falcon, new decoder": 3, "gpt_bigcode": 6}
 QUICK = ("gemma2", "opt, 350M layout", "codegen", "deepseek_v3", "gemma4", "llama4", "lfm2", "nemotron_h")
+QUICK_PLANS = ("gemma2", "codegen", "deepseek_v3", "nemotron_h")
 WITHOUT_ROPE = (
     "opt",
     "gpt2",
@@ -135,8 +136,11 @@ def weight_bytes(folder, output, **options):
 @pytest.mark.parametrize(
     ("name", "split"),
     [
-        *(pytest.param(name, "heads", marks=() if name in QUICK else pytest.mark.full) for name in FAMILIES),
-        ("deepseek_v3", "tokens"),
+        *(
+            pytest.param(name, "heads", marks=() if name in QUICK_PLANS else pytest.mark.full)
+            for name in FAMILIES
+        ),
+        pytest.param("deepseek_v3", "tokens", marks=pytest.mark.full),
     ],
 )
 def test_each_device_holds_the_weights_that_the_plan_gives_it(tiny, tmp_path, name, split):

@@ -27,8 +27,8 @@ MARKS = {
     ("hip", "gfx1100"): b"amd-amdhsa-unknown-gfx1100",
     ("metal", "generic"): b"#include <metal_stdlib>",
 }
-# The quick run has each target on one device and on two. CUDA's modules are run, in test_cuda.py.
-SLOWER = {("sm_80", 1), ("sm_80", 2), ("sm_89", 1), ("sm_89", 2), ("gfx942", 2), ("gfx1100", 1)}
+# The quick run has each target that is only compiled. CUDA's modules are run, in test_cuda.py.
+QUICK = {("gfx1100", 2), ("generic", 1)}
 
 
 def assert_compiles(model, folder, target, arch, **options):
@@ -40,7 +40,7 @@ def assert_compiles(model, folder, target, arch, **options):
 @pytest.mark.parametrize(
     ("target", "arch", "devices"),
     [
-        pytest.param(*each, devices, marks=pytest.mark.full if (each[1], devices) in SLOWER else ())
+        pytest.param(*each, devices, marks=() if (each[1], devices) in QUICK else pytest.mark.full)
         for each in MARKS
         for devices in (1, 2)
     ],

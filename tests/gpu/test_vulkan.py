@@ -264,6 +264,7 @@ def test_no_greedy_token_comes_of_a_nan_in_any_logit(tiny, changed, on_vulkan):
                 next(model.generate(prompt))
 
 
-def test_a_layer_that_does_not_bear_f16_is_widened(tiny, changed, on_vulkan, capsys):
+@pytest.mark.full
+def test_a_layer_that_f16_is_too_narrow_for_is_widened(tiny, changed, on_vulkan, capsys):
     artifact = on_vulkan(changed(tiny("qwen2"), offset_values), kv_dtype="auto")
     assert run_kvpass(capsys, "verify", artifact)[0] == 0

@@ -69,27 +69,39 @@ def logits_over(folder, ids, byte, shuffle):
 INT8_BY_TOKENS = {"devices": 2, "split": "tokens", "kv_dtype": "int8"}
 
 
-@pytest.fixture(
-    params=[{}, {"no_kernels": True}, {"target": "vulkan"}], ids=["kernels", "generated", "vulkan"]
-)
+BACK_ENDS = {"kernels": {}, "generated": {"no_kernels": True}, "vulkan": {"target": "vulkan"}}
+IN_INT8 = ["kernels", *(pytest.param(each, marks=pytest.mark.full) for each in ("generated", "vulkan"))]
+
+
+@pytest.fixture(params=BACK_ENDS)
 def back_end(request):
-    if "target" in request.param:
+    if request.param == "vulkan":
         try:
             Gpus("vulkan", 1, [])
         except KVPassError as error:
             (pytest.fail if os.environ.get("KVPASS_REQUIRE_VULKAN") else pytest.skip)(str(error))
-    return request.param
+    return BACK_ENDS[request.param]
 
 
-@pytest.mark.parametrize("placement", [{}, INT8_BY_TOKENS], ids=["f32", "int8 by tokens"])
-def test_shuffled_pages_in_a_pool_of_nans(compiled, sliding_and_full, back_end, placement):
-    folder, ids = compiled(sliding_and_full, **back_end, **placement), random_ids(sum(CALLS))
+def logits_among_nans(folder, ids):
     logits = logits_over(folder, ids, 0xFF, random.Random(0).shuffle)
     assert np.array_equal(logits, logits_over(folder, ids, 0, list.sort))
-    if not placement:
-        assert np.abs(logits - reference_logits(load_reference(sliding_and_full), ids)).max() < TINY_BOUND
+    return logits
 
 
+def test_shuffled_pages_in_a_pool_of_nans(compiled, sliding_and_full, back_end):
+    ids = random_ids(sum(CALLS))
+    logits = logits_among_nans(compiled(sliding_and_full, **back_end), ids)
+    assert np.abs(logits - reference_logits(load_reference(sliding_and_full), ids)).max() < TINY_BOUND
+
+
+@pytest.mark.parametrize("back_end", IN_INT8, indirect=True)
+def test_shuffled_int8_pages_split_by_tokens(compiled, sliding_and_full, back_end):
+    folder = compiled(sliding_and_full, **back_end, **INT8_BY_TOKENS)
+    assert np.isfinite(logits_among_nans(folder, random_ids(sum(CALLS)))).all()
+
+
+@pytest.mark.parametrize("back_end", IN_INT8, indirect=True)
 def test_int8_is_rounded_as_the_reference_rounds_it(compiled, sliding_and_full, back_end):
     def first_layer(**placement):
         with kvpass.load(compiled(sliding_and_full, **back_end, **placement)) as model:

@@ -165,6 +165,7 @@ def test_what_a_cache_would_get_wrong_is_refused(tmp_path, capsys, mask, positio
     assert re.search(message, capsys.readouterr().err) and not (tmp_path / "out.mlir").exists()
 
 
+@pytest.mark.full
 def test_the_worked_example():
     done = run_tool("python", Path(__file__).parents[2] / "examples" / "cache_foreign_ir.py")
     assert done.returncode == 0 and "largest difference" in done.stdout, done.stderr
