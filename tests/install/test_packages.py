@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from support.serving import as_command
 from support.texts import greedy, with_words
 from support.tiny_models import VOCABULARY
 
@@ -59,13 +60,15 @@ def talking(tiny, tmp_path_factory):
     return with_words(tiny(num_hidden_layers=1), tmp_path_factory.mktemp("talking"), words)
 
 
+def expected_words(checkpoint):
+    return [f"w{token}" for token in greedy(checkpoint, [100, 3, 7], 6) if token != 100]
+
+
 def assert_answers(commands, model, checkpoint, *flags):
     done = run(
         commands / "kvpass", "generate", model, "--prompt", "w3", "--max-tokens", 6, *flags, cwd=commands
     )
-    assert done.stdout.split() == [
-        f"w{token}" for token in greedy(checkpoint, [100, 3, 7], 6) if token != 100
-    ]
+    assert done.stdout.split() == expected_words(checkpoint)
     return done
 
 
@@ -84,8 +87,11 @@ def test_the_main_job(request, repository, talking, tmp_path, form):
     assert where.startswith(str(packages))
     assert (
         "1 attention blocks and 5 projections use"
-        in assert_answers(commands, talking, talking, "--kv-dtype", "f32").stderr
+        in assert_answers(commands, talking, talking, "--kv-dtype", "f32", "--verbose").stderr
     )
+    with as_command(talking, "--kv-dtype", "f32", program=[commands / "kvpass"], cwd=commands) as (_, server):
+        answer = server.chat([{"role": "user", "content": "w3"}], max_tokens=6, temperature=0)
+    assert answer.choices[0].message.content.split() == expected_words(talking)
     assert "module" in run(commands / "kvpass-opt", input="", cwd=commands).stdout
 
 

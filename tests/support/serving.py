@@ -66,9 +66,9 @@ def in_thread(model, max_queue=256, **access):
 
 
 @contextmanager
-def as_command(artifact, *flags, **keywords):
+def as_command(artifact, *flags, program=(sys.executable, "-m", "kvpass"), **keywords):
     words = ["serve", artifact, "--port", 0, "--threads", 1, "--served-model-name", NAME, *flags]
-    command = [sys.executable, "-m", "kvpass", *map(str, words)]
+    command = [*program, *map(str, words)]
     with subprocess.Popen(
         command, stderr=subprocess.PIPE, stdout=subprocess.PIPE, text=True, **keywords
     ) as process:
