@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import kvpass
-from support.families import FAMILIES
+from support.families import FAMILIES, GEMMA4_IN_STAGES
 from support.matching import TINY_BOUND, assert_matches
 from support.tiny_models import load_reference, random_ids, reference_logits
 
-_SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
 _MAMBA = {"mamba_d_ssm": 48, "mamba_n_heads": 8, "mamba_d_state": 10, "mamba_chunk_size": 16}
 MODELS = FAMILIES | {
     "9/3": (
@@ -22,7 +21,7 @@ MODELS = FAMILIES | {
         "llama",
         {"num_attention_heads": 7, "num_key_value_heads": 1, "hidden_size": 28, "tie_word_embeddings": True},
     ),
-    "sharing": ("gemma4_text", FAMILIES["gemma4"][1] | _SIX_LAYERS),
+    "sharing": GEMMA4_IN_STAGES,
     "state last": (
         "qwen3_next",
         FAMILIES["qwen3_next"][1] | {"layer_types": ["full_attention", "linear_attention"]},

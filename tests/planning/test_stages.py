@@ -37,7 +37,7 @@ def test_layers_that_share_a_cache_stay_together(tmp_path):
         [0, 1, 2, 3],
         [4, 5, 6, 7, 8],
     ]
-    with pytest.raises(KVPassError, match="share a cache stay together, so --devices may be 1 to 5"):
+    with pytest.raises(KVPassError, match="share a cache stay together, so --devices may be at most 5"):
         plan_of(tmp_path, values, devices=6, split="layers")
 
 

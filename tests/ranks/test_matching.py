@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import kvpass
-from support.families import FAMILIES
+from support.families import FAMILIES, GEMMA4_IN_STAGES
 from support.matching import PLACEMENT_KEYS, TINY_BOUND
 from support.ranks import launch
 from support.tiny_models import load_reference, random_ids, reference_logits
@@ -29,6 +29,7 @@ MODELS = FAMILIES | {
     "latent": ("deepseek_v3", FAMILIES["deepseek_v3"][1] | _THREE_LAYERS),
     "experts": ("mixtral", FAMILIES["mixtral"][1] | _THREE_LAYERS),
     "hybrid": ("qwen3_next", FAMILIES["qwen3_next"][1] | _THREE_LAYERS | {"layer_types": _HYBRID_LAYERS}),
+    "gemma4 in stages": GEMMA4_IN_STAGES,
     "norm across heads": ("olmo2", {}),
     "parallel hybrid": ("falcon_h1", _MAMBA),
 }
@@ -55,7 +56,7 @@ def _each_split_on_two_and_three_ranks():
         full("7/1", {"devices": 2, "split": "layers", "no_kernels": True}),
         full("qwen3_next", {"devices": 2, "split": "layers"}),  # rank 0 has state, and no cache
         full("gemma4", {"devices": 2, "split": "tokens"}),
-        full("gemma4", {"devices": 2, "split": "layers"}),  # with inputs for single layers
+        full("gemma4 in stages", {"devices": 2, "split": "layers"}),  # with inputs for single layers
         full("norm across heads", {"devices": 2}),
         full("parallel hybrid", {"devices": 2}),
     ],

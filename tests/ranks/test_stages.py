@@ -13,7 +13,7 @@ from kvpass.runtime.device.batch import Inputs
 from kvpass.runtime.device.engine import Engine
 from kvpass.runtime.device.stages import Stages
 from kvpass.runtime.device.workers import threads_by_shares
-from support.families import FAMILIES
+from support.families import FAMILIES, GEMMA4_IN_STAGES
 from support.matching import TINY_BOUND
 from support.tiny_models import load_reference, random_ids, reference_logits
 
@@ -65,7 +65,8 @@ def test_threads_follow_the_shares(total, shares, expected):
 )
 def test_the_stages_of_one_module_overlap(tiny, compiled, monkeypatch, name, length, options):
     longer = {"max_position_embeddings": 1024} if length > 96 else {}
-    checkpoint = tiny(FAMILIES[name][0], **FAMILIES[name][1] | longer)
+    model_type, config = GEMMA4_IN_STAGES if name == "gemma4" else FAMILIES[name]
+    checkpoint = tiny(model_type, **config | longer)
     ids, counts, overlap = random_ids(length), [], Engine._overlap
 
     def counting(engine, parts, greedy):

@@ -141,3 +141,8 @@ FAMILIES = {
         {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "mamba_d_state": 6},
     ),
 }
+# Layers that share a cache stay on one device, so two more come before them.
+GEMMA4_IN_STAGES = (
+    "gemma4_text",
+    FAMILIES["gemma4"][1] | {"num_hidden_layers": 6, "layer_types": _ONE_SLIDING["layer_types"] * 3},
+)

@@ -54,7 +54,7 @@ def place_blocks(first_read: Sequence[int], shares: Shares) -> list[int]:
         raise KVPassError(
             f"cannot split the layers among {len(shares)} devices: each needs one that attends or has state"
             + ", and those that share a cache stay together" * (len(starts) < count)
-            + f", so --devices may be 1 to {len(starts)}; or give another --split"
+            + f", so --devices may be at most {len(starts)}; or give another --split"
         )
     wanted = [count - run.stop for run in split_by_shares(count, shares[::-1])][::-1]
     chosen = [0]
