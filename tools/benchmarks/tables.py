@@ -114,12 +114,16 @@ def markdown(results: Results) -> str:
     if rows := list(_against_limits(results.get("limits", {}))):
         parts.append(_table(["model", "weights", "work", OWN, "of the limit", "rounds"], rows))
     if rows := list(_serving(results.get("serving", {}))):
-        waits = [f"{what}, ms: median / p99" for what in _WAITS]
+        header = ["model", "weights", "16 clients", "server", "tokens/s", "kvpass's ratio"]
+        waits = [f"{what}, ms: median / p99" for what in ("time to first token", "inter-token latency")]
+        parts.append(_table([*header, *waits], rows))
+    paired = sorted(_paired(results), key=lambda row: not row[0].endswith("-widths"))
+    if rows := [[*row[:4], row[-1]] for row in paired]:
+        parts.append(_table(["model", "weights", "measure", OWN, "rounds"], rows))
+    if rows := [row for row in paired if row[4]]:
         parts.append(
-            _table(["model", "weights", "16 clients", "server", "tokens/s", "ours over it", *waits], rows)
+            _table(["model", "weights", "measure", OWN, "baseline", "its figure", "ratio", "rounds"], rows)
         )
-    if rows := list(_paired(results)):
-        parts.append(_table(["model", "weights", "measure", OWN, "against", "its", "ratio", "rounds"], rows))
     if rows := list(_losses(results.get("loss", {}))):
         parts.append(_table(["model", "system", "mean KL", "MB"], rows))
     return "\n\n".join(parts)
