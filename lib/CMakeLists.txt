@@ -52,6 +52,9 @@ if(CMAKE_EXECUTABLE_FORMAT STREQUAL "ELF")
   add_library(channels MODULE channels.c)
   target_link_options(channels PRIVATE "LINKER:-soname,libmpi.so")
   install(FILES $<TARGET_FILE:channels> DESTINATION kvpass/runtime/native RENAME channels.so)
+  add_library(vulkan_signals MODULE vulkan_signals.c)
+  target_link_libraries(vulkan_signals PRIVATE ${CMAKE_DL_LIBS})
+  install(FILES $<TARGET_FILE:vulkan_signals> DESTINATION kvpass/runtime/native RENAME vulkan_signals.so)
 endif()
 
 # IREE links ELF objects only. Elsewhere the package has no kernels, and exports use generated code.

@@ -1,8 +1,10 @@
 """Modules that really run on Vulkan, against transformers."""
 
 import functools
+import os
 import resource
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import transformers
 import kvpass
 from kvpass.runtime.device.batch import Inputs
 from kvpass.runtime.device.transfers import Transfers
+from kvpass.runtime.device.vulkan import LOADER
 from support.commands import run_kvpass, run_tool
 from support.families import FAMILIES
 from support.matching import TINY_BOUND, assert_matches
@@ -166,16 +169,37 @@ def test_a_number_out_of_range_gives_nan_and_writes_nothing(artifact, position, 
 
 def test_stock_tools_and_turbines_entry_points(tiny, artifact):
     expected = reference_logits(load_reference(tiny()), range(64))
-    done = run_tool("iree-run-module", "--flagfile=prefill.flags", cwd=artifact)
+    run_module = functools.partial(
+        run_tool, "iree-run-module", f"--vulkan_libvulkan_search_path={LOADER}", cwd=artifact
+    )
+    done = run_module("--flagfile=prefill.flags")
     logits = done.stdout.partition("xf32=")[2].strip("[]\n").split()
     np.testing.assert_allclose(
         np.array(logits, float), expected[-1], rtol=0, atol=TINY_BOUND, err_msg=done.stderr
     )
     loading = (artifact / "decode.flags").read_text().splitlines()[:3]
-    done = run_tool(
-        "iree-run-module", *loading, "--function=run_initialize", "--input=1x4xi64=0,1,2,3", cwd=artifact
-    )
+    done = run_module(*loading, "--function=run_initialize", "--input=1x4xi64=0,1,2,3")
     assert f"1x1xi64=[{expected[3].argmax()}]" in done.stdout, done.stderr
+
+
+REPEATED_LOADS = """
+import sys, kvpass
+for _ in range(5):
+    with kvpass.load(sys.argv[1]) as model:
+        print([token.id for token in model.generate([1, 2, 3], max_tokens=2)])
+"""
+
+
+def test_signals_that_arrive_late_do_not_lose_the_device(tiny, artifact, tmp_path):
+    """Without lib/vulkan_signals.c, about every other load fails here."""
+    mapped = Path("/proc/self/maps").read_text().split()
+    real = next(each for each in mapped if "/libvulkan.so" in each)
+    source, late = Path(__file__).with_name("late_signals.c"), tmp_path / "libvulkan.so.1"
+    flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic", f'-DREAL_LOADER="{real}"']
+    subprocess.run(["cc", *flags, source, "-o", late, "-ldl"], check=True)
+    env = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = run_tool(Path(sys.executable).name, "-c", REPEATED_LOADS, artifact, env=env)
+    assert done.stdout.splitlines() == [str(greedy(tiny(), [1, 2, 3], 2))] * 5, done.stderr
 
 
 BARE_HOST = """

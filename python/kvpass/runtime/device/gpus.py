@@ -1,12 +1,12 @@
 """Opens the GPUs that an artifact runs on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import Manifest
 from kvpass.errors import KVPassError, one_line
-from kvpass.runtime.device import cuda
+from kvpass.runtime.device import cuda, vulkan
 
 _NEEDS = {
     "vulkan": "a Vulkan driver",
@@ -14,6 +14,7 @@ _NEEDS = {
     "hip": "ROCm's HIP runtime",
     "metal": "macOS, and IREE's runtime built for it",
 }
+_DRIVERS: dict[str, Callable[[], Any]] = {"cuda": cuda.create_driver, "vulkan": vulkan.create_driver}
 _SOFTWARE_RENDERERS = ("llvmpipe", "SwiftShader")
 _TRIAL_BYTES = 2**28  # within any device's limit for one buffer
 
@@ -65,13 +66,13 @@ class Gpus:
         _check_uris(target, count, uris)
         self._is_cuda = target == "cuda"
         try:
-            driver = cuda.create_driver() if self._is_cuda else rt.create_hal_driver(target)
+            driver = _DRIVERS[target]() if target in _DRIVERS else rt.create_hal_driver(target)
             self._uris = uris or _default_uris(target, driver, count)
         except (RuntimeError, ValueError, OSError) as error:
             raise KVPassError(
                 f"the artifact is for {target}, which needs {_NEEDS[target]}: {one_line(error)}"
             ) from error
-        # Once each: two Vulkan devices wake each other's queues in a race, and Mesa reports a lost device.
+        # Once each, so that devices on one GPU share its queues and, on CUDA, its context.
         opened = {
             uri: (_open(driver, target, uri), cuda.Context() if self._is_cuda else None)
             for uri in dict.fromkeys(self._uris)
