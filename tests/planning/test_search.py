@@ -40,6 +40,17 @@ def test_the_printed_command_is_the_plan_that_fits(tmp_path, capsys):
         assert device["total_bytes"] + device["working_bytes"] <= size * GIB
 
 
+def test_flags_that_change_no_size_reach_the_command(tmp_path, capsys):
+    plan = ["plan", str(save(tmp_path, SMALL)), "--memory=3GiB,3GiB,6GiB", "--json"]
+    flags = ["--distributed", "--iree-flag=--iree-opt-level=O2", "--iree-flag=--dump-to=my folder"]
+    assert main(plan) == 0
+    plain = json.loads(capsys.readouterr().out)
+    assert main([*plan, *flags]) == 0
+    flagged = json.loads(capsys.readouterr().out)
+    assert shlex.split(flagged.pop("export_command")) == [*shlex.split(plain.pop("export_command")), *flags]
+    assert flagged == plain
+
+
 def test_where_nothing_fits_there_is_no_command(tmp_path, capsys):
     assert main(["plan", str(save(tmp_path, SMALL)), "--memory=3GiB,6GiB"]) == 1
     printed = capsys.readouterr().out

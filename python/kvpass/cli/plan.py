@@ -6,6 +6,7 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvpass.cli.compiler_flags import add_iree_flag_argument
 from kvpass.cli.model_source import add_adapter_argument, add_revision_argument
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
 
@@ -25,12 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_adapter_argument(parser)
     add_weights_argument(parser)
     add_placement_arguments(parser)
+    group = parser.add_argument_group("for the export command that a list of sizes prints")
+    group.add_argument("--distributed", action="store_true", help="a module for each device")
+    add_iree_flag_argument(group)
 
 
 def _export_command(result: "Plan", arguments: argparse.Namespace) -> str:
     model = "MODEL" if Path(arguments.model).is_file() else arguments.model  # a config alone has no weights
     others = {f"--{name}": getattr(arguments, name) for name in ("weights", "revision", "adapter")}
     given = [word for flag, value in others.items() if value for word in (flag, str(value))]
+    given += ["--distributed"] * arguments.distributed
+    given += [f"--iree-flag={flag}" for flag in arguments.iree_flag or ()]
     return shlex.join(["kvpass", "export", model, *result.placement.as_flags(), *given])
 
 
