@@ -55,19 +55,19 @@ class Buffers:
             for axis in (0, 1)
         )
         self._prologue = ir.InsertionPoint(self.y.value.owner)
-        self._arrays: dict[str, Array] = {}
+        self._arrays: dict[tuple[str, str], Array] = {}  # by name and element type
 
     def has(self, name: str) -> bool:
         return name in self._bindings
 
     def buffer(self, name: str, element: str = "f32") -> Array:
-        if name not in self._arrays:
+        if (name, element) not in self._arrays:
             _, binding = self._bindings[name]
             with self._prologue:
                 count = scalar(binding.size // _ELEMENT_BYTES[element])
                 count = count if binding.per is None else count * self.sizes[binding.per]
-                self._arrays[name] = self.sized_buffer(name, element, count)
-        return self._arrays[name]
+                self._arrays[name, element] = self.sized_buffer(name, element, count)
+        return self._arrays[name, element]
 
     def sized_buffer(self, name: str, element: str, count: Scalar | int) -> Array:
         """A buffer whose size is chosen when the module loads."""

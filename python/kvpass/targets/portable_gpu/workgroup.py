@@ -27,14 +27,17 @@ class Workgroup(Buffers):
         self.converts_f16 = converts_f16
         self.thread = read_id("gpu.thread_id", ir.Attribute.parse("#gpu.dim<x>"))
         self.z = read_id("stream.dispatch.workgroup.id", ir.IntegerAttr.get(ir.IndexType.get(), 2))
+        self._shared: dict[str, Array] = {}
         super().__init__(function, bindings, constants)
 
     def shared(self, name: str, count: int) -> Array:
-        if name not in self._arrays:
+        """Floats in shared memory. A name is one allocation, so every request must give the same count."""
+        memory = mlir_type(f"memref<{count}xf32, #gpu.address_space<workgroup>>")
+        if name not in self._shared:
             with self._prologue:
-                memory = mlir_type(f"memref<{count}xf32, #gpu.address_space<workgroup>>")
-                self._arrays[name] = Array(memref.alloc(memory, [], []))
-        return self._arrays[name]
+                self._shared[name] = Array(memref.alloc(memory, [], []))
+        assert self._shared[name].memory.type == memory, f"shared memory {name!r} has another size"
+        return self._shared[name]
 
     def barrier(self) -> None:
         ir.Operation.create("gpu.barrier")
