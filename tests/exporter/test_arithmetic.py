@@ -78,7 +78,7 @@ def test_groups_that_are_no_multiple_of_32_meet_int16(choose, tiny):
     assert chosen.arithmetic.int8 == chosen.activations == "int16"
 
 
-def test_a_model_that_does_not_bear_int16_gets_f32_and_keeps_its_cache(choose, tiny, changed):
+def test_a_model_that_does_not_tolerate_int16_gets_f32_and_keeps_its_cache(choose, tiny, changed):
     chosen = choose(changed(tiny(**WIDTHS), unused_outlier), X86)
     assert (chosen.arithmetic.floats, chosen.activations, chosen.warnings) == ("f32", "f32", ())
     assert set(chosen.layer_dtypes) == {"f16"}
@@ -135,7 +135,7 @@ def test_the_output_head_never_meets_int8(tiny, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
-def test_the_probe_s_inputs_bear_at_least_the_error_of_inputs_and_weights_in_int16(stored):
+def test_the_probe_s_inputs_carry_at_least_the_error_of_inputs_and_weights_in_int16(stored):
     generator = torch.Generator().manual_seed(0)
     rows, weight = (torch.randn(256, 576, generator=generator) for _ in range(2))
     weight = (weight * torch.rand(256, 1, generator=generator).exp2()).to(stored).float()
@@ -151,7 +151,7 @@ def test_the_probe_s_inputs_bear_at_least_the_error_of_inputs_and_weights_in_int
 
 
 @pytest.mark.parametrize("stored", ["bf16", "f32"])
-def test_the_probe_s_inputs_bear_the_error_of_inputs_and_weights_in_bf16(stored):
+def test_the_probe_s_inputs_carry_the_error_of_inputs_and_weights_in_bf16(stored):
     rows, weight = torch.randn(2, 256, 576, generator=torch.Generator().manual_seed(0))
     weight = weight.bfloat16().float() if stored == "bf16" else weight
     error = (rows.bfloat16().float() @ weight.bfloat16().float().T - rows @ weight.T).norm()

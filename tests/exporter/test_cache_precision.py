@@ -33,7 +33,7 @@ def offset(tiny, changed):
     return changed(tiny("qwen2", num_hidden_layers=3), offset_values)
 
 
-def test_a_model_that_bears_f16_keeps_it_as_the_plan_assumes(tiny, tmp_path, capsys):
+def test_a_model_that_tolerates_f16_keeps_it_as_the_plan_assumes(tiny, tmp_path, capsys):
     status, _, log = run_kvpass(capsys, "export", tiny(), "-o", tmp_path)
     assert status == 0 and "cache type: f16 in all layers; mean KL" in log and "warning" not in log
     with kvpass.load(tmp_path) as model:

@@ -155,9 +155,9 @@ def test_a_model_that_has_lost_its_folder_takes_an_image(llava, compiled, tmp_pa
     assert found == transformers_answer(llava, "w5", images, 6)[0]
 
 
-def test_a_tiny_smolvlm_whose_prompt_has_control_marks(tmp_path):
-    marks = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
-    tokenizer, folder = byte_tokenizer(*marks), tmp_path / "checkpoint"
+def test_a_tiny_smolvlm_whose_prompt_has_control_tokens(tmp_path):
+    controls = ("<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>")
+    tokenizer, folder = byte_tokenizer(*controls), tmp_path / "checkpoint"
     tower = {"hidden_size": 20, "intermediate_size": 30, "num_hidden_layers": 1, "num_attention_heads": 2}
     text = {"model_type": "llama", **DEFAULTS, "vocab_size": 260, "num_hidden_layers": 1}
     config = transformers.SmolVLMConfig(

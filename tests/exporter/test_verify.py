@@ -49,7 +49,7 @@ def test_swapped_kv_heads_fail_on_the_logits(tiny, tmp_path, capsys, monkeypatch
     assert ("does not explain the mismatch" in out) == (kv_dtype == "f16")
 
 
-def test_a_model_that_does_not_bear_a_16_bit_cache(tiny, changed, compiled, capsys):
+def test_a_model_that_does_not_tolerate_a_16_bit_cache(tiny, changed, compiled, capsys):
     checkpoint = changed(tiny("qwen2", num_hidden_layers=3), offset_values)
     status, out, _ = run_kvpass(capsys, "verify", compiled(checkpoint, kv_dtype="f16"))
     assert status == 1 and "export it with --kv-dtype f32" in out
