@@ -12,7 +12,7 @@ from itertools import groupby
 import pytest
 
 import kvpass
-from kvpass.artifact.folder import check_replaceable, staging, write_whole
+from kvpass.artifact.folder import check_replaceable, write_whole, writing_artifact
 from kvpass.artifact.manifest import read_manifest
 from kvpass.exporter.find_artifact import find_artifact
 from support.artifacts import assert_gives, copy_artifact
@@ -21,7 +21,7 @@ from support.artifacts import assert_gives, copy_artifact
 KILLED_AT_EACH_STEP = """
 import itertools, os, shutil, signal, sys
 from pathlib import Path
-from kvpass.artifact.folder import staging
+from kvpass.artifact.folder import writing_artifact
 
 new, base, *old = map(Path, sys.argv[1:])
 for last in itertools.count():
@@ -35,7 +35,7 @@ for last in itertools.count():
             and next(steps) == last
             and os.kill(os.getpid(), signal.SIGKILL)
         )
-        with staging(folder) as scratch:
+        with writing_artifact(folder) as scratch:
             shutil.copytree(new, scratch, dirs_exist_ok=True)
         os._exit(0)
     if not os.WIFSIGNALED(os.wait()[1]):
@@ -51,7 +51,7 @@ def other(tiny, compiled):
 
 
 def install(folder, artifact):
-    with staging(folder) as new:
+    with writing_artifact(folder) as new:
         copy_artifact(artifact, new)
 
 
@@ -105,7 +105,7 @@ def test_writers_and_readers_at_once(talker, talker_logits, other, tmp_path):
 
 
 def test_a_running_export_is_not_taken_for_a_leftover(talker, talker_logits, other, tmp_path):
-    with staging(tmp_path) as slow:
+    with writing_artifact(tmp_path) as slow:
         copy_artifact(talker, slow)
         quick = threading.Thread(target=install, args=(tmp_path, other))
         quick.start()
@@ -128,7 +128,7 @@ def test_a_loaded_model_outlives_its_files(talker, other, tmp_path):
 def test_a_write_that_finds_the_disk_full(talker, talker_logits, tmp_path, error):
     with (
         pytest.raises(kvpass.KVPassError, match="the disk is full"),
-        staging(copy_artifact(talker, tmp_path)) as new,
+        writing_artifact(copy_artifact(talker, tmp_path)) as new,
     ):
         (new / "model.irpa").write_text("half")
         raise error
@@ -168,7 +168,7 @@ def test_links_among_the_leftovers_are_not_followed(talker, other, tmp_path):
 
 def test_further_chat_templates_do_not_stop_the_next_export(talker, other, tmp_path):
     for _ in range(2):
-        with staging(tmp_path) as new:
+        with writing_artifact(tmp_path) as new:
             shutil.copytree(other, copy_artifact(talker, new) / "additional_chat_templates")
     assert names_in(tmp_path) == names_in(talker)
 

@@ -1,7 +1,7 @@
 import pytest
 
 import kvpass
-from kvpass.artifact.folder import staging
+from kvpass.artifact.folder import writing_artifact
 from kvpass.artifact.user_cache import cache_folder, default_folder
 from support.artifacts import copy_artifact, edit_manifest
 from support.commands import run_kvpass
@@ -50,7 +50,7 @@ def test_clearing_takes_damage_and_leftovers_but_nothing_of_the_users(talker, ca
 
 
 def test_clearing_spares_an_export_at_work(talker, capsys):
-    with staging(folder := default_folder("a", "0" * 64)) as new:
+    with writing_artifact(folder := default_folder("a", "0" * 64)) as new:
         copy_artifact(talker, new)
         assert "so it stays" in run_kvpass(capsys, "cache", "clear")[2]
     assert (folder / "model.vmfb").exists()
@@ -58,7 +58,7 @@ def test_clearing_spares_an_export_at_work(talker, capsys):
 
 def test_an_export_clears_leftovers_and_a_damaged_manifest_of_its_own(talker, tiny, monkeypatch):
     def export(checkpoint, source, options, digest, folder, *others):
-        with staging(folder) as new:
+        with writing_artifact(folder) as new:
             copy_artifact(talker, new)
 
     monkeypatch.setattr("kvpass.exporter.pipeline.run_pipeline", export)

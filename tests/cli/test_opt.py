@@ -95,7 +95,7 @@ def test_diagnostics_that_differ_from_the_expected_fail(opt):
     ],
     ids=["attributes", "regions", "bytecode"],
 )
-def test_what_mlir_cannot_bear_is_refused_too(tmp_path, make):
+def test_what_would_crash_mlir_is_refused_too(tmp_path, make):
     (tmp_path / "in.mlir").write_bytes(make())
     done = run_tool("kvpass-opt", tmp_path / "in.mlir")
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1)
@@ -136,9 +136,9 @@ def test_torch_is_imported_only_if_a_pass_evaluates_something():
 )
 def test_the_pipeline_is_what_an_export_runs(tiny, tmp_path, opt, family):
     model = tiny() if family == "llama" else tiny(FAMILIES[family][0], **FAMILIES[family][1])
-    for stage in ("torch", "passes"):
+    for compile_to in ("torch", "passes"):
         kvpass.export_model(
-            model, tmp_path / "ir", compile_to=stage, shares="1,2", max_sequences=3, kv_dtype="f32"
+            model, tmp_path / "ir", compile_to=compile_to, shares="1,2", max_sequences=3, kv_dtype="f32"
         )
     flag = "--export-pipeline=shares=1,2 context=96 max-sequences=3 kv-dtype=f32"
     status, out, _ = opt(tmp_path / "ir" / "model.torch.mlir", flag)

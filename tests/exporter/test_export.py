@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 import kvpass
-from kvpass.artifact.folder import staging
+from kvpass.artifact.folder import writing_artifact
 from kvpass.exporter import pipeline
 from kvpass.exporter.options import ExportOptions, export_hash
 from kvpass.frontend.find_checkpoint import find_checkpoint
@@ -43,7 +43,7 @@ def edit_weights(folder, change):
     safetensors.torch.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def test_the_module_entry_point_logs_each_stage_and_prints_the_folder(tiny, tmp_path):
+def test_the_module_entry_point_logs_its_progress_and_prints_the_folder(tiny, tmp_path):
     done = run_tool("python", "-m", "kvpass.export", tiny(), "-o", tmp_path / "out", "--kv-repeat", 3)
     assert (done.returncode, done.stdout) == (0, f"{tmp_path / 'out'}\n")
     for line in (
@@ -136,7 +136,7 @@ def test_a_users_file_is_not_replaced_by_one_of_the_same_name(tiny, compiled, tm
     (folder / "tokenizer.json").write_text("mine")
     with (
         pytest.raises(kvpass.KVPassError, match=r"tokenizer\.json is not kvpass's file"),
-        staging(folder) as new,
+        writing_artifact(folder) as new,
     ):
         (new / "tokenizer.json").write_text("new")
     assert (folder / "tokenizer.json").read_text() == "mine"
@@ -178,14 +178,14 @@ def test_a_folder_of_other_files_is_left_alone(own_checkpoint):
 
 
 def test_stopping_early_writes_ir_and_verbose_shows_the_passes(tiny, tmp_path, capsys):
-    for stage in ("torch", "passes"):
+    for compile_to in ("torch", "passes"):
         status, _, log = run_kvpass(
-            capsys, "export", tiny(), "-o", tmp_path / "ir", "--compile-to", stage, "--verbose"
+            capsys, "export", tiny(), "-o", tmp_path / "ir", "--compile-to", compile_to, "--verbose"
         )
         assert status == 0
     assert "raise-attention: 2 attention blocks of 6 query / 2 KV heads" in log
     traced, rewritten = (
-        (tmp_path / "ir" / f"model.{stage}.mlir").read_text() for stage in ("torch", "passes")
+        (tmp_path / "ir" / f"model.{compile_to}.mlir").read_text() for compile_to in ("torch", "passes")
     )
     assert "torch.aten.softmax" in traced and "kvpass.attention" not in traced
     assert rewritten.count('"kvpass.attention"') == 2

@@ -26,13 +26,13 @@ def test_ctrl_c_and_a_kill_leave_the_old_artifact_and_the_next_export_clears_up(
     talker, talker_logits, tiny, tmp_path
 ):
     folder, model = copy_artifact(talker, tmp_path / "out"), tiny(num_hidden_layers=1)
-    for number, stage in [
+    for number, announcement in [
         (signal.SIGINT, "tracing"),
         (signal.SIGINT, "compiling"),
         (signal.SIGKILL, "compiling"),
     ]:
         export = start_export(model, folder, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
-        next(line for line in export.stderr if line.startswith(stage))
+        next(line for line in export.stderr if line.startswith(announcement))
         os.killpg(export.pid, number)
         assert "Traceback" not in export.communicate()[1]
         assert export.returncode == (130 if number == signal.SIGINT else -number)

@@ -44,7 +44,7 @@ def run(body, threads=64, source=None, grid=1, shared=256, **settings):
     return result
 
 
-STAGE = "ld.global.u32 %r0, [%in]; st.shared.u32 [%own], %r0;"
+STORE_SHARED = "ld.global.u32 %r0, [%in]; st.shared.u32 [%own], %r0;"
 COPY = "cp.async.ca.shared.global [%own], [%in], 4; cp.async.commit_group;"
 WAIT = "cp.async.wait_group 0;"
 
@@ -56,9 +56,9 @@ def read_partner(distance):
 @pytest.mark.parametrize(
     ("before", "needed", "distance"),
     [
-        (STAGE, "bar.sync 0;", 32),
-        (STAGE + "bar.warp.sync -1;", "bar.sync 0;", 32),
-        (STAGE, "bar.warp.sync -1;", 1),
+        (STORE_SHARED, "bar.sync 0;", 32),
+        (STORE_SHARED + "bar.warp.sync -1;", "bar.sync 0;", 32),
+        (STORE_SHARED, "bar.warp.sync -1;", 1),
         (COPY, WAIT, 0),
         (COPY + "cp.async.wait_group 1;", WAIT, 0),
         (COPY + "bar.sync 0;" + WAIT, "bar.sync 0;", 32),
@@ -71,7 +71,7 @@ def test_a_read_needs_its_barrier(before, needed, distance):
 
 
 def test_overwriting_what_another_warp_reads_needs_a_barrier():
-    start, overwrite = STAGE + "bar.sync 0;" + read_partner(32), "st.shared.u32 [%own], 77;"
+    start, overwrite = STORE_SHARED + "bar.sync 0;" + read_partner(32), "st.shared.u32 [%own], 77;"
     assert run(start + "bar.sync 0;" + overwrite)[0] == 32
     with pytest.raises(CudaError, match="race"):
         run(start + overwrite)

@@ -106,7 +106,7 @@ def _install(new: Path, folder: Path) -> None:
 
 
 @contextmanager
-def staging(folder: Path) -> Iterator[Path]:
+def writing_artifact(folder: Path) -> Iterator[Path]:
     """An empty folder whose files become the artifact in `folder` if the block succeeds."""
     with _scratch_in(folder) as new:
         yield new
@@ -115,10 +115,10 @@ def staging(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staging_ir(folder: Path, stage: str) -> Iterator[tuple[Path, Path]]:
+def writing_ir(folder: Path, compile_to: str) -> Iterator[tuple[Path, Path]]:
     """Where to write IR and its weights, which are put in `folder` together if the block succeeds."""
     with _scratch_in(folder) as new:
-        yield new / IR_FILES[stage], new / WEIGHTS_FILE
+        yield new / IR_FILES[compile_to], new / WEIGHTS_FILE
         with write_lock(folder):
             _check_contents(folder)
             if is_artifact(folder):
@@ -130,7 +130,7 @@ def staging_ir(folder: Path, stage: str) -> Iterator[tuple[Path, Path]]:
                 raise KVPassError(
                     f"{folder / clashes[0]} is a folder, and the export needs its name; move it"
                 )
-            replace_files(new, set(), IR_FILES[stage])
+            replace_files(new, set(), IR_FILES[compile_to])
 
 
 def replace_manifest(folder: Path, old: Manifest, new: Manifest) -> None:

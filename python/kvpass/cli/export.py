@@ -7,7 +7,7 @@ import kvpass
 from kvpass.cli.compiler_flags import add_iree_flag_argument, add_plugin_arguments
 from kvpass.cli.model_source import add_adapter_argument, add_revision_argument
 from kvpass.cli.placement import add_placement_arguments, add_weights_argument, placement_keywords
-from kvpass.exporter.options import ACTIVATION_TYPES, STAGES
+from kvpass.exporter.options import ACTIVATION_TYPES, COMPILE_TO_CHOICES
 from kvpass.targets.choice import TARGETS
 
 
@@ -61,7 +61,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", metavar="DIR", help="the artifact's folder (default: in the user's cache)"
     )
     parser.add_argument(
-        "--compile-to", default="vmfb", metavar="|".join(STAGES), help="stop early, with IR and its weights"
+        "--compile-to",
+        default="vmfb",
+        metavar="|".join(COMPILE_TO_CHOICES),
+        help="stop early, with IR and its weights",
     )
     parser.add_argument(
         "--distributed", action="store_true", help="a module for each device, to run under mpiexec"

@@ -21,7 +21,7 @@ from kvpass.artifact.user_cache import (
 )
 from kvpass.errors import KVPassError
 from kvpass.exporter.added_passes import AddedPasses, as_list
-from kvpass.exporter.options import STAGES, ExportOptions, check_choice, export_hash
+from kvpass.exporter.options import COMPILE_TO_CHOICES, ExportOptions, check_choice, export_hash
 from kvpass.exporter.progress import warn
 from kvpass.frontend.checkpoint import Checkpoint
 from kvpass.frontend.digests import Digests
@@ -91,7 +91,7 @@ def export_model(
     start = time.monotonic()
     check_can_export()
     chosen = None if output is None else file_path(output, "the output")
-    check_choice("--compile-to", compile_to, STAGES)
+    check_choice("--compile-to", compile_to, COMPILE_TO_CHOICES)
     placement = Placement(1, split, kv_repeat, context, max_sequences, kv_dtype).on_devices(devices, shares)
     compiled_for = find_target(target, arch, list(map(str, as_list(iree_flag, "--iree-flag"))))
     options = ExportOptions(

@@ -17,7 +17,7 @@ from kvpass.targets.choice import DISTRIBUTED_TARGETS
 from kvpass.targets.target import Target
 
 ACTIVATION_TYPES = ("auto", "int8", "int16", "f32")
-STAGES = ("torch", "passes", "vmfb")
+COMPILE_TO_CHOICES = ("torch", "passes", "vmfb")
 
 _TOOLS = ("kvpass", "torch", "torch-mlir", "transformers", "iree-base-compiler", "iree-base-runtime")
 
@@ -73,10 +73,10 @@ def _own_code(kernel_object: Path | None) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
 
 
-def export_hash(checkpoint_identity: str, options: ExportOptions, last_stage: str = "vmfb") -> str:
+def export_hash(checkpoint_identity: str, options: ExportOptions, compile_to: str = "vmfb") -> str:
     covered = [
         checkpoint_identity,
-        last_stage == "vmfb",  # in the cache, IR has a folder of its own
+        compile_to == "vmfb",  # in the cache, IR has a folder of its own
         options.as_dict()
         | {"adapter": None, "load_pass_plugin": None},  # their files count, wherever they are
         options.added_passes.identity,

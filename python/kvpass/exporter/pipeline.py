@@ -12,7 +12,7 @@ import numpy as np
 from iree.compiler import ir
 
 from kvpass.artifact.flag_files import write_flag_files
-from kvpass.artifact.folder import staging, staging_ir
+from kvpass.artifact.folder import writing_artifact, writing_ir
 from kvpass.artifact.generation_config import refusal_of
 from kvpass.artifact.manifest import (
     DISTRIBUTED_VERSION,
@@ -36,7 +36,7 @@ from kvpass.exporter.options import ExportOptions, tool_versions
 from kvpass.exporter.position_shift import largest_shift
 from kvpass.exporter.precision import choose_precision
 from kvpass.exporter.probe import probe_length
-from kvpass.exporter.progress import stage, warn
+from kvpass.exporter.progress import progress, warn
 from kvpass.exporter.ranks import compile_ranks
 from kvpass.exporter.sample_texts import PROBE, sample_ids
 from kvpass.exporter.summary import describe_devices, describe_layers, describe_target
@@ -149,7 +149,7 @@ def rehearse(checkpoint: Checkpoint, options: ExportOptions) -> None:
     """Refuses what an export would, as far as that takes no weights. It is quicker than downloading them."""
     plan, passes_log = _make_plan(checkpoint, options.placement), logging.getLogger("kvpass.passes")
     pipeline = _pipeline(plan, options.added_passes.by_point())
-    with mlir_context(), stage("checking the model before downloading its weights"), ExitStack() as stack:
+    with mlir_context(), progress("checking the model before downloading its weights"), ExitStack() as stack:
         stack.callback(passes_log.setLevel, passes_log.level)
         passes_log.setLevel(logging.WARNING)  # the export itself reports
         skeleton = build_skeleton(checkpoint, stops_at_rope_switch=plan.rope_switch is not None)
@@ -179,7 +179,7 @@ def run_pipeline(
     options: ExportOptions,
     digest: str,
     folder: Path,
-    last_stage: str,
+    compile_to: str,
     check_unchanged: Callable[[], None],
 ) -> None:
     plan = _make_plan(checkpoint, options.placement)
@@ -190,21 +190,21 @@ def run_pipeline(
         log.info("tokenizer: none found; the artifact runs on token ids")
     warn(warnings := [*warnings_of(checkpoint, plan), *text.warnings])
     if checkpoint.adapter:
-        with stage("merging the adapter"):
+        with progress("merging the adapter"):
             model = merge_adapter(model, checkpoint.adapter)
     weights = StoredWeights(model, options.weights)
     with mlir_context():
-        with stage("tracing"):
+        with progress("tracing"):
             skeleton = build_skeleton(
                 checkpoint, stops_at_rope_switch=plan.rope_switch is not None, loaded=model
             )
             scale_activations_like(skeleton, model)
             owner, longest = _import(skeleton, weights, plan, takes_plain_positions(model))
             module = owner.operation
-            traced = parameters_of(module)  # all of them, so that one archive serves the IR of either stage
+            traced = parameters_of(module)  # all of them, so that one archive serves both kinds of IR
             run_passes(module, pipeline.after_import())
-        if last_stage != "torch":
-            with stage("rewriting"):
+        if compile_to != "torch":
+            with progress("rewriting"):
                 longest = _raise_attention(module, pipeline, longest)
                 plan, differences = with_traced_layers(module, plan, longest)
                 log.info("\n".join(describe_layers(plan)))
@@ -222,9 +222,9 @@ def run_pipeline(
                     check_as_planned(module, plan)
                 warn(differences := differences + of_state + of_stages)
                 log.info("\n".join(describe_devices(plan, longest)))
-        if last_stage != "vmfb":
+        if compile_to != "vmfb":
             size = format_size(sum(each.byte_size for each in traced.values()))
-            with stage(f"writing the IR and {size} of weights"), staging_ir(folder, last_stage) as paths:
+            with progress(f"writing the IR and {size} of weights"), writing_ir(folder, compile_to) as paths:
                 paths[0].write_text(module.get_asm(enable_debug_info=True), encoding="utf-8")
                 write_parameters(paths[1], traced, weights.read)
                 check_unchanged()
@@ -232,7 +232,7 @@ def run_pipeline(
 
         log.info(describe_target(options))
         interface, sizes = interface_of(module, model, plan, longest, shift), CacheSizes.read(module)
-        with staging(folder) as new:
+        with writing_artifact(folder) as new:
             text_settings = save_text_files(checkpoint, text, model, new)
             warn(limits := list(filter(None, [refusal_of(text_settings.generation)])))
             defaults = np.array([sizes.slots, sizes.context, *sizes.pages], "<i8").tobytes()
@@ -250,7 +250,7 @@ def run_pipeline(
                 )
                 check_reach([*caches, *states], sizes, options.target)
             else:
-                with stage("lowering"):
+                with progress("lowering"):
                     write_weights = partial(
                         lowered(module).write_archive, new / WEIGHTS_FILE, {SIZES_PARAMETER: defaults}
                     )
@@ -258,7 +258,7 @@ def run_pipeline(
                     add_entry_points(module, interface, sizes, options.target)
                     caches = describe_caches(module, plan)
                     check_reach([*caches, *states], sizes, options.target)
-                with stage("compiling"):
+                with progress("compiling"):
                     compile_module(module, options.target, new / MODULE_FILE, meanwhile=write_weights)
                 write_flag_files(new, interface, options.target.description.device_uri)
             export_vision_tower(skeleton, weights, options, new)

@@ -12,7 +12,7 @@ _SECONDS_BETWEEN_REPORTS = 10
 
 
 @contextmanager
-def stage(name: str) -> Iterator[None]:
+def progress(name: str) -> Iterator[None]:
     start, finished = time.monotonic(), threading.Event()
 
     def report() -> None:

@@ -10,7 +10,7 @@ from iree.compiler import ir
 
 from kvpass.artifact.manifest_parts import CacheTensor, Interface
 from kvpass.artifact.ranks import rank_files
-from kvpass.exporter.progress import stage
+from kvpass.exporter.progress import progress
 from kvpass.ir.builder import Builder, to_attribute
 from kvpass.ir.cache import CacheSizes
 from kvpass.ir.devices import LOOKUP
@@ -53,7 +53,7 @@ def compile_ranks(
     caches, weight_bytes = [], 0
     compiled: dict[bytes, Path] = {}
     for rank in range(interface.devices):
-        with stage(f"compiling rank {rank}"):
+        with progress(f"compiling rank {rank}"):
             own, (module_file, weights_file) = module.clone(ip=False).operation, rank_files(rank)
             run_passes(own, [ExtractRank(rank)])
             _store_first_ids(own)

@@ -18,7 +18,7 @@ from kvpass.artifact.user_cache import cache_folder
 from kvpass.artifact.vision import VISION_MODULE_FILE
 from kvpass.errors import KVPassError
 from kvpass.exporter.kept_ir import ModuleSource, read_sources
-from kvpass.exporter.progress import stage, warn
+from kvpass.exporter.progress import progress, warn
 from kvpass.ir.devices import device_count
 from kvpass.ir.pass_manager import mlir_context
 from kvpass.targets.choice import find_target
@@ -72,7 +72,7 @@ def _compile(sources: Sequence[ModuleSource], target: Target, new: Path) -> dict
             shutil.copyfile(new / first, new / name)
             commands[name] = commands[first]
             continue
-        with stage(f"compiling {name}"), mlir_context():
+        with progress(f"compiling {name}"), mlir_context():
             owner = source.parse()
             commands[name] = compile_commands(target, device_count(owner.operation), is_decoder=is_decoder)
             compile_again(owner.operation, target, new / name, is_decoder=is_decoder)

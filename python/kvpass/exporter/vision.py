@@ -7,7 +7,7 @@ from typing import Any
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE, VISION_WEIGHTS_FILE, VisionSettings
 from kvpass.exporter.lowering import lower
 from kvpass.exporter.options import ExportOptions
-from kvpass.exporter.progress import stage
+from kvpass.exporter.progress import progress
 from kvpass.frontend.importer import import_function
 from kvpass.frontend.stored_weights import StoredWeights
 from kvpass.frontend.vision import IMAGE_MODEL_TYPES, takes_images, tile_shape, trace_tower
@@ -29,7 +29,7 @@ def export_vision_tower(skeleton: Any, weights: StoredWeights, options: ExportOp
                 "only the text model is exported; images need one of %s", ", ".join(IMAGE_MODEL_TYPES)
             )
         return
-    with stage("compiling the vision tower"):
+    with progress("compiling the vision tower"):
         owner = import_function(trace_tower(skeleton), weights, ENCODER)
         module = owner.operation
         tokens, _ = shape_of(terminator(functions(module)[0]).operands[0])

@@ -1,4 +1,4 @@
-"""Runs `iree-compile`, in stages with passes of ours between them."""
+"""Runs `iree-compile`, in several runs with passes of ours between them."""
 
 import gzip
 import io
@@ -29,7 +29,6 @@ from kvpass.targets.iree_passes.count_collectives import CountCollectives
 from kvpass.targets.iree_passes.elide_staging import ElideStaging
 from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
-from kvpass.targets.iree_passes.replay_steps import ReplaySteps
 from kvpass.targets.iree_tool import iree_compile, reason_of
 from kvpass.targets.target import Target
 
@@ -122,7 +121,7 @@ def _iree_compile(
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _CompilerRun:
     """Passes of ours, and then one run of the compiler."""
 
     passes: list[Any]
@@ -130,18 +129,17 @@ class _Stage:
     stop: str | None  # the phase after which it stops; None to make the module
 
 
-def _stages(target: Target, devices: int, is_decoder: bool) -> list[_Stage]:
+def _compiler_runs(target: Target, devices: int, is_decoder: bool) -> list[_CompilerRun]:
     # By the phase after which they run.
     passes = {phase: target.passes_after(phase, devices) if is_decoder else [] for phase in _PHASES}
     if is_decoder:
         step = target.step_function
         passes["stream"] += [CountCollectives(), AwaitWrites(), ElideStaging()]
-        passes["stream"] += [HoistSizes(step), PreallocateScratch(step)]
-        passes["stream"] += [ReplaySteps(step)] * target.description.is_host
+        passes["stream"] += [HoistSizes(step), PreallocateScratch(step), *target.passes_after_preallocation()]
     stops = [phase for phase in _PHASES if phase and passes[phase]]
     flags = compile_flags(target, devices, "none" if is_decoder else "torch")
     return [
-        _Stage(
+        _CompilerRun(
             passes[start],
             [
                 *(flag for flag in flags if not flag.startswith(_OBJECTS)),
@@ -174,24 +172,24 @@ def _compile(
     is_decoder: bool,
     meanwhile: Callable[[], None] = _nothing,
 ) -> None:
-    for stage in _stages(target, device_count(module), is_decoder):
-        run_passes(module, stage.passes)
-        if stage.stop is None:
-            _iree_compile(module, stage.flags, output, target)
+    for run in _compiler_runs(target, device_count(module), is_decoder):
+        run_passes(module, run.passes)
+        if run.stop is None:
+            _iree_compile(module, run.flags, output, target)
         else:
-            beside = meanwhile if stage.stop == "stream" else _nothing
-            owner = _compile_to(module, stage.flags, output, target, beside)
+            beside = meanwhile if run.stop == "stream" else _nothing
+            owner = _compile_to(module, run.flags, output, target, beside)
             module = owner.operation
 
 
 def compile_commands(target: Target, devices: int, *, is_decoder: bool) -> list[list[str]]:
     """A pipe of them, run in an artifact's folder, makes a module from the IR that is kept of it."""
     commands = []
-    for stage in _stages(target, devices, is_decoder):
-        if stage.passes:
-            commands.append(["kvpass-opt", "--mlir-print-debuginfo", *map(flag_of, stage.passes)])
+    for run in _compiler_runs(target, devices, is_decoder):
+        if run.passes:
+            commands.append(["kvpass-opt", "--mlir-print-debuginfo", *map(flag_of, run.passes)])
         further = [each.recorded for each in target.user_flags]
-        commands.append(["iree-compile", "-", *stage.flags, f"{_OBJECTS}=.", *further])
+        commands.append(["iree-compile", "-", *run.flags, f"{_OBJECTS}=.", *further])
     return commands
 
 

@@ -14,7 +14,7 @@ from kvpass.targets.iree_tool import reason_of, run_on_empty_module
 _RESERVED = {
     r"o|h|help.*|version|compile-(to|from|mode)|output-format|emit-mlir-bytecode|split-input-file"
     r"|iree-(input-type|execution-model|vm-bytecode-module-output-format|llvmcpu-list-targets)": (
-        "kvpass runs the compiler in stages, and needs a module from the last; "
+        "kvpass runs the compiler several times, and needs a module from the last run; "
         "--compile-to gives IR for stock iree-compile"
     ),
     r"iree-hal-(target-device|target-backends|local-target-device-backends)|iree-llvmcpu-target-triple": (

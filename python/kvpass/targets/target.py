@@ -102,6 +102,10 @@ class Target(ABC):
     def passes_after(self, phase: str | None, devices: int) -> list[Pass]:
         """Its own passes on a decoder after `flow`, `stream` or `hal`; with None, before `iree-compile`."""
 
+    def passes_after_preallocation(self) -> list[Pass]:
+        """Its own passes on a decoder's `stream` IR, once a step's scratch buffers are globals."""
+        return []
+
     def flags_until(self, phase: str | None) -> list[str]:
         """Further flags for the run of `iree-compile` that stops after that phase."""
         return []

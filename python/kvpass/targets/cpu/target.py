@@ -157,6 +157,11 @@ class CpuTarget(Target):
             return [ReadInPlace()]
         return [ReplayBatches("embed"), ReplayBatches("forward_embeddings")] if phase == "hal" else []
 
+    def passes_after_preallocation(self) -> list[Pass]:
+        from kvpass.targets.iree_passes.replay_steps import ReplaySteps
+
+        return [ReplaySteps(self.step_function)]
+
     def flags_until(self, phase: str | None) -> list[str]:
         from kvpass.targets.iree_passes.replay_batches import INDIRECT_COMMANDS
 
