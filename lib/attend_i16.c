@@ -120,14 +120,14 @@ static void softmax_tile(struct state *state, int64_t first, int64_t start, int6
   float changes[TILE_ROWS + LANES] = {0}, squares[TILE_ROWS + LANES] = {0}, factors[TILE_ROWS + LANES];
   for (int row = 0; row < TILE_ROWS; row++) {
     adjust_scores(&softmaxes[row], state->scores[row], start, keys, soft_cap);
-    float peak = peak_of(state->scores[row], keys, softmaxes[row].peak);
-    changes[row] = softmaxes[row].peak - peak, softmaxes[row].peak = peak;
+    float row_max = max_of(state->scores[row], keys, softmaxes[row].row_max);
+    changes[row] = softmaxes[row].row_max - row_max, softmaxes[row].row_max = row_max;
   }
   // What this writes beyond the tile belongs to later tiles, which have yet to write theirs.
   for (int row = 0; row < TILE_ROWS; row += LANES) store(state->decays + first + row, exp_of_negative(load(changes + row)));
   for (int row = 0; row < TILE_ROWS; row++) {
     vec own = splat(0);
-    softmaxes[row].total = softmaxes[row].total * state->decays[first + row] + exponentiate(state->scores[row], keys, softmaxes[row].peak, &own);
+    softmaxes[row].total = softmaxes[row].total * state->decays[first + row] + exponentiate(state->scores[row], keys, softmaxes[row].row_max, &own);
     squares[row] = sum_lanes(own);
   }
   for (int row = 0; row < TILE_ROWS; row += LANES) store(squares + row, i16_scales_for(load(squares + row))), store(factors + row, 1 / load(squares + row));
@@ -153,7 +153,7 @@ static __attribute__((noinline)) void add_tile(struct state *state, int64_t firs
 }
 
 // The last tile is filled up with rows that see nothing. Returns the cache rows that any query sees.
-static struct range stage_queries(const struct attention *attention, const struct queries *queries, struct state *state) {
+static struct range load_queries(const struct attention *attention, const struct queries *queries, struct state *state) {
   const struct heads *op = &attention->heads;
   struct range all = NO_ROWS;
   struct cursor at = first_of(queries);
@@ -163,7 +163,7 @@ static struct range stage_queries(const struct attention *attention, const struc
     float *query = state->scores[0];
     if (is_query) prepare_head(op, at.token, at.head, attention->scale, query);
     state->query_scales[row] = round_to_i16(query, op->key_width, 1, state->queries[row]);
-    state->softmaxes[row] = is_query ? first_softmax(attention, at, seen, 1) : (struct softmax){.peak = -FLT_MAX};
+    state->softmaxes[row] = is_query ? first_softmax(attention, at, seen, 1) : (struct softmax){.row_max = -FLT_MAX};
     state->outputs[row] = is_query ? output_of(attention, at) : state->nowhere;
     for (int64_t column = 0; column < op->value_width; column += LANES) store(state->outputs[row] + column, splat(0));
     if (row % TILE_ROWS == 0) *tile = NO_ROWS;
@@ -176,7 +176,7 @@ void attend_i16(const struct attention *attention, const struct queries *queries
   const struct heads *op = &attention->heads;
   if (!HAS_DOT_I16) __builtin_trap();
   struct state state;
-  struct range seen = stage_queries(attention, queries, &state);
+  struct range seen = load_queries(attention, queries, &state);
   struct cursor at = first_of(queries);
   struct span span = {.slot = op->slots[at.token], .kv_head = queries->kv_head};
   int64_t tiles = ceil_div(queries->rows, TILE_ROWS), keys;
@@ -194,6 +194,6 @@ void attend_i16(const struct attention *attention, const struct queries *queries
     }
   }
   for (int row = 0; row < queries->rows; row++, advance(&at, queries)) {
-    write_output(attention, at, state.outputs[row], state.softmaxes[row].peak, state.softmaxes[row].total);
+    write_output(attention, at, state.outputs[row], state.softmaxes[row].row_max, state.softmaxes[row].total);
   }
 }

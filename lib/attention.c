@@ -77,7 +77,7 @@ void kvpass_attend(const struct attention *attention) {
     attend_one_token(&op);
     return;
   }
-  int64_t tiles = max(min(min(tokens / TOKENS_FOR_A_TILE, MAX_TILES), STAGED_DEPTH / tile_width(&op.heads)), 1);
+  int64_t tiles = max(min(min(tokens / TOKENS_FOR_A_TILE, MAX_TILES), TILE_DEPTH / tile_width(&op.heads)), 1);
   int is_short = tokens < SHORT_CALL;  // its few items are assigned round-robin
   int64_t most_in_i16 = fits_i16(&op) && !is_short ? min(MIN_I16_QUERIES * (1 + tokens / TOKENS_FOR_A_TILE), I16_QUERIES) : 0;
   struct range own = {0, query_heads * tokens};

@@ -12,9 +12,9 @@
 static const float *quantise_head(const float *head, int64_t width, float *to) {
   const float rounder = 0x1.8p23f;
   for (int64_t first = 0; first < width; first += PANEL) {
-    int64_t end = min(first + PANEL, width), peak = 0;
-    for (int64_t at = first; at < end; at++) peak = max(peak, bits_of(head[at]) & 0x7fffffff);  // a NaN wins
-    uint32_t scale = min((bits_of(float_of(peak) / INT8_MAX) + 0xffff) >> 16, 0x7fc0);
+    int64_t end = min(first + PANEL, width), absmax = 0;
+    for (int64_t at = first; at < end; at++) absmax = max(absmax, bits_of(head[at]) & 0x7fffffff);  // a NaN wins
+    uint32_t scale = min((bits_of(float_of(absmax) / INT8_MAX) + 0xffff) >> 16, 0x7fc0);
     int is_usable = scale >= 0x0100 && scale < 0x7f80;
     float inverse = is_usable ? 1 / float_of(scale << 16) : 0;
     for (int64_t at = first; at < end; at++) to[at] = is_usable ? head[at] * inverse + rounder - rounder : 0;

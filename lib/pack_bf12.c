@@ -17,13 +17,13 @@ struct column {
 };
 
 static inline void read_column(const int16_t *restrict from, int64_t count, struct column *restrict column) {
-  int16_t peak = 1 << 7;
+  int16_t absmax = 1 << 7;
   for (int64_t row = 0; row < count; row++) {
     int16_t magnitude = from[row] & 0x7fff;
-    column->weights[row] = from[row], peak = magnitude > peak ? magnitude : peak;
+    column->weights[row] = from[row], absmax = magnitude > absmax ? magnitude : absmax;
   }
   for (int64_t row = count; row < CHUNK_ROWS; row++) column->weights[row] = 0;
-  column->top = peak >> 7;
+  column->top = absmax >> 7;
   column->lowest = (column->top < BINADES ? 1 : column->top - BINADES + 1) << 7;
 }
 

@@ -40,9 +40,9 @@ INLINE struct range union_of(struct range a, struct range b) { return (struct ra
 
 INLINE struct softmax first_softmax(const struct attention *attention, struct cursor at, struct range seen, int takes_sinks) {
   const struct heads *op = &attention->heads;
-  struct softmax softmax = {.first = seen.first, .end = seen.end, .peak = -FLT_MAX};
+  struct softmax softmax = {.first = seen.first, .end = seen.end, .row_max = -FLT_MAX};
   if (!is_in_cache(op, at.token)) return softmax;
-  if (attention->sinks && takes_sinks) softmax.peak = attention->sinks[at.head], softmax.total = 1;
+  if (attention->sinks && takes_sinks) softmax.row_max = attention->sinks[at.head], softmax.total = 1;
   if (attention->slopes) {
     softmax.slope = attention->slopes[at.head] * op->token_parts;
     softmax.past_end = (float)((op->indices[at.token] - op->token_part) % op->token_parts) / op->token_parts;
@@ -55,12 +55,12 @@ INLINE float *output_of(const struct attention *attention, struct cursor at) {
 }
 
 // `sums` may be the output itself.
-static inline void write_output(const struct attention *attention, struct cursor query, const float *sums, float peak, float total) {
+static inline void write_output(const struct attention *attention, struct cursor query, const float *sums, float row_max, float total) {
   int64_t width = attention->heads.value_width, at = 0;
   float factor = total == 0 ? 0 : 1 / total, *out = output_of(attention, query);
   for (; at + LANES <= width; at += LANES) store(out + at, load(sums + at) * factor);
   for (; at < width; at++) out[at] = sums[at] * factor;
-  if (attention->lse) attention->lse[query.token * attention->heads.query_heads + query.head] = total == 0 ? -FLT_MAX : peak + log_of(total);
+  if (attention->lse) attention->lse[query.token * attention->heads.query_heads + query.head] = total == 0 ? -FLT_MAX : row_max + log_of(total);
 }
 
 // In f32, over one of `parts` parts of the rows that the queries see. They fill up to MAX_TILES tiles, side by side.

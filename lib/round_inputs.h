@@ -14,12 +14,12 @@ typedef int8_t i8x16 __attribute__((vector_size(16), aligned(1), may_alias));
 
 #define SWAPPED(a, by) __builtin_shufflevector(a, a, by, 1 ^ by, 2 ^ by, 3 ^ by, 4 ^ by, 5 ^ by, 6 ^ by, 7 ^ by)
 
-INLINE void max_in_place(i32x8 *peaks, const i32x8 *others) {
+INLINE void max_in_place(i32x8 *maxima, const i32x8 *others) {
 #ifdef __AVX2__
-  *peaks = (i32x8)_mm256_max_epi32((__m256i)*peaks, (__m256i)*others);
+  *maxima = (i32x8)_mm256_max_epi32((__m256i)*maxima, (__m256i)*others);
 #else
-  i32x8 is_larger = *others > *peaks;
-  *peaks = (*others & is_larger) | (*peaks & ~is_larger);
+  i32x8 is_larger = *others > *maxima;
+  *maxima = (*others & is_larger) | (*maxima & ~is_larger);
 #endif
 }
 
@@ -35,16 +35,16 @@ INLINE i8x16 narrow(const f32x8 *shifted) {
 
 // Compared as integers, so that a NaN wins.
 INLINE float largest_magnitude(const float *values, int64_t count) {
-  i32x8 peaks = {0};
+  i32x8 maxima = {0};
   UNROLL_4 for (int64_t at = 0; at < count; at += LINE_ROWS) {
     i32x8 magnitudes = *(const i32x8 *)(values + at) & 0x7fffffff;
-    max_in_place(&peaks, &magnitudes);
+    max_in_place(&maxima, &magnitudes);
   }
-  i32x8 others = SWAPPED(peaks, 4);
-  max_in_place(&peaks, &others), others = SWAPPED(peaks, 2);
-  max_in_place(&peaks, &others), others = SWAPPED(peaks, 1);
-  max_in_place(&peaks, &others);
-  return float_of(peaks[0]);
+  i32x8 others = SWAPPED(maxima, 4);
+  max_in_place(&maxima, &others), others = SWAPPED(maxima, 2);
+  max_in_place(&maxima, &others), others = SWAPPED(maxima, 1);
+  max_in_place(&maxima, &others);
+  return float_of(maxima[0]);
 }
 
 INLINE float total_of(const f32x8 *values) {
@@ -100,11 +100,11 @@ INLINE void round_to_i8(const struct format *format, const float *values, char *
 }
 
 // Rounding may add half a multiplier to a value, so this leaves room below INT16_MAX; and half a step to each of four.
-#define SCALED_PEAK 32000
+#define SCALED_ABSMAX 32000
 #define SCALED_SUM 126
 
 INLINE void round_to_i8_scaled(const float *values, int64_t count, char *to, float *input_scale) {
-  *input_scale = largest_magnitude(values, count) * (1.0f / SCALED_PEAK) + MIN_INPUT_SCALE;
+  *input_scale = largest_magnitude(values, count) * (1.0f / SCALED_ABSMAX) + MIN_INPUT_SCALE;
   float inverse = 1 / *input_scale;
   f32x8 sums = {0};
   for (int64_t at = 0; at < count; at += LINE_ROWS, to += SCALED_LINE) {

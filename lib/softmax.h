@@ -7,7 +7,7 @@
 
 struct softmax {
   int64_t first, end;  // the cache rows that this query sees
-  float peak, total;
+  float row_max, total;
   float slope, past_end;  // for ALiBi: the penalty for each row, and the rows from the last one seen to the query
 };
 
@@ -32,21 +32,21 @@ INLINE void adjust_scores(const struct softmax *softmax, float *scores, int64_t 
 }
 
 // The largest score. It skips a NaN, which then propagates through its weight and the total.
-INLINE float peak_of(const float *scores, int64_t count, float so_far) {
-  vec peaks[INTERLEAVED];
-  EACH(each, INTERLEAVED) peaks[each] = splat(so_far);
+INLINE float max_of(const float *scores, int64_t count, float so_far) {
+  vec maxima[INTERLEAVED];
+  EACH(each, INTERLEAVED) maxima[each] = splat(so_far);
   int64_t at = 0;
   for (; at + INTERLEAVED * LANES <= count; at += INTERLEAVED * LANES) {
-    EACH(each, INTERLEAVED) peaks[each] = maximum(load(scores + at + each * LANES), peaks[each]);
+    EACH(each, INTERLEAVED) maxima[each] = maximum(load(scores + at + each * LANES), maxima[each]);
   }
-  for (; at < count; at += LANES) peaks[0] = maximum(load(scores + at), peaks[0]);
-  EACH(each, INTERLEAVED - 1) peaks[0] = maximum(peaks[0], peaks[each + 1]);
-  return max_lanes(peaks[0]);
+  for (; at < count; at += LANES) maxima[0] = maximum(load(scores + at), maxima[0]);
+  EACH(each, INTERLEAVED - 1) maxima[0] = maximum(maxima[0], maxima[each + 1]);
+  return max_lanes(maxima[0]);
 }
 
-INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak, vec *squares) {
+INLINE vec exponentiate_vectors(const int vectors, float *scores, float row_max, vec *squares) {
   vec weights[INTERLEAVED];
-  EACH(each, vectors) weights[each] = load(scores + each * LANES) - peak;
+  EACH(each, vectors) weights[each] = load(scores + each * LANES) - row_max;
   exps_of_negative(vectors, weights);
   EACH(each, vectors) store(scores + each * LANES, weights[each]);
   if (squares) EACH(each, vectors) *squares += weights[each] * weights[each];
@@ -55,28 +55,28 @@ INLINE vec exponentiate_vectors(const int vectors, float *scores, float peak, ve
 }
 
 // Returns the weights' sum, and adds to any `squares` of theirs.
-INLINE float exponentiate(float *scores, int64_t count, float peak, vec *squares) {
+INLINE float exponentiate(float *scores, int64_t count, float row_max, vec *squares) {
   vec totals = {0};
   int64_t at = 0;
-  for (; at + INTERLEAVED * LANES <= count; at += INTERLEAVED * LANES) totals += exponentiate_vectors(INTERLEAVED, scores + at, peak, squares);
-  for (; at < count; at += LANES) totals += exponentiate_vectors(1, scores + at, peak, squares);
+  for (; at + INTERLEAVED * LANES <= count; at += INTERLEAVED * LANES) totals += exponentiate_vectors(INTERLEAVED, scores + at, row_max, squares);
+  for (; at < count; at += LANES) totals += exponentiate_vectors(1, scores + at, row_max, squares);
   return sum_lanes(totals);
 }
 
-// Turns staged rows of scores into weights, and rescales their outputs so far. Each step is done for all rows before
+// Turns a tile's rows of scores into weights, and rescales their outputs so far. Each step is done for all rows before
 // the next, to hide its latency.
 INLINE void update_softmax(struct softmax *softmaxes, int64_t rows, float *scores, int64_t start, int64_t count, float soft_cap,
                   float *outputs, int64_t output_width) {
   float decays[(TILE_ROWS + LANES - 1) / LANES * LANES] ALIGNED = {0};
   for (int64_t row = 0; row < rows; row++) {
-    adjust_scores(&softmaxes[row], scores + row * STAGED_STRIDE, start, count, soft_cap);
-    float peak = peak_of(scores + row * STAGED_STRIDE, count, softmaxes[row].peak);
-    decays[row] = softmaxes[row].peak - peak;
-    softmaxes[row].peak = peak;
+    adjust_scores(&softmaxes[row], scores + row * TILE_STRIDE, start, count, soft_cap);
+    float row_max = max_of(scores + row * TILE_STRIDE, count, softmaxes[row].row_max);
+    decays[row] = softmaxes[row].row_max - row_max;
+    softmaxes[row].row_max = row_max;
   }
   for (int64_t row = 0; row < rows; row += LANES) store(decays + row, exp_of_negative(load(decays + row)));
-  for (int64_t row = 0; row < rows; row++, scores += STAGED_STRIDE, outputs += STAGED_STRIDE) {
-    softmaxes[row].total = softmaxes[row].total * decays[row] + exponentiate(scores, count, softmaxes[row].peak, 0);
+  for (int64_t row = 0; row < rows; row++, scores += TILE_STRIDE, outputs += TILE_STRIDE) {
+    softmaxes[row].total = softmaxes[row].total * decays[row] + exponentiate(scores, count, softmaxes[row].row_max, 0);
     for (int64_t at = 0; at < output_width; at += LANES) store(outputs + at, load(outputs + at) * decays[row]);
   }
 }

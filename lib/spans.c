@@ -2,12 +2,12 @@
 
 // multiply_tile for a panel that may have fewer than PANEL columns; the other sums are left undefined.
 // Whole rows are read where they end before `limit`, and are otherwise padded in a copy.
-static void multiply_clipped(const char *next, int64_t rows, const float *staged, enum element type, const char *panel,
+static void multiply_clipped(const char *next, int64_t rows, const float *lhs, enum element type, const char *panel,
                              int64_t stride, int64_t depth, const char *limit, float *sums,
                              int accumulate) {
   int64_t row_bytes = PANEL * size_of(type);
   if (panel + (depth - 1) * stride + row_bytes <= limit) {
-    multiply_tile(next, rows, staged, type, panel, stride, depth, sums, accumulate);
+    multiply_tile(next, rows, lhs, type, panel, stride, depth, sums, accumulate);
     return;
   }
   for (int64_t at = 0; at < depth; at++, panel += stride) {
@@ -15,7 +15,7 @@ static void multiply_clipped(const char *next, int64_t rows, const float *staged
     for (int64_t byte = 0; byte < row_bytes; byte++) {
       ((char *)padded)[byte] = byte < limit - panel ? panel[byte] : 0;
     }
-    multiply_tile(next, rows, staged + at, type, (char *)padded, 0, 1, sums, accumulate || at);
+    multiply_tile(next, rows, lhs + at, type, (char *)padded, 0, 1, sums, accumulate || at);
   }
 }
 
@@ -38,13 +38,13 @@ static void score_block(const struct heads *op, const char *keys, int64_t block,
                   op->key_width, scores, 0);
     return;
   }
-  float *unscaled = scores + SPAN;  // a staged row is longer than a span
+  float *unscaled = scores + SPAN;  // a tile's row is longer than a span
   for (int64_t first = 0; first < op->key_width; first += PANEL) {
     multiply_tile(next + first * PANEL, rows, queries + first, INT8, keys + key_place(op, block, first), PANEL,
                   min(PANEL, op->key_width - first), unscaled, 0);
     for (int64_t at = 0; at < PANEL; at += LANES) {
       vec scales = key_scales(op, keys, block + at, first, LANES);
-      for (int64_t own = at; own < rows * STAGED_STRIDE; own += STAGED_STRIDE) {
+      for (int64_t own = at; own < rows * TILE_STRIDE; own += TILE_STRIDE) {
         store(scores + own, load(unscaled + own) * scales + (first ? load(scores + own) : splat(0)));
       }
     }
@@ -65,7 +65,7 @@ static void add_values(const struct heads *op, const char *values, int64_t start
         scales[at] = at < count ? float_of((uint32_t)bytes[value_place(op, start + at, low)] << 16 |
                                            (uint32_t)bytes[value_place(op, start + at, low + 1)] << 24) : 0;
       }
-      for (int64_t own = 0; own < rows * STAGED_STRIDE; own += STAGED_STRIDE) {
+      for (int64_t own = 0; own < rows * TILE_STRIDE; own += TILE_STRIDE) {
         for (int64_t at = 0; at < count; at += LANES) store(scaled + own + at, load(weights + own + at) * load(scales + at));
       }
     }
@@ -92,8 +92,8 @@ static void add_latent_values(const struct heads *op, const char *keys, int64_t 
     for (int64_t at = 0; at < before; at++) values[at] = 0;
     for (int64_t row = 0; row < rows; row++) {
       vec sums = {0};
-      for (int64_t at = 0; at < padded; at += LANES) sums += load(weights + row * STAGED_STRIDE + at) * load(values + at);
-      outputs[row * STAGED_STRIDE + column] += sum_lanes(sums);
+      for (int64_t at = 0; at < padded; at += LANES) sums += load(weights + row * TILE_STRIDE + at) * load(values + at);
+      outputs[row * TILE_STRIDE + column] += sum_lanes(sums);
     }
   }
 }

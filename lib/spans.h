@@ -1,4 +1,4 @@
-// Attention's two products, over a span of one KV head's cached tokens. Operands and results are staged rows.
+// Attention's two products, over a span of one KV head's cached tokens. Operands and results are rows at TILE_STRIDE.
 #ifndef KVPASS_SPANS_H
 #define KVPASS_SPANS_H
 

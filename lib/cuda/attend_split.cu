@@ -61,12 +61,12 @@ template <bool IS_GLOBAL> struct Parts {
   // By a warp. Each lane gets eight columns.
   INLINE Softmax merge(u32 first, u32 count, u32 head, float (&merged)[8]) const {
     Softmax all;
-    ROLLED for (u32 part = lane(); part < count; part += WARP) all.peak = max(all.peak, read(&softmax_of(first + part, head)).x);
-    all.peak = reduce_lanes<Max>(all.peak);
+    ROLLED for (u32 part = lane(); part < count; part += WARP) all.row_max = max(all.row_max, read(&softmax_of(first + part, head)).x);
+    all.row_max = reduce_lanes<Max>(all.row_max);
     const u32 column = min(lane() * 8, width - 8);
     _Pragma("unroll 8") for (u32 part = first; part < first + count; ++part) {
       const float2 own = read(&softmax_of(part, head));
-      const float decay = __expf(own.x - all.peak);
+      const float decay = __expf(own.x - all.row_max);
       all.exp_sum += own.y * decay;
       UNROLLED for (u32 at = 0; at < 8; at += 4) {
         const float4 four = read((const float4 *)(sums_of(part, head) + column + at));
@@ -133,9 +133,9 @@ KERNEL attend_split() {
       if (head >= p.block_heads) continue;
       Softmax &softmax = softmaxes[head];
       const float score = p.score(transposed_sum(products[head]), head_at(head), sequence.index, first + key);
-      const float peak = max(softmax.peak, reduce_lanes<Max>(is_seen ? score : LOWEST)), decay = __expf(softmax.peak - peak);
-      own_weights[head] = is_seen ? __expf(score - peak) : 0;
-      softmax = {peak, softmax.exp_sum * decay + own_weights[head]};
+      const float row_max = max(softmax.row_max, reduce_lanes<Max>(is_seen ? score : LOWEST)), decay = __expf(softmax.row_max - row_max);
+      own_weights[head] = is_seen ? __expf(score - row_max) : 0;
+      softmax = {row_max, softmax.exp_sum * decay + own_weights[head]};
       UNROLLED for (float &sum : sums[head]) sum *= decay;
     }
     __syncwarp();
@@ -162,7 +162,7 @@ KERNEL attend_split() {
       UNROLLED for (float &sum : sums[head]) sum += __shfl_xor_sync(ALL_LANES, sum, step);
     store_eight(of_warps.sums_of(warp(), head), p.value_width, sums[head]);
     const float exp_sum = reduce_lanes<Sum>(softmaxes[head].exp_sum);
-    if (lane() == 0) of_warps.softmax_of(warp(), head) = {softmaxes[head].peak, exp_sum};
+    if (lane() == 0) of_warps.softmax_of(warp(), head) = {softmaxes[head].row_max, exp_sum};
   }
   __syncthreads();
 
@@ -178,7 +178,7 @@ KERNEL attend_split() {
       store_result(queries.first + head, softmax, merged);
     } else {
       store_eight(of_blocks.sums_of(first_part + blockIdx.z, queries.first + head), p.value_width, merged);
-      if (lane() == 0) of_blocks.softmax_of(first_part + blockIdx.z, queries.first + head) = {softmax.peak, softmax.exp_sum};
+      if (lane() == 0) of_blocks.softmax_of(first_part + blockIdx.z, queries.first + head) = {softmax.row_max, softmax.exp_sum};
     }
   }
   if (parts == 1) return;

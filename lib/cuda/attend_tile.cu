@@ -93,13 +93,13 @@ template <class Half> INLINE void attend_tile() {
     own.token = first_token + min(in_run, length - 1), own.head = heads.first + min(in_block, heads.count - 1);
     own.index = sequence.index + min(in_run, length - 1), own.span = p.span_of(sequence, own.index);
     const Head<QUERY, 4> head(p, own.token, own.head);
-    u32 peak = 0;
+    u32 absmax = 0;
     _Pragma("unroll 2") for (u32 eight = 0; eight < 2 * steps; ++eight) {
       const float2 pair = {head[8 * eight + 2 * in_quad()], head[8 * eight + 2 * in_quad() + 1]};
       ((float2 *)query_term(eight / 2, eight % 2))[i] = pair;
-      peak = max(peak, max(magnitude_bits(pair.x), magnitude_bits(pair.y)));
+      absmax = max(absmax, max(magnitude_bits(pair.x), magnitude_bits(pair.y)));
     }
-    const InputScale input_scale(reduce_lanes<Max, 4>(peak));
+    const InputScale input_scale(reduce_lanes<Max, 4>(absmax));
     own.input_scale = input_scale.size, inverse_scales[i] = input_scale.inverse;
   }
   ROLLED for (u32 step = 0; step < steps; ++step) {
@@ -123,21 +123,21 @@ template <class Half> INLINE void attend_tile() {
 
     UNROLLED for (u32 i = 0; i < 2; ++i) {
       Query &own = queries[i];
-      float peak = own.softmax.peak, exp_sum = 0;
+      float row_max = own.softmax.row_max, exp_sum = 0;
       UNROLLED for (u32 at = 0; at < 8; ++at) {
         const u32 row = first + at / 2 * 8 + 2 * in_quad() + at % 2;
         float &score = scores[at / 2][2 * i + at % 2];
         score = p.score(score * own.input_scale, own.head, own.index, row);
         if (!own.span.has(row)) score = -__int_as_float(0x7F800000);
-        peak = max(peak, score);
+        row_max = max(row_max, score);
       }
-      peak = reduce_lanes<Max, 4>(peak);
+      row_max = reduce_lanes<Max, 4>(row_max);
       UNROLLED for (u32 at = 0; at < 8; ++at) {
         float &score = scores[at / 2][2 * i + at % 2];
-        score = __expf(score - peak), exp_sum += score;
+        score = __expf(score - row_max), exp_sum += score;
       }
-      decays[i] = __expf(own.softmax.peak - peak);
-      own.softmax = {peak, own.softmax.exp_sum * decays[i] + exp_sum};
+      decays[i] = __expf(own.softmax.row_max - row_max);
+      own.softmax = {row_max, own.softmax.exp_sum * decays[i] + exp_sum};
     }
 
     uint4 weights[2][2];  // [16 keys][term]: the scores already have the layout of an mma's A operand

@@ -11,9 +11,9 @@ struct Span {
   INLINE bool has(u32 row) const { return first <= row && row < end; }
 };
 
-// Of a softmax so far: the highest score, and the sum of exp(score - peak).
+// Of a softmax so far: the highest score, and the sum of exp(score - row_max).
 struct Softmax {
-  float peak = LOWEST, exp_sum = 0;
+  float row_max = LOWEST, exp_sum = 0;
 };
 
 struct Attention : Heads {
@@ -46,13 +46,13 @@ struct Attention : Heads {
 
   // Adds any sink, and gives the factor from weighted sums to the result. One lane also stores the log-sum-exp.
   INLINE float normaliser(Softmax softmax, u32 token, u32 head, bool stores) const {
-    float peak = softmax.peak, exp_sum = softmax.exp_sum, decay = 1;
+    float row_max = softmax.row_max, exp_sum = softmax.exp_sum, decay = 1;
     if (has_sinks) {
       const float sink = __ldg(sinks + head);
-      peak = max(peak, sink), decay = __expf(softmax.peak - peak), exp_sum = exp_sum * decay + __expf(sink - peak);
+      row_max = max(row_max, sink), decay = __expf(softmax.row_max - row_max), exp_sum = exp_sum * decay + __expf(sink - row_max);
     }
     if (exp_sum == 0) exp_sum = 1;  // the token sees nothing
-    if (has_lse && stores) lse[token * query_heads + head] = peak + logf(exp_sum);
+    if (has_lse && stores) lse[token * query_heads + head] = row_max + logf(exp_sum);
     return decay / exp_sum;
   }
 

@@ -67,11 +67,11 @@ template <class Half> INLINE uint4 split_off_term(float (&values)[8]) {
 // Magnitudes compare as their bits do.
 INLINE u32 magnitude_bits(float value) { return __float_as_uint(value) & 0x7FFFFFFF; }
 
-// The power of two that scales values up to a peak to under 2^15, near the top of f16's range.
+// The power of two that scales values with that largest magnitude to under 2^15, near the top of f16's range.
 struct InputScale {
   float size, inverse;
-  INLINE explicit InputScale(u32 peak_bits) {
-    u32 exponent = max(peak_bits >> 23, 15u) - 14;
+  INLINE explicit InputScale(u32 absmax_bits) {
+    u32 exponent = max(absmax_bits >> 23, 15u) - 14;
     size = __uint_as_float(exponent << 23), inverse = __uint_as_float((254 - exponent) << 23);
   }
 };

@@ -88,7 +88,7 @@ public:
   }
 };
 
-INLINE u32 peak_bits(const float (&values)[8], u32 so_far = 0) {
+INLINE u32 absmax_bits(const float (&values)[8], u32 so_far = 0) {
   UNROLLED for (float value : values) so_far = max(so_far, magnitude_bits(value));
   return so_far;
 }

@@ -46,7 +46,7 @@ template <class F> INLINE void project_row() {
         float values[8], size = 1;
         input.load(run * SLAB + lane() * 8, end * SLAB, values);
         if (Half::IS_NARROW) {
-          InputScale input_scale(reduce_lanes<Max>(peak_bits(values)));
+          InputScale input_scale(reduce_lanes<Max>(absmax_bits(values)));
           UNROLLED for (float &value : values) value *= input_scale.inverse;
           size = input_scale.size;
         }

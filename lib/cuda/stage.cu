@@ -6,12 +6,12 @@ template <class Half> INLINE void stage() {
   Input input(p, blockIdx.x, shared_memory);
   const u32 step = p.warps * WARP * 8, end = p.slabs * SLAB;
   float values[8];
-  u32 peak = 0;
+  u32 absmax = 0;
   ROLLED for (u32 at = threadIdx.x * 8; at < end; at += step) {
     input.load(at, end, values);
-    peak = peak_bits(values, peak);
+    absmax = absmax_bits(values, absmax);
   }
-  const InputScale input_scale(reduce_block<Max>(peak, shared_memory, p.warps));
+  const InputScale input_scale(reduce_block<Max>(absmax, shared_memory, p.warps));
   const float factor = input.late_factor(reduce_block<Sum>(input.squares, shared_memory, p.warps));
   if (threadIdx.x == 0) p.staged_factor(blockIdx.x) = factor * input_scale.size;
 

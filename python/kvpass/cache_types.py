@@ -30,8 +30,8 @@ def _from_bf16(bits: np.ndarray) -> np.ndarray:
 
 def _to_int8(rows: np.ndarray) -> np.ndarray:
     width = rows.shape[-1]
-    peaks = np.maximum.reduceat(np.abs(rows), range(0, width, SCALED_COLUMNS), -1)
-    exact = (peaks / np.float32(127)).view(np.uint32)
+    absmax = np.maximum.reduceat(np.abs(rows), range(0, width, SCALED_COLUMNS), -1)
+    exact = (absmax / np.float32(127)).view(np.uint32)
     scales = ((exact + 0xFFFF) >> 16).astype("<u2", order="C")  # to bf16, rounded up
     steps = _from_bf16(scales).repeat(SCALED_COLUMNS, -1)[..., :width]
     codes = np.rint(rows / np.maximum(steps, np.float32(1e-37))).astype(np.int8)

@@ -107,9 +107,9 @@ def compressed_fp8(name, weight, **arguments):
     block = arguments.get("block_structure") or (
         (1, weight.shape[1]) if arguments["strategy"] == "channel" else weight.shape
     )
-    peaks = torch.nn.functional.max_pool2d(weight.abs()[None], list(block), ceil_mode=True)[0]
+    absmax = torch.nn.functional.max_pool2d(weight.abs()[None], list(block), ceil_mode=True)[0]
     scales = (
-        (peaks / 448).bfloat16().float().reshape((1,) if arguments["strategy"] == "tensor" else peaks.shape)
+        (absmax / 448).bfloat16().float().reshape((1,) if arguments["strategy"] == "tensor" else absmax.shape)
     )
     state = FloatQuantizationCompressor.compress({"weight": weight, "weight_scale": scales}, scheme)
     unpacked = FloatQuantizationCompressor.decompress(state, scheme)["weight"]

@@ -138,11 +138,11 @@ class Probe:
     ) -> Any:
         exact = attend(attention, query, key, value, sinks)
         spread = float((exact - exact.mean(2, keepdim=True)).double().square().sum()) or 1.0
-        peak, errors = float(max(key.abs().max(), value.abs().max())), {"f32": 0.0}
+        absmax, errors = float(max(key.abs().max(), value.abs().max())), {"f32": 0.0}
         for dtype in set(self._cache_types) - {"f32"}:
             rounded = attend(attention, query, as_cached(key, dtype), as_cached(value, dtype), sinks)
             error = (rounded - exact).double().square().sum()
-            has_room = peak * _HEADROOM < OVERFLOWS.get(dtype, math.inf) and error.isfinite()
+            has_room = absmax * _HEADROOM < OVERFLOWS.get(dtype, math.inf) and error.isfinite()
             errors[dtype] = float(error) / spread if has_room else math.inf
         if attention.reads_layer is None:
             self.errors.append(errors)

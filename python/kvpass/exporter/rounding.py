@@ -36,12 +36,12 @@ def _in_int16(rows: torch.Tensor, unit_of: Unit) -> torch.Tensor:
     return _in_units(rows, 8 * math.ceil(rows.shape[-1] / count / 8), unit_of)
 
 
-def _peak(groups: torch.Tensor) -> torch.Tensor:
+def _absmax(groups: torch.Tensor) -> torch.Tensor:
     return groups.abs().amax(-1, keepdim=True)
 
 
 def _input_unit(groups: torch.Tensor) -> torch.Tensor:
-    return torch.maximum(_peak(groups) / 32767, groups.norm(dim=-1, keepdim=True) / _INPUT_NORM)
+    return torch.maximum(_absmax(groups) / 32767, groups.norm(dim=-1, keepdim=True) / _INPUT_NORM)
 
 
 def _weight_unit(groups: torch.Tensor) -> torch.Tensor:
@@ -70,9 +70,9 @@ def round_input(rows: torch.Tensor, weights: Weights, dtype: str) -> torch.Tenso
     if dtype == "int8" and weights.scales_fours:
         return _in_scaled_fours(rows)
     if dtype == "int8":
-        return _in_units(rows, INT8_GROUP, lambda groups: _peak(groups) / 127)
+        return _in_units(rows, INT8_GROUP, lambda groups: _absmax(groups) / 127)
     if weights.group:
-        return _in_units(rows, weights.group, lambda groups: _peak(groups) / 32767)
+        return _in_units(rows, weights.group, lambda groups: _absmax(groups) / 32767)
     return _in_int16(rows, lambda groups: _input_unit(groups).hypot(_weight_unit(groups) * _TO_POWER_OF_TWO))
 
 

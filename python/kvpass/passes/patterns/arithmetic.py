@@ -123,10 +123,12 @@ def _logsumexp(op: ir.Operation) -> Replacement:
         return None
     column = type_of(source).with_size(-1, 1)
     # Finite, so that a row of -inf gives -inf and no NaN.
-    peak = builder.pointwise("clamp", builder.aten("amax", column, source, [-1], True), -_LARGEST, _LARGEST)
-    powers = builder.pointwise("exp", builder.pointwise("sub.Tensor", source, peak, 1))
+    row_max = builder.pointwise(
+        "clamp", builder.aten("amax", column, source, [-1], True), -_LARGEST, _LARGEST
+    )
+    powers = builder.pointwise("exp", builder.pointwise("sub.Tensor", source, row_max, 1))
     total = builder.aten("sum.dim_IntList", column, powers, [-1], True, None)
-    return [builder.view(builder.add(builder.pointwise("log", total), peak), shape_of(op.result))]
+    return [builder.view(builder.add(builder.pointwise("log", total), row_max), shape_of(op.result))]
 
 
 def _guarded_softmax(op: ir.Operation) -> Replacement:

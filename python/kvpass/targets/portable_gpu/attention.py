@@ -107,11 +107,11 @@ class _Token:
         byte = column.at_least(width) - width
         first = (column < width).select(column // PANEL, byte // 2) * PANEL
 
-        def larger(at: Scalar, peak: Scalar) -> list[Scalar]:  # as integers, so that a NaN wins
-            return [peak.at_least(head(at).bits_as("i32") & 0x7FFFFFFF)]
+        def larger(at: Scalar, absmax: Scalar) -> list[Scalar]:  # as integers, so that a NaN wins
+            return [absmax.at_least(head(at).bits_as("i32") & 0x7FFFFFFF)]
 
-        (peak,) = for_loop(first.at_most(width), (first + PANEL).at_most(width), 1, [0], larger)
-        scale = (((peak.bits_as("f32") / 127.0).bits_as("i32") + 0xFFFF) >> 16).at_most(0x7FC0)
+        (absmax,) = for_loop(first.at_most(width), (first + PANEL).at_most(width), 1, [0], larger)
+        scale = (((absmax.bits_as("f32") / 127.0).bits_as("i32") + 0xFFFF) >> 16).at_most(0x7FC0)
         code = (value / (scale << 16).bits_as("f32").at_least(1e-37) + 256.5).to_integer()
         return (column < width).select(code, scale >> byte % 2 * 8).cast(arith.trunci, "i8")
 
@@ -223,11 +223,11 @@ def attend(workgroup: Workgroup) -> None:
     first = token.held_before((token.index + 1).at_least(seen) - seen) if constants.window else scalar(0)
     columns = [thread % PANEL + start for start in range(0, constants.value_width, PANEL)]
 
-    def take_span(start: Scalar, peak: Scalar, exp_sum: Scalar, *sums: Scalar) -> list[Scalar]:
+    def take_span(start: Scalar, row_max: Scalar, exp_sum: Scalar, *sums: Scalar) -> list[Scalar]:
         score = _score(token, (start + thread).at_most(end - 1))
-        new_peak = peak.at_least(workgroup.reduce(score, Scalar.at_least))
-        weights[thread] = weight = (start + thread < end).select((score - new_peak).apply("exp"), 0.0)
-        decay = (peak - new_peak).apply("exp")
+        new_max = row_max.at_least(workgroup.reduce(score, Scalar.at_least))
+        weights[thread] = weight = (start + thread < end).select((score - new_max).apply("exp"), 0.0)
+        decay = (row_max - new_max).apply("exp")
         new_exp_sum = exp_sum * decay + workgroup.reduce(weight)
 
         def add_value(at: Scalar, *so_far: Scalar) -> list[Scalar]:
@@ -240,10 +240,10 @@ def attend(workgroup: Workgroup) -> None:
         count = (end - start).at_most(THREADS)
         new_sums = for_loop(thread // PANEL, count, _SLICES, [each * decay for each in sums], add_value)
         workgroup.barrier()
-        return [new_peak, new_exp_sum, *new_sums]
+        return [new_max, new_exp_sum, *new_sums]
 
     before = (workgroup.buffer("sinks")[head], 1.0) if workgroup.has("sinks") else (LOWEST, 0.0)
-    peak, exp_sum, *sums = for_loop(
+    row_max, exp_sum, *sums = for_loop(
         first.at_most(end), end, THREADS, [*before, *[0.0] * len(columns)], take_span
     )
     # The sum is at least 1, unless the token sees nothing.
@@ -258,4 +258,4 @@ def attend(workgroup: Workgroup) -> None:
         workgroup.barrier()
     if workgroup.has("lse"):
         with if_then(thread.equals(0)):
-            workgroup.buffer("lse")[number] = peak + exp_sum.apply("log")
+            workgroup.buffer("lse")[number] = row_max + exp_sum.apply("log")

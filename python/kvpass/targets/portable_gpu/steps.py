@@ -39,15 +39,15 @@ def greedy(workgroup: Workgroup) -> None:
     count, logits = workgroup.constants.count, workgroup.buffer("logits")
     row = workgroup.y * count
 
-    def keep_larger(at: Scalar, peak: Scalar, place: Scalar, faults: Scalar) -> list[Scalar]:
+    def keep_larger(at: Scalar, own_max: Scalar, place: Scalar, faults: Scalar) -> list[Scalar]:
         logit = logits[row + at]
-        bits, is_larger = logit.bits_as("i32"), logit > peak
+        bits, is_larger = logit.bits_as("i32"), logit > own_max
         fault = ((bits & 0x7FFFFFFF) < 0x7F800000).select(0.0, bits.equals(0xFF800000).select(0.0, 1.0))
-        return [is_larger.select(logit, peak), is_larger.select(at.to_float(), place), faults + fault]
+        return [is_larger.select(logit, own_max), is_larger.select(at.to_float(), place), faults + fault]
 
-    peak, place, faults = for_loop(workgroup.thread, count, THREADS, [LOWEST, 0.0, 0.0], keep_larger)
-    highest = workgroup.reduce(peak, Scalar.at_least)
-    best = workgroup.reduce(peak.equals(highest).select(place, float(count - 1)), Scalar.at_most)
+    own_max, place, faults = for_loop(workgroup.thread, count, THREADS, [LOWEST, 0.0, 0.0], keep_larger)
+    highest = workgroup.reduce(own_max, Scalar.at_least)
+    best = workgroup.reduce(own_max.equals(highest).select(place, float(count - 1)), Scalar.at_most)
     is_finite = (workgroup.reduce(faults) < 0.5) & (highest > LOWEST)
     with if_then(workgroup.thread.equals(0)):
         workgroup.store_i64("token", workgroup.y, is_finite.select(best.to_integer(), 2**32 - 1))
