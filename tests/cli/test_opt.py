@@ -1,3 +1,4 @@
+import gzip
 import io
 import re
 from pathlib import Path
@@ -53,9 +54,40 @@ def test_a_file_as_an_editor_saves_it(opt):
     assert opt("--split-input-file", stdin=text.replace("\n", "\r\n").encode("utf-8-sig")) == clean
 
 
+def test_gzipped_ir_is_read_as_an_artifact_keeps_it(opt):
+    assert opt(stdin=gzip.compress(LAYER.read_bytes())) == opt(LAYER)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--raise-atention"], "(did you mean --raise-attention?)"),
+        (["-shard=devices=2"], "(did you mean --shard?)"),
+        (["--shard", "devices=2"], "devices=2 stands alone"),
+        (["--canonicalize"], "unrecognized argument --canonicalize; see"),
+    ],
+)
+def test_a_mistyped_pass_gets_a_hint(opt, capsys, words, message):
+    with pytest.raises(SystemExit, match="2"):
+        opt(LAYER, *words)
+    assert message in capsys.readouterr().err
+
+
+def test_a_plugin_cannot_erase_an_op_that_is_in_use(opt, tmp_path):
+    (plugin := tmp_path / "erase.py").write_text(
+        "from kvpass.rewrite import attention_ops\n"
+        "class Erase:\n"
+        "    name = 'erase'\n"
+        "    def run(self, module): attention_ops(module)[0].erase()\n"
+    )
+    status, out, err = opt(LAYER, "--load-pass-plugin", plugin, "--erase")
+    assert (status, out) == (2, "") and "erase.py:4: erase raised" in err and "while it has uses" in err
+
+
 @pytest.mark.parametrize(
     ("arguments", "stdin", "message"),
     [
+        pytest.param([], gzip.compress(b"module {}")[:-9], "cannot read -: Compressed file", id="gzip"),
         ([], b"\nfunc.func @f(", "<stdin>:2: error: expected"),
         ([], b"\xff\x00\x80", "neither MLIR bytecode nor text"),
         ([], "module {}".encode("utf-16"), "save it as UTF-8"),
@@ -117,6 +149,14 @@ def test_each_pass_is_timed(opt):
         "total",
     ]
     assert sum(float(seconds) for seconds, _ in rows[:-1]) == pytest.approx(float(rows[-1][0]), abs=1e-3)
+
+
+def test_importing_torch_is_not_charged_to_a_pass():
+    masked = (LAYER.parents[1] / "inject-causal-mask.mlir").read_text().split("// -----")[0]
+    log = run_tool("kvpass-opt", "--inject-causal-mask=context=8", "--mlir-timing", input=masked).stderr
+    rows = re.findall(r"(?m)^ +(-?[\d.]+) s +\S+%  (.+)", log)
+    assert "(importing torch)" in [name for _, name in rows]
+    assert all(float(seconds) >= 0 for seconds, _ in rows)
 
 
 def test_torch_is_imported_only_if_a_pass_evaluates_something():

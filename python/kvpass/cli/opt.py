@@ -1,11 +1,14 @@
 """`kvpass-opt`: runs passes on IR, with its flags spelled as `mlir-opt` spells them."""
 
 import argparse
+import difflib
+import gzip
 import logging
 import re
 import sys
 import textwrap
 import time
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +23,7 @@ from kvpass.cli.reporting import Parser, run_command, standard_input
 from kvpass.errors import KVPassError
 from kvpass.exporter.added_passes import passes_by_point
 from kvpass.ir.diagnostics import RefusalError, source_line
+from kvpass.ir.lazy_torch import import_seconds
 from kvpass.ir.pass_manager import Pass, flattened, mlir_context, run_passes
 from kvpass.ir.pass_options import describe_options, summary_of
 from kvpass.ir.pass_plugins import PassCatalogue, PluginFile
@@ -64,6 +68,7 @@ PASSES: list[Any] = [
 
 _SPLIT_MARKER = "// -----"
 _BYTECODE_MAGIC = b"ML\xefR"
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 def _listing(catalogue: PassCatalogue) -> str:
@@ -91,7 +96,11 @@ def _parser(catalogue: PassCatalogue) -> argparse.ArgumentParser:
     )
     parser.add_version_argument()
     parser.add_argument(
-        "input", nargs="?", default="-", metavar="FILE", help="text or bytecode (default: stdin)"
+        "input",
+        nargs="?",
+        default="-",
+        metavar="FILE",
+        help="text or bytecode, maybe gzipped (default: stdin)",
     )
     parser.add_argument("-o", dest="output", default="-", metavar="FILE", help="default: stdout")
     parser.add_argument(
@@ -120,6 +129,14 @@ def _catalogue(words: Sequence[str]) -> PassCatalogue:
     return PassCatalogue(PASSES, list(map(PluginFile.read, paths)))
 
 
+def _unrecognised(word: str, catalogue: PassCatalogue) -> str:
+    name = word.lstrip("-").partition("=")[0]
+    if not word.startswith("-") and "=" in word:
+        return f'{word} stands alone; write a pass\'s options as --PASS="OPTION=VALUE ..."'
+    nearest = difflib.get_close_matches(name[:60], catalogue.kinds, 1, 0.8) if word.startswith("-") else []
+    return f"unrecognized argument {word}" + "".join(f" (did you mean --{each}?)" for each in nearest)
+
+
 def _make_passes(catalogue: PassCatalogue, flags: list[str], requests: list[str]) -> list[Pass]:
     passes = [each for flag in flags for each in catalogue.make(flag.removeprefix("--"))]
     if requests and not any(isinstance(each, ExportPipeline) for each in passes):
@@ -130,7 +147,9 @@ def _make_passes(catalogue: PassCatalogue, flags: list[str], requests: list[str]
     )
 
 
-def _timing_report(timings: list[tuple[str, float]], total: float) -> str:
+def _timing_report(timings: list[tuple[str, float]], importing: float, total: float) -> str:
+    if importing:
+        timings = [*timings, ("(importing torch)", importing)]
     rest = ("(parsing, verifying and printing)", total - sum(seconds for _, seconds in timings))
     rows = [*timings, rest, ("total", total)]
     return "\n".join(f"{seconds:9.4f} s {seconds / total:7.1%}  {name}" for name, seconds in rows)
@@ -139,11 +158,12 @@ def _timing_report(timings: list[tuple[str, float]], total: float) -> str:
 def _read_parts(name: str, split: bool) -> list[str | bytes]:
     try:
         data = standard_input().buffer.read() if name == "-" else Path(name).read_bytes()
+        data = gzip.decompress(data) if data.startswith(_GZIP_MAGIC) else data
         if data.startswith(_BYTECODE_MAGIC):
             return [data]
         text = data.decode("utf-8-sig").replace("\r\n", "\n")
-    except OSError as error:
-        raise KVPassError(f"cannot read {name}: {error.strerror}") from error
+    except (OSError, EOFError, zlib.error) as error:
+        raise KVPassError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from error
     except UnicodeDecodeError as error:
         raise KVPassError(f"{name} is neither MLIR bytecode nor text in UTF-8; save it as UTF-8") from error
     parts: list[str | bytes] = []
@@ -176,6 +196,7 @@ def _process(
 def _run(arguments: argparse.Namespace, passes: list[Pass]) -> int:
     parts = _read_parts(arguments.input, arguments.split_input_file)
     outputs, problems, timings, start = [], [], list[tuple[str, float]](), time.perf_counter()
+    imported_before = import_seconds()
     for part in parts:
         result = _process(part, passes, arguments, timings)
         errors = [result] if isinstance(result, Diagnostic) else []
@@ -184,7 +205,8 @@ def _run(arguments: argparse.Namespace, passes: list[Pass]) -> int:
     for problem in problems:
         print(problem.describe("<stdin>" if arguments.input == "-" else arguments.input), file=sys.stderr)
     if arguments.mlir_timing and not problems:
-        print(_timing_report(timings, time.perf_counter() - start), file=sys.stderr)
+        importing = import_seconds() - imported_before
+        print(_timing_report(timings, importing, time.perf_counter() - start), file=sys.stderr)
     if problems:
         return 1 if arguments.verify_diagnostics else 2
     text = f"\n{_SPLIT_MARKER}\n".join(outputs)
@@ -201,7 +223,10 @@ def _main(words: list[str]) -> int:
     flags = [
         each for each in words if each.startswith("--") and each[2:].partition("=")[0] in catalogue.kinds
     ]
-    arguments = _parser(catalogue).parse_args([each for each in words if each not in flags])
+    parser = _parser(catalogue)
+    arguments, unknown = parser.parse_known_args([each for each in words if each not in flags])
+    if unknown:
+        parser.error(_unrecognised(unknown[0], catalogue))
     if arguments.list_passes:
         print(_listing(catalogue))
         return 0

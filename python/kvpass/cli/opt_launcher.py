@@ -25,9 +25,10 @@ def _wait_for(child: int) -> int:
         signal.signal(number, stop)
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if -status in _CRASHES:
-        raise KVPassError(
-            f"MLIR stopped with {signal.Signals(-status).name}; the input is damaged, or nested too deeply"
-        )
+        cause = "the input is damaged, or nested too deeply"
+        if any(each.startswith("--load-pass-plugin") for each in sys.argv):
+            cause = f"a plugin's pass has used an op or a value that was erased, or {cause}"
+        raise KVPassError(f"MLIR stopped with {signal.Signals(-status).name}; {cause}")
     return status if status >= 0 else 128 - status
 
 

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol
 from iree.compiler import ir, passmanager
 
 from kvpass.ir.graph import erase_dead_ops, functions
+from kvpass.ir.lazy_torch import import_seconds
 from kvpass.ir.tensors import forget_types
 
 
@@ -50,6 +51,11 @@ def mlir_context() -> Iterator[None]:
             forget_types()
 
 
+def _clock() -> float:
+    """Stands still while torch is imported, which is no cost of the pass that needs it first."""
+    return time.perf_counter() - import_seconds()
+
+
 def run_passes(
     module: ir.Operation,
     passes: Sequence[Pass | Pipeline],
@@ -63,12 +69,12 @@ def run_passes(
     def adapt(each: Pass) -> Callable[[ir.Operation, Any], None]:
         def run(op: ir.Operation, state: Any) -> None:
             try:
-                start = time.perf_counter()
+                start = _clock()
                 each.run(op.operation)
                 for function in functions(op.operation):
                     erase_dead_ops(function)
                 if timings is not None:
-                    timings.append((each.name, time.perf_counter() - start))
+                    timings.append((each.name, _clock() - start))
             except BaseException as error:  # it cannot unwind through MLIR's C++ frames
                 failures.append(error)
                 state.signal_pass_failure()

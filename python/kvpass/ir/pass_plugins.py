@@ -66,6 +66,26 @@ class PluginFile:
         return found
 
 
+@contextmanager
+def _checking_erasures() -> Iterator[None]:
+    """The bindings are built without assertions: they free an op that is in use, and crash later."""
+    from iree.compiler import ir
+
+    base: Any = ir.Operation.__base__  # which OpView shares
+    unchecked = base.erase
+
+    def erase(op: Any) -> None:
+        if any(True for result in op.results for _ in result.uses):
+            raise ValueError(f"{op.operation.name} cannot be erased while it has uses; see replace_op")
+        unchecked(op)
+
+    base.erase = erase
+    try:
+        yield
+    finally:
+        base.erase = unchecked
+
+
 @dataclass(frozen=True)
 class _UserPass:
     name: Any
@@ -75,7 +95,7 @@ class _UserPass:
     def run(self, module: Any) -> None:
         from iree.compiler import ir
 
-        with self.plugin.blamed(self.name):
+        with self.plugin.blamed(self.name), _checking_erasures():
             self.inner.run(module)
         try:
             module.verify()
