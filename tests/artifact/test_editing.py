@@ -45,7 +45,7 @@ def test_verify_fails_a_wrong_edit_and_passes_the_original_again(artifact, capsy
     Path("wrong.mlir").write_text(wrong := with_sines_for_cosines(original))
     assert run_kvpass(capsys, "rebuild", artifact, "--ir", "wrong.mlir")[0] == 0
     status, out, _ = run_kvpass(capsys, "verify", artifact)
-    assert status == 1 and "MISMATCH" in out
+    assert status == 1 and "MISMATCH" in out and "has edited IR" in out
     assert text_of(artifact / "model.mlir.gz") == wrong
     assert not intact_export(artifact, before.hash) and read_reference(artifact, read_manifest(artifact))
     with kvpass.load(artifact) as model, pytest.raises(kvpass.KVPassError, match="from another model"):
@@ -53,6 +53,14 @@ def test_verify_fails_a_wrong_edit_and_passes_the_original_again(artifact, capsy
 
     assert run_kvpass(capsys, "rebuild", artifact, "--ir", artifact / "model.original.mlir.gz")[0] == 0
     assert run_kvpass(capsys, "verify", artifact)[0] == 0
+
+
+def test_a_parameter_that_the_weights_lack_is_refused(artifact, capsys):
+    before, original = read_manifest(artifact), text_of(artifact / "model.mlir.gz")
+    Path("typo.mlir").write_text(original.replace('::"model.norm.', '::"model.nrm.'))
+    status, _, log = run_kvpass(capsys, "rebuild", artifact, "--ir", "typo.mlir")
+    assert status == 2 and "needs the parameter 'model.nrm." in log
+    assert intact_export(artifact, before.hash)
 
 
 @pytest.mark.parametrize("is_packed", [True, pytest.param(False, marks=pytest.mark.full)])

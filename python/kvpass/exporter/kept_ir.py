@@ -2,6 +2,7 @@
 
 import gzip
 import logging
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from iree.compiler import ir
 
 from kvpass.artifact.integrity import check_files, is_intact
+from kvpass.artifact.iree_runtime import rt
 from kvpass.artifact.manifest import MODULE_FILE, Manifest, source_of
 from kvpass.artifact.vision import ENCODER, VISION_MODULE_FILE
 from kvpass.errors import KVPassError
@@ -43,6 +45,20 @@ class ModuleSource:
                 f"artifact's {source_of(Path(self.module))}, or change IR of --compile-to with --add-pass"
             )
         return parsed
+
+    def check_parameters(self, parsed: ir.Module, folder: Path) -> None:
+        """IREE compiles any key, and would miss it only at load."""
+        archive, index = (folder / self.module).with_suffix(".irpa"), rt.ParameterIndex()
+        try:
+            index.load(str(archive))
+        except (RuntimeError, ValueError, IndexError, OSError):
+            return  # a rebuild needs no weights, and a load reports them
+        held = {key for key, _ in index.items()}
+        for op in ops_in(parsed.operation, "util.global"):
+            value = str(op.attributes["initial_value"]) if "initial_value" in op.attributes else ""
+            named = re.match(r'#\w+\.parameter\.named<"[^"]*"::"([^"]*)"', value)
+            if named and named[1] not in held:
+                raise KVPassError(f"{self.path} needs the parameter {named[1]!r:.200}, which {archive} lacks")
 
 
 def _read(path: Path) -> bytes:

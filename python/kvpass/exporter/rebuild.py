@@ -62,7 +62,9 @@ def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _compile(sources: Sequence[ModuleSource], target: Target, new: Path) -> dict[str, list[list[str]]]:
+def _compile(
+    sources: Sequence[ModuleSource], target: Target, folder: Path, new: Path
+) -> dict[str, list[list[str]]]:
     """Gives each module's commands."""
     compiled: dict[bytes, str] = {}  # by their IR, which equal ranks share
     commands: dict[str, list[list[str]]] = {}
@@ -74,6 +76,8 @@ def _compile(sources: Sequence[ModuleSource], target: Target, new: Path) -> dict
             continue
         with progress(f"compiling {name}"), mlir_context():
             owner = source.parse()
+            if source.is_edited:
+                source.check_parameters(owner, folder)
             commands[name] = compile_commands(target, device_count(owner.operation), is_decoder=is_decoder)
             compile_again(owner.operation, target, new / name, is_decoder=is_decoder)
     return commands
@@ -113,7 +117,7 @@ def rebuild(
         for name in kernels:  # this installation's own may take other arguments
             shutil.copyfile(folder / name, new / name)
         try:
-            commands = _compile(sources, target, new)
+            commands = _compile(sources, target, folder, new)
         except KVPassError as error:
             if edits or iree_flags:
                 raise

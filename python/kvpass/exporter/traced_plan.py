@@ -17,6 +17,10 @@ def _warning(said: str, seen: object) -> str:
     return f"by the config, {said}, but the trace has {seen}; the cache follows the trace, not `kvpass plan`"
 
 
+def _layers_have(indices: list[int]) -> str:
+    return f"layer {indices[0]} has" if len(indices) == 1 else f"layers {', '.join(map(str, indices))} have"
+
+
 def _traced_layer(attention: Attention, index: int) -> CachedLayer:
     # The plan counts a latent and its RoPE part; the op's key is both, and its value the latent.
     key, value = attention.key_width, attention.value_width
@@ -55,7 +59,7 @@ def with_traced_layers(module: ir.Operation, plan: Plan, longest_context: int) -
         (_difference(*pair, longest_context), pair[0].index) for pair in zip(planned, traced, strict=True)
     )
     return plan.with_layers(traced), [
-        _warning(f"layer {', '.join(str(index) for _, index in layers)} has {said}", seen)
+        _warning(f"{_layers_have([index for _, index in layers])} {said}", seen)
         for (said, seen), layers in groupby(found, lambda each: each[0])
         if said
     ]

@@ -53,6 +53,7 @@ _FEWEST_TOKENS = 192
 _BEYOND_A_WINDOW = 96  # a page, and what is kept for a crop
 _LONGEST_WINDOW = 4096  # that is crossed unasked; the reference's time and memory grow with its square
 _ROUNDED_ACTIVATIONS = "the kernels round activations; --activations f32 rules that out"
+_CHANGED = "the artifact has edited IR or added passes, which may have changed the model"
 
 
 def _token_count(manifest: Manifest, asked: int | None, context: int | None = None) -> int:
@@ -180,6 +181,8 @@ class Verifier:
             verdict = replace(verdict, advice=_ROUNDED_ACTIVATIONS)
         elif not verdict.logits_match:
             verdict = judge(phases, self._manifest, self._logit_bound())
+        if not verdict.logits_match and self._manifest.changes:
+            verdict = replace(verdict, advice="\n".join(filter(None, [_CHANGED, verdict.advice])))
         return replace(verdict, checks=checks, loss=loss)
 
     def _check_text(self, loaded: Model, phases: dict[str, Comparison]) -> dict[str, Check]:

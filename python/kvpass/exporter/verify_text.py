@@ -117,5 +117,6 @@ def check_greedy_answer(
         if int(scores.argmax()) not in chosen:
             gap = float(scores.max() - scores[chosen].max()) if chosen else float("inf")
             finding = f"as transformers' for {step} tokens, then one that scores {gap:.2g} less there"
-            return Check(finding + ", which is within rounding" * (gap <= tolerance), gap <= tolerance)
+            is_explained = gap <= tolerance
+            return Check(finding + ", which the logits' error explains" * is_explained, is_explained)
     return Check(f"as transformers', for {len(done.scores)} tokens", True)

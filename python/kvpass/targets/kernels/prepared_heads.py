@@ -1,6 +1,5 @@
 """The norms and RoPE that the attention kernels apply themselves, and the heads that they start from."""
 
-import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,8 +12,6 @@ from kvpass.targets.kernels.abi import NormKind
 from kvpass.targets.kernels.matchers import Heads, Norm, match_norm
 from kvpass.targets.kernels.packing import norm_weights_of
 from kvpass.targets.kernels.rope import Rope, Table, match_rope
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -88,5 +85,4 @@ def prepare_heads(
         "has_value_norm": bool(value_norms),
         "epsilon": norms[0].epsilon if norms else 0.0,
     }
-    log.debug("the attention kernels get %s", constants)
     return PreparedHeads([*heads, *values], inputs, constants)
