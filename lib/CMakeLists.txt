@@ -9,7 +9,7 @@ add_custom_command(OUTPUT abi.h COMMAND Python::Interpreter ${CMAKE_CURRENT_SOUR
 add_custom_target(abi DEPENDS abi.h)
 include_directories(${CMAKE_CURRENT_BINARY_DIR})
 set(sources attend_f32.c attend_i16.c attention.c cache.c convolve.c embedding.c epilogue.c freestanding.c gemm.c gemm_tile.c gemv.c
-            linear.c scan.c spans.c stage.c tile.c unpack.c)
+            linear.c pack_inputs.c scan.c spans.c tile.c unpack.c)
 
 # IREE's executables have no libc, so nothing may turn into a call to sqrtf, and no loop into one to memcpy.
 add_compile_options(-O2 -ffreestanding -fPIC -fno-stack-protector -fno-math-errno -ffp-contract=fast

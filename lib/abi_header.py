@@ -30,7 +30,7 @@ def _declarations(abi: dict[str, Any]) -> Iterator[str]:
     yield from (f"#define {name} {value}" for name, value in abi.items() if type(value) is int)
     for name, (tag, prefix) in _ENUMS.items():
         yield f"enum {tag} {{ {', '.join(f'{prefix}{each.name} = {each.value}' for each in abi[name])} }};"
-    yield f"static const int STAGED_BYTES[] = {{{', '.join(map(str, abi['STAGED_BYTES'].values()))}}};"
+    yield f"static const int RECORD_BYTES[] = {{{', '.join(map(str, abi['RECORD_BYTES'].values()))}}};"
     for kernel in abi["KERNELS"].values():
         yield from _structs(kernel.parameters)
         yield f"void {kernel.function}(const struct {kernel.parameters.name} *);"

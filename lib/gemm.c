@@ -39,7 +39,7 @@ void project_rows(const struct linear *op, const struct matrix *matrix, struct r
         tile.ahead = next + half, tile.records = record_at(op, chunk, run.first), tile.sums = sums[panel - first];
         for (int64_t number = 0, row = 0; number < tiling.count; number++) {
           int64_t is_longer = number < tiling.longer, count = tiling.rows + is_longer;
-          tile.next_records = row + count < rows ? tile.records + count * STAGED_BYTES[dot] : record_at(op, next_chunk, run.first);
+          tile.next_records = row + count < rows ? tile.records + count * RECORD_BYTES[dot] : record_at(op, next_chunk, run.first);
           for (int64_t own = 0; chunk == 0 && own < count; own++) EACH(at, VECTORS) tile.sums[own][at] = splat(0);
           if (is_last) prefetch_outputs(op, places + row, count, panel);
           tiling.functions[is_longer](&tile);

@@ -12,7 +12,7 @@ struct prefetches {
 
 // The prefetches that go with that many `lines` of a strip. They are spread out, as a burst would stall the loads behind it.
 INLINE void prefetch_for(const int lines, const enum dot_kind dot, struct prefetches *prefetch) {
-  const int record_lines = (lines * tile_rows(dot) * STAGED_BYTES[dot] / 64 + STRIPS * LINES - 1) / (STRIPS * LINES);
+  const int record_lines = (lines * tile_rows(dot) * RECORD_BYTES[dot] / 64 + STRIPS * LINES - 1) / (STRIPS * LINES);
   EACH(line, record_lines) __builtin_prefetch(prefetch->records + 64 * line);
   EACH(line, 2) __builtin_prefetch(prefetch->ahead + 64 * line, 0, 2);
   prefetch->records += 64 * record_lines, prefetch->ahead += lines * prefetch->step;
@@ -25,7 +25,7 @@ INLINE void multiply_f32(const int rows, const struct gemm_tile *tile, int strip
   for (const char *input = tile->records, *end = input + 4 * tile->weights->group_rows; input < end;) {
     prefetch_for(1, DOT_F32, prefetch);
     EACH(step, LINE_ROWS) {
-      EACH_TOTAL totals[row][half] += *(const float *)(input + row * STAGED_BYTES[DOT_F32]) * (vec)(*words)[half];
+      EACH_TOTAL totals[row][half] += *(const float *)(input + row * RECORD_BYTES[DOT_F32]) * (vec)(*words)[half];
       input += 4, words++;
     }
   }
@@ -46,7 +46,7 @@ INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip
       EACH(step, LINE_ROWS / 2) {
         uvec own[2] = {(*words)[0], (*words)[1]};
         EACH(row, rows) {
-          ivec inputs = splat_word(input + row * STAGED_BYTES[DOT_I16]);
+          ivec inputs = splat_word(input + row * RECORD_BYTES[DOT_I16]);
           EACH(half, 2) totals[row][half] = dot_i16(totals[row][half], own[half], inputs);
         }
         input += 4, words++;
@@ -55,7 +55,7 @@ INLINE void multiply_i16(const int rows, const struct gemm_tile *tile, int strip
     vec(*sums)[VECTORS] = tile->sums, scales[2] = {weights->scales[group][2 * strip], weights->scales[group][2 * strip + 1]};
     const char *records = tile->records;
     EACH(row, rows) {
-      float input_scale = input_scales_of(DOT_I16, records + row * STAGED_BYTES[DOT_I16])[group];
+      float input_scale = input_scales_of(DOT_I16, records + row * RECORD_BYTES[DOT_I16])[group];
       EACH(half, 2) sums[row][2 * strip + half] += __builtin_convertvector(totals[row][half], vec) * scales[half] * input_scale;
     }
   }
@@ -75,13 +75,13 @@ INLINE void multiply_i8_group(const int rows, const char *input, const uvec (*wo
   multiply_blocks(DOT_I8, rows, input, words, INT8_GROUP / 4, totals);
 #elif defined(__ARM_FEATURE_DOTPROD)
   EACH(pair, INT8_GROUP / 8) EACH_TOTAL {
-    totals[row][half] = dot_i8_twice(totals[row][half], words[2 * pair][half], words[2 * pair + 1][half], input + row * STAGED_BYTES[DOT_I8] + 8 * pair);
+    totals[row][half] = dot_i8_twice(totals[row][half], words[2 * pair][half], words[2 * pair + 1][half], input + row * RECORD_BYTES[DOT_I8] + 8 * pair);
   }
 #else
   EACH(step, INT8_GROUP / 4) {
     uvec own[2] = {words[step][0], words[step][1]};
     EACH(row, rows) {
-      ivec inputs = splat_word(input + row * STAGED_BYTES[DOT_I8] + 4 * step);
+      ivec inputs = splat_word(input + row * RECORD_BYTES[DOT_I8] + 4 * step);
       EACH(half, 2) totals[row][half] = dot_i8(totals[row][half], own[half], inputs);
     }
   }
@@ -98,11 +98,11 @@ INLINE void multiply_i8(const int rows, const enum correction correction, const 
     ivec totals[TILE_ROWS][2];
     prefetch_for(INT8_GROUP / LINE_ROWS, DOT_I8, prefetch);
     EACH_TOTAL {
-      totals[row][half] = correction == FROM_START ? splat_word((const char *)(input_scales + SUMS_AT) + row * STAGED_BYTES[DOT_I8]) : (ivec){0};
+      totals[row][half] = correction == FROM_START ? splat_word((const char *)(input_scales + SUMS_AT) + row * RECORD_BYTES[DOT_I8]) : (ivec){0};
     }
     multiply_i8_group(rows, input, words, totals);
     EACH(row, rows) {
-      float input_scale = input_scales[row * STAGED_BYTES[DOT_I8] / 4], sum = input_scales[row * STAGED_BYTES[DOT_I8] / 4 + SUMS_AT];
+      float input_scale = input_scales[row * RECORD_BYTES[DOT_I8] / 4], sum = input_scales[row * RECORD_BYTES[DOT_I8] / 4 + SUMS_AT];
       EACH(half, 2) {
         vec total = __builtin_convertvector(total_of_i8(totals[row][half]), vec) * input_scale;
         if (correction != FROM_START) total -= correction == BY_ZEROS ? weights->zeros[group][2 * strip + half] * sum : splat(sum);
@@ -127,7 +127,7 @@ INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int
       EACH(line, INT8_GROUP / LINE_ROWS) {
         uvec own[2][2] = {{words[0][0], words[0][1]}, {words[1][0], words[1][1]}};
         EACH(row, rows) {
-          const char *from = input + row * STAGED_BYTES[DOT_I8_SCALED];
+          const char *from = input + row * RECORD_BYTES[DOT_I8_SCALED];
           ivec sums[2] = {{0}, {0}};
           EACH(step, 2) {
             ivec inputs = splat_word(from + 4 * step);
@@ -142,7 +142,7 @@ INLINE void multiply_i8_scaled(const int rows, const struct gemm_tile *tile, int
     vec(*sums)[VECTORS] = tile->sums;
     const float *input_scales = input_scales_of(DOT_I8_SCALED, tile->records) + group;
     EACH(row, rows) {
-      float input_scale = input_scales[row * STAGED_BYTES[DOT_I8_SCALED] / 4], sum = input_scales[row * STAGED_BYTES[DOT_I8_SCALED] / 4 + SUMS_AT];
+      float input_scale = input_scales[row * RECORD_BYTES[DOT_I8_SCALED] / 4], sum = input_scales[row * RECORD_BYTES[DOT_I8_SCALED] / 4 + SUMS_AT];
       EACH(half, 2) {
         vec total = __builtin_convertvector(totals[row][half], vec) * input_scale - weights->zeros[group][2 * strip + half] * sum;
         sums[row][2 * strip + half] += total * weights->scales[group][2 * strip + half];

@@ -1,8 +1,8 @@
-// The product of a tile of staged rows and an unpacked chunk.
+// The product of a tile of packed rows and an unpacked chunk.
 #ifndef KVPASS_GEMM_TILE_H
 #define KVPASS_GEMM_TILE_H
 
-#include "stage.h"
+#include "pack_inputs.h"
 #include "unpack.h"
 
 struct gemm_tile {

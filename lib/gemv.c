@@ -6,7 +6,7 @@
 #include "linear.h"
 
 #define SEGMENT_ROWS INT8_GROUP
-#define SECTION_CHUNKS 32  // staged at once
+#define SECTION_CHUNKS 32  // packed at once
 #define BATCH_PANELS 32
 
 // Rows of one group. Offsets are from the start of a panel.
@@ -14,7 +14,7 @@ struct segment {
   const char *inputs;
   int64_t group, codes;
   int32_t rows;
-  float input_scale, sum;  // of the inputs; a zero of 1 takes `sum` from a product. stage.h has what DOT_I8 makes of it.
+  float input_scale, sum;  // of the inputs; a zero of 1 takes `sum` from a product. pack_inputs.h has what DOT_I8 makes of it.
 };
 
 struct section {
@@ -176,7 +176,7 @@ static void add_exceptions(struct section *section) {
   }
 }
 
-// Overlaps the first loads with staging the input. The streams' own prefetches start where these end.
+// Overlaps the first loads with packing the input. The streams' own prefetches start where these end.
 INLINE void prefetch_streams(const struct matrix *matrix, struct range panels) {
   if (matrix->exceptions) __builtin_prefetch(matrix->first_exceptions + panels.first);
   for (int at = 0; at < PREFETCH_DISTANCE; at += 64) {
@@ -202,7 +202,7 @@ void project_one_row(const struct linear *op, const struct matrix *matrix, struc
       section.chunks = split_range(matrix->chunks, number, sections), section.segment_count = 0;
       for (int64_t chunk = section.chunks.first; chunk < section.chunks.end; chunk++) {
         char *record = section.records[chunk - section.chunks.first];
-        stage_chunk(op, matrix, dot, &source, chunk, record);
+        pack_chunk(op, matrix, dot, &source, chunk, record);
         list_segments(&section, dot, chunk, record);
       }
       if (matrix->exceptions) EACH(line, 2) __builtin_prefetch(matrix->exceptions + matrix->first_exceptions[section.panels.first] + 8 * line);

@@ -33,7 +33,7 @@
 // `norm_weights` is the scale, followed for NORM_LAYER by the shift. `bias` is padded to whole panels. When `gated`, a
 // panel holds 16 gate columns and their 16 up columns, and gives activation(gate) * up.
 //
-// For more than one token, kvpass_stage must first fill `staged`, given the same parameters. stage.h has its layout.
+// For more than one token, kvpass_pack_inputs must first fill `packed_inputs`, given the same parameters. pack_inputs.h has its layout.
 // The instruction set must have the `dot`, and those in 8 bits need INT8, INT4 or FP4 weights in groups that are
 // multiples of INT8_GROUP. A matrix of floats that has only one row of input multiplies it in f32, whatever the `dot`.
 

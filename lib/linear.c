@@ -5,7 +5,7 @@
 
 struct runs {
   const struct linear *op;
-  const struct place *places;  // null for one token, whose rows are not staged
+  const struct place *places;  // null for one token, whose rows are not packed
   struct range run;
   int64_t expert, expert_end;
 };

@@ -3,14 +3,14 @@
 #define KVPASS_LINEAR_H
 
 #include "ranges.h"
-#include "stage.h"
+#include "pack_inputs.h"
 
 #define RUN_ROWS 192  // that share one unpacking of the weights
 
-// Some panels' outputs for one row, which it stages itself. It is memory-bound.
+// Some panels' outputs for one row, which it packs itself. It is memory-bound.
 void project_one_row(const struct linear *op, const struct matrix *matrix, struct place place, struct range panels);
 
-// The same for a run of up to RUN_ROWS staged places with one expert. It is compute-bound.
+// The same for a run of up to RUN_ROWS packed places with one expert. It is compute-bound.
 void project_rows(const struct linear *op, const struct matrix *matrix, struct range run, struct range panels);
 
 // Turns sums[count][PANEL] into one panel's outputs: the bias, the activation, the gate and the residual.

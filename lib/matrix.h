@@ -93,7 +93,7 @@ INLINE i16vec code_pairs(enum element type, uvec words, int at) {
   return (i16vec)((u16vec)words << (16 - bits - at * bits)) >> (16 - bits);
 }
 
-// Four codes of each word, with their bias, for DOT_I8. Inputs are staged in the order that this leaves them in.
+// Four codes of each word, with their bias, for DOT_I8. Inputs are packed in the order that this leaves them in.
 INLINE uvec code_quads(enum element type, uvec words, int at) {
   if (type == FP4) return fp4_quads(words, at, code_bias(FP4));
   if (type == INT4) return (words ^ 0x88888888) >> 4 * at & 0x0f0f0f0f;

@@ -52,8 +52,8 @@ INLINE void multiply_blocks(const enum dot_kind dot, const int rows, const char 
   EACH(pair, pairs) EACH(half, 2) EACH(side, 2) blocks[pair][half][side] = (ivec){0};
   for (const char *end = input + 4 * steps; input < end; input += 8, words += 2) {
     EACH(pair, pairs) {
-      const uint8_t *first = (const uint8_t *)input + 2 * pair * STAGED_BYTES[dot];
-      uvec both = (uvec)vcombine_u8(vld1_u8(first), vld1_u8(first + (2 * pair + 1 < rows ? STAGED_BYTES[dot] : 0)));
+      const uint8_t *first = (const uint8_t *)input + 2 * pair * RECORD_BYTES[dot];
+      uvec both = (uvec)vcombine_u8(vld1_u8(first), vld1_u8(first + (2 * pair + 1 < rows ? RECORD_BYTES[dot] : 0)));
       EACH(half, 2) EACH(side, 2) blocks[pair][half][side] = dot_block(dot, blocks[pair][half][side], both, words[side][half]);
     }
   }

@@ -1,8 +1,8 @@
-// Rounds a group of inputs to the integers that a dot product takes. stage.h has their layout.
+// Rounds a group of inputs to the integers that a dot product takes. pack_inputs.h has their layout.
 #ifndef KVPASS_ROUND_INPUTS_H
 #define KVPASS_ROUND_INPUTS_H
 
-#include "stage.h"
+#include "pack_inputs.h"
 
 #define MIN_INPUT_SCALE 1e-35f
 

@@ -6,7 +6,7 @@
 
 #define STRIPS (VECTORS / 2)  // a tile takes two vectors of columns at a time
 
-// How DOT_I8 takes the codes' bias and zeros out of a total, with what stage.h calls its inputs' sum.
+// How DOT_I8 takes the codes' bias and zeros out of a total, with what pack_inputs.h calls its inputs' sum.
 enum correction { BY_SUM, BY_ZEROS, FROM_START };
 
 struct unpacked {

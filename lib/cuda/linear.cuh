@@ -9,7 +9,7 @@ constexpr u32 NO_ROW = ~0u;
 struct Linear {
   BUFFER(const float, input);
   BUFFER(const float, norm_weights);
-  BUFFER(char, staged);
+  BUFFER(char, packed_inputs);
   BUFFER(float, out);
   OPTIONAL_BUFFER(const float, bias);
   OPTIONAL_BUFFER(const float, residual);
@@ -26,16 +26,16 @@ struct Linear {
   FLOAT_CONSTANT(epsilon);
   CONSTANT(slabs);
   CONSTANT(panels);
-  CONSTANT(terms);  // of a staged input
+  CONSTANT(terms);  // of a packed input
   CONSTANT(warps);
 
   INLINE u32 input_of(u32 row) const { return input_rows == 1 ? row / choices : row; }
 
-  // A staged input is [slab][term][SLAB] in 16 bits. Then comes the scale that its products still need.
+  // A packed input is [slab][term][SLAB] in 16 bits. Then comes the scale that its products still need.
   static constexpr u32 TERM_BYTES = 2 * SLAB;
-  INLINE char *staged_input(u32 number) const { return staged + (u64)number * ((slabs * terms + 1) * TERM_BYTES); }
+  INLINE char *packed_input(u32 number) const { return packed_inputs + (u64)number * ((slabs * terms + 1) * TERM_BYTES); }
   INLINE u64 term_at(u32 slab, u32 term) const { return (u64)(slab * terms * TERM_BYTES + in_quad() * 16) + term * TERM_BYTES; }
-  INLINE float &staged_factor(u32 number) const { return *(float *)(staged_input(number) + slabs * terms * TERM_BYTES); }
+  INLINE float &packed_factor(u32 number) const { return *(float *)(packed_input(number) + slabs * terms * TERM_BYTES); }
 };
 
 // Zeros beyond `end`.

@@ -1,4 +1,4 @@
-// The projection of a few tokens, which is still memory-bound. A block takes one panel for BATCH_ROWS staged rows. As in
+// The projection of a few tokens, which is still memory-bound. A block takes one panel for BATCH_ROWS packed rows. As in
 // decoding, its warps divide the depth, and load the weights straight into fragments.
 #include "rows.cuh"
 
@@ -14,8 +14,8 @@ template <class F> INLINE void project_batch() {
   ROLLED for (u32 skipped = blockIdx.x * BATCH_ROWS; skipped < p.tokens * p.choices; skipped += gridDim.x * BATCH_ROWS) {
     const u32 count = rows.gather(p, matrix, skipped, BATCH_ROWS);
     if (!count) return;
-    const char *staged[TILES];
-    UNROLLED for (u32 tile = 0; tile < TILES; ++tile) staged[tile] = rows.staged_at(p, tile * 8 + quad(), count);
+    const char *packed_inputs[TILES];
+    UNROLLED for (u32 tile = 0; tile < TILES; ++tile) packed_inputs[tile] = rows.packed_input_at(p, tile * 8 + quad(), count);
 
     float sums[TILES][8] = {};
     ROLLED for (u32 first = warp() * share; first < end; first += AT_ONCE) {
@@ -33,7 +33,7 @@ template <class F> INLINE void project_batch() {
           uint4 terms[TERMS] = {};
           UNROLLED for (u32 term = 0; term < TERMS; ++term)
             if (term < p.terms && first + i < end && tile * 8 < count)
-              terms[term] = __ldg((const uint4 *)(staged[tile] + p.term_at(slab, term)));
+              terms[term] = __ldg((const uint4 *)(packed_inputs[tile] + p.term_at(slab, term)));
           add_products<F>(sums[tile], fragment, scales, terms, p.terms);
         }
       }

@@ -1,4 +1,4 @@
-// The projection of a prefill, which is compute-bound. A block takes several panels for up to PREFILL_ROWS staged rows.
+// The projection of a prefill, which is compute-bound. A block takes several panels for up to PREFILL_ROWS packed rows.
 //
 // Slabs and their inputs are copied into a ring of `stages` in shared memory, ahead of their use. There they lie in
 // pieces of 16 bytes for each lane, so that a warp reads a fragment with no bank conflict.
@@ -38,11 +38,11 @@ template <class F> INLINE void project_tile() {
   ROLLED for (u32 skipped = blockIdx.x * block_rows; skipped < p.tokens * p.choices; skipped += gridDim.x * block_rows) {
     const u32 count = rows.gather(p, matrix, skipped, block_rows);
     if (!count) return;
-    const char *pieces_from[COPIES], *staged[COPIES];
+    const char *pieces_from[COPIES], *packed_inputs[COPIES];
     UNROLLED for (u32 turn = 0; turn < COPIES; ++turn) {
       const u32 own = turn * p.warps + warp();
       pieces_from[turn] = weights.first_piece(panel_at(own / F::PIECES), own % F::PIECES);
-      staged[turn] = rows.staged_at(p, own * 8 + quad(), count);
+      packed_inputs[turn] = rows.packed_input_at(p, own * 8 + quad(), count);
     }
 
     auto start_copies = [&](u32 slab) {
@@ -52,7 +52,7 @@ template <class F> INLINE void project_tile() {
           if (has_turn(turn, weight_pieces)) start_copy(pieces_to + turn * p.warps * WARP, pieces_from[turn] + weights.slab_offset(slab));
           UNROLLED for (u32 term = 0; term < TERMS; ++term)
             if (term < p.terms && has_turn(turn, block_eights))
-              start_copy(terms_to + turn * p.warps * p.terms * WARP + term * WARP, staged[turn] + p.term_at(slab, term));
+              start_copy(terms_to + turn * p.warps * p.terms * WARP + term * WARP, packed_inputs[turn] + p.term_at(slab, term));
         }
       }
       end_copy_group();

@@ -23,15 +23,15 @@ struct Rows {
     ROLLED for (u32 at = threadIdx.x; at < most; at += p.warps * WARP) {
       u32 row = at >= count ? NO_ROW : p.has_experts ? numbers[at] : (skipped + at) * p.choices + matrix;
       numbers[at] = row;
-      factors[at] = row == NO_ROW ? 0 : p.staged_factor(p.input_of(row));
+      factors[at] = row == NO_ROW ? 0 : p.packed_factor(p.input_of(row));
     }
     __syncthreads();
     return count;
   }
 
   // A place without a row reads the first one, and its products are dropped.
-  INLINE const char *staged_at(const Linear &p, u32 at, u32 count) const {
-    return p.staged_input(p.input_of(numbers[at < count ? at : 0]));
+  INLINE const char *packed_input_at(const Linear &p, u32 at, u32 count) const {
+    return p.packed_input(p.input_of(numbers[at < count ? at : 0]));
   }
 
 private:
@@ -64,7 +64,7 @@ INLINE void store_sums(float *rows, const float (&sums)[8]) {
     ((float4 *)(rows + (2 * in_quad() + i) * SUMS_STRIDE))[quad()] = {sums[i], sums[2 + i], sums[4 + i], sums[6 + i]};
 }
 
-// Adds a slab's products with eight staged rows.
+// Adds a slab's products with eight packed rows.
 template <class F>
 INLINE void add_products(float (&sums)[8], const Fragment<typename F::Half> &fragment, const float (&scales)[4],
                          const uint4 (&terms)[F::Half::TERMS], u32 term_count) {

@@ -105,11 +105,11 @@ def check(name, choose, tokens, *, depth=379, width=45, inputs=None, experts=Non
         "weight": weight,
         "bias": bias.numpy() if options.get("bias") else None,
         "residual": residual.numpy() if options.get("residual") else None,
-        "staged": np.full(tokens * projection.staged_bytes, -1, np.int8),
+        "packed_inputs": np.full(tokens * projection.packed_input_bytes, -1, np.int8),
         "out": np.full((tokens, choices, width), np.nan, np.float32),
     }
     launch = choose(projection)
-    for each in [launch] if "_row_" in launch.function else [projection.stage(), launch]:
+    for each in [launch] if "_row_" in launch.function else [projection.pack_inputs(), launch]:
         run(each, buffers, tokens)
 
     x, norm_weights = x.double().expand(-1, choices, -1), norm_weights.double()

@@ -12,7 +12,7 @@ import torch
 from kvpass.artifact.host import host_cpu_features, host_machine
 from kvpass.targets.cpu.target import ARCHITECTURES
 from kvpass.targets.kernels import abi
-from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, STAGE, WORK, staged_row_bytes
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, PACK_INPUTS, WORK, packed_row_bytes
 from support.arm import CROSS_COMPILER, EMULATOR, require_emulator
 from support.buffers import fenced
 from support.sanitizers import IS_SANITIZED
@@ -110,7 +110,7 @@ def _emulated(request, arch, folder):
 
 @pytest.fixture(scope="session", params=["portable", *NATIVE, *SIMULATED_X86, *EMULATED])
 def run_kernel(request, tmp_path_factory):
-    """Calls a kernel of one instruction set once for each workgroup, last first, after any staging."""
+    """Calls a kernel of one instruction set once for each workgroup, last first, after packing its inputs."""
     way, _, arch = request.param.rpartition(" ")
     if way == "emulated":
         call = _emulated(request, arch, tmp_path_factory.mktemp(arch))
@@ -121,12 +121,12 @@ def run_kernel(request, tmp_path_factory):
 
     def run(kernel, buffers, constants, tokens, workgroups):
         if kernel in (LINEAR, EXPERT_LINEAR):
-            size = tokens * constants.get("choices", 1) * staged_row_bytes(constants)
+            size = tokens * constants.get("choices", 1) * packed_row_bytes(constants)
             buffers = buffers | {
-                "staged": fenced(torch.full((size,), -1, dtype=torch.int8)) if tokens > 1 else None
+                "packed_inputs": fenced(torch.full((size,), -1, dtype=torch.int8)) if tokens > 1 else None
             }
-            read = ["input", "norm_weights", "experts", "staged", *["weight"] * constants["has_order"]]
-            run(STAGE, {name: buffers.get(name) for name in read}, constants, tokens, workgroups)
+            read = ["input", "norm_weights", "experts", "packed_inputs", *["weight"] * constants["has_order"]]
+            run(PACK_INPUTS, {name: buffers.get(name) for name in read}, constants, tokens, workgroups)
         words = kernel.constant_words(constants) | {"tokens": tokens, "workgroups": workgroups}
         arrays = {place: buffers[name] for place, name in enumerate(words) if buffers.get(name) is not None}
         assert all(isinstance(each, np.ndarray) and each.flags.c_contiguous for each in arrays.values())

@@ -67,7 +67,7 @@ def test_odd_shapes_and_every_fusion(run_kernel, dtype):
 
 @pytest.mark.parametrize("dtype", ["bf16", "bf12"])
 @pytest.mark.parametrize("tokens", [1, 2])
-def test_rows_longer_than_the_staging_area(run_kernel, tokens, dtype):
+def test_rows_longer_than_a_packed_section(run_kernel, tokens, dtype):
     torch.manual_seed(0)
     check_linear(
         run_kernel, dtype, tokens, 14337, 40, 7, NormKind.RMS, Activation.IDENTITY, False, False, False

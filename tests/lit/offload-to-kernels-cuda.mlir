@@ -1,10 +1,10 @@
 // RUN: sed 's/STORED/bf16/' %s | kvpass-opt --offload-to-kernels=target=cuda | FileCheck %s
 
-// The weight is in slabs, with its depth padded. A staged row has 3 terms of each of 2 slabs, and its factor.
+// The weight is in slabs, with its depth padded. A packed row has 3 terms of each of 2 slabs, and its factor.
 // CHECK-LABEL: func.func @project
 // CHECK: torch.aten.constant_pad_nd {{.*}} -> !torch.vtensor<[2,2,16,64],f32>
 // CHECK: torch.aten.to.dtype {{.*}} -> !torch.vtensor<[4,1024],bf16>
-// CHECK: flow.dispatch @stage_0_48x40::@stage_0_48x40_by_stage_bf16_0{{.*}}, i32) -> tensor<1x?x448xi8>
+// CHECK: flow.dispatch @pack_inputs_0_48x40::@pack_inputs_0_48x40_by_pack_inputs_bf16_0{{.*}}, i32) -> tensor<1x?x448xi8>
 // CHECK: flow.dispatch @linear_1_48x40::@linear_1_48x40_by_project_row_bf16_0{{.*}}, i32) -> tensor<1x?x40xf32>
 // The PTX is in the IR, with no blank left. The count of tokens chooses the function.
 // CHECK: hal.executable.source private @linear_1_48x40
@@ -20,7 +20,7 @@
 // Near misses: f32 weights, and a card before sm_80.
 // RUN: sed 's/STORED/f32/' %s | kvpass-opt --offload-to-kernels=target=cuda | FileCheck %s --check-prefix=PORTABLE
 // RUN: sed 's/STORED/bf16/' %s | kvpass-opt --offload-to-kernels="target=cuda arch=sm_75" | FileCheck %s --check-prefix=PORTABLE
-// PORTABLE-NOT: @stage_
+// PORTABLE-NOT: @pack_inputs_
 // PORTABLE: stream.executable private
 // PORTABLE-NOT: hal.executable.source
 

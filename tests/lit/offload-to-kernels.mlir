@@ -3,9 +3,9 @@
 // A page has 64 tokens of 2 KV heads, each with a key and a value of 2.
 // CHECK: util.global private mutable @cache.0 {{.*}} : tensor<?x512xf16>
 // CHECK-LABEL: func.func @layer
-// Q, K and V are one projection. A staged row is one chunk of floats, and its place.
-// CHECK: %[[STAGED:[^ ]*]] = flow.dispatch @kernels::@stage_{{.*}} -> tensor<1x?x1096xi8>
-// CHECK: %[[ROWS:[^ ]*]] = torch_c.from_builtin_tensor %[[STAGED]]
+// Q, K and V are one projection. A packed row is one chunk of floats, and its place.
+// CHECK: %[[PACKED:[^ ]*]] = flow.dispatch @kernels::@pack_inputs_{{.*}} -> tensor<1x?x1096xi8>
+// CHECK: %[[ROWS:[^ ]*]] = torch_c.from_builtin_tensor %[[PACKED]]
 // CHECK: %[[BOUND:[^ ]*]] = torch_c.to_builtin_tensor %[[ROWS]]
 // CHECK: flow.dispatch @kernels::@linear_{{.*}}%[[BOUND]]{{.*}} -> tensor<1x?x16xf32>
 // CHECK: %[[WRITTEN:[^ :]*]]:2 = flow.dispatch @kernels::@write_cache_{{.*}} %pages.table, %cache.0{{.*}} -> (tensor<1280xf32>, %cache.0{%pages.count.0})
@@ -38,7 +38,7 @@
 // RUN: kvpass-opt %S/Inputs/layer.mlir --inject-kv-cache=context=50 --offload-to-kernels=target=vulkan \
 // RUN:   | FileCheck %s --check-prefix=VULKAN
 // The same calls, of kernels that are MLIR and never hold an f16.
-// VULKAN-NOT: @stage_
+// VULKAN-NOT: @pack_inputs_
 // VULKAN: flow.dispatch @attend_{{[0-9]+}}::@attend_
 // VULKAN: stream.executable private @write_cache_
 // VULKAN: memref<?xi16>

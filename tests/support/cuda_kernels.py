@@ -22,8 +22,8 @@ def chosen(launches, tokens):
 
 
 def projections(*formats):
-    stages = {"stage_bf16" if each == "bf16" else "stage_f16" for each in formats}
-    return stages | {f"{kernel}_{each}" for kernel in PROJECTIONS for each in formats}
+    packers = {"pack_inputs_bf16" if each == "bf16" else "pack_inputs_f16" for each in formats}
+    return packers | {f"{kernel}_{each}" for kernel in PROJECTIONS for each in formats}
 
 
 def kernels_in(log):

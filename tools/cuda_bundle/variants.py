@@ -78,7 +78,7 @@ def _projection(
         "weight": _random(
             "bf16" if weights == "bf16" else "si32", given["matrices"] * columns * column_bytes
         ),
-        "staged": _random("f32", tokens * projection.staged_bytes),
+        "packed_inputs": _random("f32", tokens * projection.packed_input_bytes),
         "out": _random("f32", 4 * rows * given["width"]),
     }
     chosen = [0]
@@ -106,7 +106,7 @@ def _projection(
         "weight",
         len(set(chosen)) * columns * column_bytes,
         2 * rows * columns * depth,
-        [projection.stage()] * (tokens > 1),
+        [projection.pack_inputs()] * (tokens > 1),
         variants,
         projection.launches(),
     )

@@ -36,7 +36,7 @@ def shares_by_kernel(folder: Path, manifest: Manifest, indices: range, threads: 
     for name, amount, unit in _ROW.findall(done.stdout + done.stderr):
         kernel = _KERNEL.fullmatch(name)
         label = " ".join(filter(None, kernel.groups())) if kernel else "generated code"
-        label = "stage" if label.startswith("stage") else label
+        label = "pack_inputs" if label.startswith("pack_inputs") else label
         seconds[label] += float(amount) * _SECONDS[unit]  # type: ignore[assignment]
     if done.returncode or not seconds.total():
         raise KVPassError(f"IREE's profiler gave no figures: {' '.join(done.stderr.split())[-200:]}")

@@ -37,7 +37,7 @@ from kvpass.targets.cuda.select_contexts import SelectContexts
 from kvpass.targets.iree_passes.await_writes import AwaitWrites
 from kvpass.targets.iree_passes.copy_gathered_slices import CopyGatheredSlices
 from kvpass.targets.iree_passes.count_collectives import CountCollectives
-from kvpass.targets.iree_passes.elide_staging import ElideStaging
+from kvpass.targets.iree_passes.elide_input_packing import ElideInputPacking
 from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
 from kvpass.targets.iree_passes.read_in_place import ReadInPlace
@@ -54,7 +54,7 @@ PASSES: list[Any] = [
     CountCollectives,
     ReadInPlace,
     AwaitWrites,
-    ElideStaging,
+    ElideInputPacking,
     CopyGatheredSlices,
     HoistSizes,
     PreallocateScratch,

@@ -153,7 +153,7 @@ def working_per_device(
         return working_per_device(weights, layers, alone, context) + others * (placement.devices - 1)
     tokens, devices = min(context * placement.max_sequences, CHUNK_TOKENS), placement.devices
     rows = min(placement.max_sequences, tokens)
-    # The residual, its norm and staged copies; every device's partial sums; each expert's input and output.
+    # The residual, its norm and packed copies; every device's partial sums; each expert's input and output.
     common = weights.hidden * (8 + 2 * devices + 2 * weights.choices)
     placed = [(layer, place_layer(layer, placement)) for layer in set(layers)]
     sizes = []

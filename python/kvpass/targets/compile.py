@@ -26,7 +26,7 @@ from kvpass.ir.pass_manager import run_passes
 from kvpass.ir.pass_options import flag_of
 from kvpass.targets.iree_passes.await_writes import AwaitWrites
 from kvpass.targets.iree_passes.count_collectives import CountCollectives
-from kvpass.targets.iree_passes.elide_staging import ElideStaging
+from kvpass.targets.iree_passes.elide_input_packing import ElideInputPacking
 from kvpass.targets.iree_passes.hoist_sizes import HoistSizes
 from kvpass.targets.iree_passes.preallocate_scratch import PreallocateScratch
 from kvpass.targets.iree_tool import iree_compile, reason_of
@@ -134,7 +134,7 @@ def _compiler_runs(target: Target, devices: int, is_decoder: bool) -> list[_Comp
     passes = {phase: target.passes_after(phase, devices) if is_decoder else [] for phase in _PHASES}
     if is_decoder:
         step = target.step_function
-        passes["stream"] += [CountCollectives(), AwaitWrites(), ElideStaging()]
+        passes["stream"] += [CountCollectives(), AwaitWrites(), ElideInputPacking()]
         passes["stream"] += [HoistSizes(step), PreallocateScratch(step), *target.passes_after_preallocation()]
     stops = [phase for phase in _PHASES if phase and passes[phase]]
     flags = compile_flags(target, devices, "none" if is_decoder else "torch")

@@ -76,8 +76,8 @@ class Target(ABC):
         """The dot product for inputs of that type and a quantised weight."""
         return DOTS[dtype]
 
-    def staged_bytes(self, constants: Mapping[str, float]) -> int:
-        """The bytes that the `stage` kernel writes for each token; 0 if this projection needs none."""
+    def packed_input_bytes(self, constants: Mapping[str, float]) -> int:
+        """The bytes that the `pack_inputs` kernel writes for each token; 0 if this projection needs none."""
         return 0
 
     @abstractmethod

@@ -23,7 +23,7 @@ from kvpass.targets.cpu.named_cpus import (
     unlisted,
 )
 from kvpass.targets.iree_flags import IreeFlag
-from kvpass.targets.kernels.abi import DOTS, Dot, staged_row_bytes
+from kvpass.targets.kernels.abi import DOTS, Dot, packed_row_bytes
 from kvpass.targets.target import Target
 
 if TYPE_CHECKING:
@@ -106,8 +106,8 @@ class CpuTarget(Target):
         has_short_sums = "avx2" in self.features and "avx512_vnni" not in self.features
         return Dot.I8_SCALED if dtype == codes == "int8" and has_short_sums else DOTS[dtype]
 
-    def staged_bytes(self, constants: Mapping[str, float]) -> int:
-        return int(constants.get("choices", 1)) * staged_row_bytes(constants)
+    def packed_input_bytes(self, constants: Mapping[str, float]) -> int:
+        return int(constants.get("choices", 1)) * packed_row_bytes(constants)
 
     @property
     def object_name(self) -> str:

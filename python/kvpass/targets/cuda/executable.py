@@ -20,8 +20,8 @@ def launches_of(entry: Entry) -> Launches:
     """Empty for what is left to the portable kernels."""
     constants = entry.constants
     match entry.kernel:
-        case "stage":
-            return [(None, linear.Projection(constants).stage())]
+        case "pack_inputs":
+            return [(None, linear.Projection(constants).pack_inputs())]
         case "linear" | "expert_linear" if linear.takes_weights(constants):
             return linear.Projection(constants).launches()
         case "embedding":

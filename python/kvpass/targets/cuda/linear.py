@@ -14,7 +14,7 @@ from kvpass.targets.cuda.launch import (
     Launch,
     Launches,
 )
-from kvpass.targets.kernels.abi import BATCH_ROWS, PANEL, PREFILL_ROWS, SLAB, STAGE, Dot, Element
+from kvpass.targets.kernels.abi import BATCH_ROWS, PACK_INPUTS, PANEL, PREFILL_ROWS, SLAB, Dot, Element
 
 # The suffix of the kernels' names, and the bits of a weight.
 _FORMATS = {
@@ -62,7 +62,7 @@ def takes_weights(constants: Constants) -> bool:
 
 class Projection:
     def __init__(self, constants: Constants, terms: int | None = None) -> None:
-        self._call_constants = constants = {**STAGE.defaults, **constants}
+        self._call_constants = constants = {**PACK_INPUTS.defaults, **constants}
         self._format, self._bits = _FORMATS[Element(int(constants["weight_type"]))]
         self._matrices, self._choices = int(constants["matrices"]), int(constants["choices"])
         self._slabs = int(constants["group"] * constants["groups"]) // SLAB
@@ -70,7 +70,7 @@ class Projection:
         self._terms = terms or (1 if constants["dot"] == Dot.BF16 else 3 if self._format == "bf16" else 2)
 
     @property
-    def staged_bytes(self) -> int:
+    def packed_input_bytes(self) -> int:
         """For each token."""
         return int(self._call_constants["input_rows"]) * (self._slabs * self._terms + 1) * _TERM_BYTES
 
@@ -85,9 +85,9 @@ class Projection:
         small = (tiles_to_fill - 1) * large.rows + (tiles_to_fill == 1) * SMALL_TILES.rows
         return [*few, (small, self.tile(SMALL_TILES)), (None, self.tile(large))]
 
-    def stage(self) -> Launch:
+    def pack_inputs(self) -> Launch:
         warps = min(ceil_div(self._slabs * SLAB, 8 * WARP), 16)
-        function = "stage_bf16" if self._format == "bf16" else "stage_f16"
+        function = "pack_inputs_bf16" if self._format == "bf16" else "pack_inputs_f16"
         grid = Extent(times=int(self._call_constants["input_rows"])), ONE, ONE
         return Launch(function, warps, grid, 4 * warps, self._constants)
 

@@ -84,8 +84,8 @@ class TensorCoreTarget(CudaTarget):
     def fastest_arithmetic(self) -> Arithmetic:
         return Arithmetic(floats="bf16")
 
-    def staged_bytes(self, constants: Mapping[str, float]) -> int:
-        return Projection(constants).staged_bytes if takes_weights(constants) else 0
+    def packed_input_bytes(self, constants: Mapping[str, float]) -> int:
+        return Projection(constants).packed_input_bytes if takes_weights(constants) else 0
 
     def define_kernels(self, module: ir.Operation, name: str, entries: Sequence[Entry]) -> None:
         from kvpass.targets.cuda.executable import link_kernels

@@ -24,7 +24,7 @@ CHUNK_ROWS = 256
 CHUNK_GROUPS = 16
 LINE_ROWS = 8  # a group or a chunk has a multiple of them
 INT8_GROUP = 32  # the inputs that share a scale in int8; a weight's groups must be multiples of it
-PLACE_BYTES = 8  # of a staged row's number and expert
+PLACE_BYTES = 8  # of a packed row's number and expert
 
 # The CUDA kernels.
 SLAB = 32  # the rows of a panel that a warp multiplies at once
@@ -74,8 +74,8 @@ CACHE_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16, 
 WEIGHT_ELEMENTS = {"f32": Element.F32, "f16": Element.F16, "bf16": Element.BF16_PAIRS}
 QUANTISED = (Element.INT8, Element.INT4, Element.FP8, Element.FP4)
 DOTS = {"f32": Dot.F32, "int16": Dot.I16, "int8": Dot.I8, "bf16": Dot.BF16}
-# A chunk of a staged row: its values, then a float for each group.
-STAGED_BYTES = {
+# A chunk of a packed row: its values, then a float for each group.
+RECORD_BYTES = {
     dot: size * CHUNK_ROWS + 4 * CHUNK_GROUPS for dot, size in zip(Dot, (4, 2, 1, 2, 2), strict=True)
 }
 
@@ -103,9 +103,9 @@ class WeightFormat:
         object.__setattr__(self, "chunk_rows", chunk_rows(self.group * self.groups, self.group))
 
 
-def staged_row_bytes(constants: Mapping[str, float]) -> int:
+def packed_row_bytes(constants: Mapping[str, float]) -> int:
     chunks = -(-constants["group"] * constants["groups"] // constants["chunk_rows"])
-    return int(chunks) * STAGED_BYTES[Dot(int(constants["dot"]))] + PLACE_BYTES
+    return int(chunks) * RECORD_BYTES[Dot(int(constants["dot"]))] + PLACE_BYTES
 
 
 def partials_floats(query_heads: int, value_width: int) -> int:
@@ -160,7 +160,7 @@ _LINEAR = Struct(
         **_all("const float *", "input norm_weights bias residual"),
         "experts": "const int64_t *",
         "weight": "const char *",
-        "staged": "char *",
+        "packed_inputs": "char *",
         "out": "float *",
         "format": FORMAT,
         **_all(INTEGER, "depth width norm activation gated matrices choices input_rows"),
@@ -234,7 +234,7 @@ _SCAN = Struct(
 _ONE_MATRIX = {"matrices": 1, "choices": 1, "input_rows": 1}
 _NO_NORM = {"norm": NormKind.NONE, "epsilon": 0.0}
 
-STAGE = Kernel("stage", "kvpass_stage", _LINEAR, _ONE_MATRIX | _NO_NORM)
+PACK_INPUTS = Kernel("pack_inputs", "kvpass_pack_inputs", _LINEAR, _ONE_MATRIX | _NO_NORM)
 LINEAR = Kernel("linear", "kvpass_linear", _LINEAR, _ONE_MATRIX)
 EXPERT_LINEAR = Kernel("expert_linear", "kvpass_linear", _LINEAR, _NO_NORM)
 EMBEDDING = Kernel("embedding", "kvpass_embedding", _EMBEDDING)
@@ -244,5 +244,6 @@ CONVOLVE = Kernel("convolve", "kvpass_convolve", _CONVOLUTION)
 SCAN = Kernel("scan", "kvpass_scan", _SCAN)
 
 KERNELS = {
-    each.name: each for each in (STAGE, LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND, CONVOLVE, SCAN)
+    each.name: each
+    for each in (PACK_INPUTS, LINEAR, EXPERT_LINEAR, EMBEDDING, WRITE_CACHE, ATTEND, CONVOLVE, SCAN)
 }

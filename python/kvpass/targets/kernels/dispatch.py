@@ -8,7 +8,7 @@ from iree.compiler import ir
 from kvpass.ir.builder import Builder
 from kvpass.ir.dispatch import Binding, Dispatch
 from kvpass.ir.tensors import TensorType
-from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, STAGE, Kernel
+from kvpass.targets.kernels.abi import EXPERT_LINEAR, LINEAR, PACK_INPUTS, Kernel
 from kvpass.targets.kernels.packing import WeightPacker
 
 EXECUTABLE = "kernels"
@@ -62,15 +62,19 @@ class KernelCalls:
         constants: Mapping[str, float],
         out: TensorType,
     ) -> ir.Value:
-        """A projection, after any kernel that stages its rows."""
-        if staged_bytes := self.target.staged_bytes(constants):
+        """A projection, after any kernel that packs its rows."""
+        if packed_input_bytes := self.target.packed_input_bytes(constants):
             read = ["input", "norm_weights", "experts", *["weight"] * bool(constants["has_order"])]
             tokens = out.shape[: -2 if kernel == EXPERT_LINEAR else -1]
-            staged = TensorType((*tokens, staged_bytes), "si8")
+            packed_inputs = TensorType((*tokens, packed_input_bytes), "si8")
             (rows,) = self.call(
-                builder, STAGE, {name: inputs.get(name) for name in read}, constants, {"staged": staged}
+                builder,
+                PACK_INPUTS,
+                {name: inputs.get(name) for name in read},
+                constants,
+                {"packed_inputs": packed_inputs},
             )
-            inputs = {**inputs, "staged": rows}
+            inputs = {**inputs, "packed_inputs": rows}
         return self.call(builder, kernel, inputs, constants, {"out": out})[0]
 
     def _entry(

@@ -1,4 +1,4 @@
-#include "stage.h"
+#include "pack_inputs.h"
 
 #include "functions.h"
 #include "mmla.h"
@@ -33,7 +33,7 @@ INLINE void normalise(const struct linear *op, const struct source source, int64
   for (; at < count; at++) to[at] = (from[at] - source.centre) * source.factor * scale[at] + (shift ? shift[at] : 0);
 }
 
-void stage_chunk(const struct linear *op, const struct matrix *matrix, enum dot_kind dot, const struct source *source,
+void pack_chunk(const struct linear *op, const struct matrix *matrix, enum dot_kind dot, const struct source *source,
                  int64_t chunk, char *record) {
   const struct format *format = &op->format;
   float unrounded[CHUNK_ROWS] ALIGNED, *values = dot == DOT_F32 ? (float *)record : unrounded, *input_scales = input_scales_of(dot, record);
@@ -59,11 +59,11 @@ void stage_chunk(const struct linear *op, const struct matrix *matrix, enum dot_
 #endif
 }
 
-// `last` is the place that was staged before, or -1. A token's choices mostly take the same records, which are then copied.
-static void stage_row(const struct linear *op, struct place place, int64_t number, int64_t last) {
+// `last` is the place that was packed before, or -1. A token's choices mostly take the same records, which are then copied.
+static void pack_row(const struct linear *op, struct place place, int64_t number, int64_t last) {
   const struct matrix matrix = matrix_of(&op->format, op->weight, op->matrices, panels_of(op), place.expert);
   if (last >= 0 && op->input_rows == 1 && !matrix.order && places_of(op)[last].row / op->choices == place.row / op->choices) {
-    for (int64_t chunk = 0, size = STAGED_BYTES[op->format.dot]; chunk < matrix.chunks; chunk++) {
+    for (int64_t chunk = 0, size = RECORD_BYTES[op->format.dot]; chunk < matrix.chunks; chunk++) {
       char *from = record_at(op, chunk, last), *to = record_at(op, chunk, number);
       for (int64_t at = 0; at < size; at += sizeof(vec)) store((float *)(to + at), load(from + at));
     }
@@ -71,12 +71,12 @@ static void stage_row(const struct linear *op, struct place place, int64_t numbe
   }
   const struct source source = source_of(op, place.row);
   for (int64_t chunk = 0; chunk < matrix.chunks; chunk++) {
-    stage_chunk(op, &matrix, op->format.dot, &source, chunk, record_at(op, chunk, number));
+    pack_chunk(op, &matrix, op->format.dot, &source, chunk, record_at(op, chunk, number));
   }
 }
 
-// Every workgroup does the whole counting sort, which is quick, and stages its own rows.
-void kvpass_stage(const struct linear *op) {
+// Every workgroup does the whole counting sort, which is quick, and packs its own rows.
+void kvpass_pack_inputs(const struct linear *op) {
   struct range own = workgroup_range(rows_of(op), op->work);
   if (op->work.tokens == 1 || own.first == own.end) return;
   for (int64_t first = 0, placed = 0, last = -1; first <= op->matrices; first += EXPERTS_AT_ONCE) {
@@ -94,7 +94,7 @@ void kvpass_stage(const struct linear *op) {
       int64_t number = next[at]++;
       if (row < own.first) continue;
       struct place place = places_of(op)[number] = (struct place){row, first + at};
-      if (place.expert < op->matrices) stage_row(op, place, number, last), last = number;
+      if (place.expert < op->matrices) pack_row(op, place, number, last), last = number;
     }
   }
 }
