@@ -56,7 +56,7 @@ class InjectRows:
                 source = producer(operand)
                 if source is not None and source not in for_all_tokens:
                     continue
-                if name_of(op) == ATTENTION and position in (1, 2):  # its keys are all the tokens'
+                if name_of(op) == ATTENTION and position in (1, 2):  # keys and values keep every token
                     continue
                 if carries_tokens(operand):
                     if operand not in selected:

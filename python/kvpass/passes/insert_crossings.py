@@ -37,7 +37,8 @@ def _insert_gathers(function: ir.Operation) -> None:
         if None not in held_by and len(held_by) > 1:
             copies.setdefault((literal(op.operands[1]) % type_of(op.result).rank, pieces), []).append(op)
     for (axis, _), ops in copies.items():
-        pieces = tuple(items_of(ops[0].operands[0]))  # again, as one may have become an earlier gather's
+        # Read again: an earlier gather's result may have replaced a piece.
+        pieces = tuple(items_of(ops[0].operands[0]))
         devices = sorted({device_of(op) or 0 for op in ops})
         builder = Builder(ops[0])
         builder.device = None

@@ -65,7 +65,7 @@ def _attention_values(attention: Attention, cache: Cache) -> dict[str, Any]:
     return {
         **{name: getattr(attention, name) for name in ("query_heads", "key_width", "value_width", "window")},
         "keys": parts[0],
-        "values": parts[-1],  # a latent's are its keys
+        "values": parts[-1],  # a latent cache has one part, for keys and values
         "kv_head_of_h": _kv_head_of_h(attention.head_map),
         "first_seen_of_i": _first_seen_of_i(attention),
         "scale": f"{attention.scale / (attention.soft_cap or 1):.9e}",

@@ -67,7 +67,7 @@ def _lower(op: ir.Operation) -> None:
         scores = builder.aten("where.ScalarOther", square, mask, scores, float("-inf"))
     weights = builder.aten("softmax.int", square, scores, -1, None)
     output = builder.aten("matmul", attention.result_types[0], weights, value)
-    if attention.sinks is not None:  # a sink takes its share of the softmax, and gives nothing
+    if attention.sinks is not None:  # a sink adds to the softmax's denominator, and has no value
         column, sinks = square.with_size(3, 1), builder.view(attention.sinks, (attention.query_heads, 1, 1))
         relative = builder.pointwise("exp", builder.pointwise("sub.Tensor", scores, sinks, 1))
         total = builder.aten("sum.dim_IntList", column, relative, [-1], True, None)

@@ -18,7 +18,7 @@ from kvpass.passes.analysis.softmax_attention import HIDDEN
 from kvpass.passes.analysis.top_k_masks import with_every_key_chosen
 
 _ALWAYS_TRIED = (1, 2, 3, 17, 130, 4096)
-_LONGEST_PROBE = 16385  # a mask of this side takes 1 GiB
+_LONGEST_PROBE = 16385  # a square f32 mask of this length takes 1 GiB
 _ROUNDING = 4 * 2.0**-23  # of the largest bias, which a few f32 operations have made
 
 

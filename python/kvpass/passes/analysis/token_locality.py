@@ -55,6 +55,6 @@ def check_token_locality(function: ir.Operation) -> None:
     rows = find_argument(function, "rows")
     faults = [op for op in ops_in(function) if not _is_token_local(op, rows)]
     if faults:
-        # The op that uses the token count says more than the one that reads it.
+        # Report the op that uses the token count, which is more helpful than the `size` that reads it.
         op = next((each for each in faults if name_of(each) != "aten.size.int"), faults[0])
         raise unsupported(op, f"{name_of(op)}{_usage(op)}")

@@ -126,7 +126,7 @@ def _sum_over_experts(op: ir.Operation) -> Replacement:
         try:
             rows = _Sparsifier(Builder(op), experts, gates, chosen).rows(terms)
         except _NoMatchError:
-            return None  # what it built has no users
+            return None  # the ops built so far are dead code
         if rows.is_zero_elsewhere:
             return [Builder(op).aten("sum.dim_IntList", type_of(op.result), rows.value, [1], False, None)]
     return None

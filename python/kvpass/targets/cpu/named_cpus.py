@@ -31,7 +31,7 @@ _X86_NAMES = {
         f"avx512{each}": f"avx512_{each}" for each in ("bf16", "bitalg", "fp16", "vbmi2", "vnni", "vpopcntdq")
     },
 }
-# Those that generated code may use. Most others are an operating system's.
+# LLVM's names and Linux's, for features that generated code may use. Most others are for the OS.
 _ARM_NAMES = {
     "fp-armv8": "fp",
     "neon": "asimd",

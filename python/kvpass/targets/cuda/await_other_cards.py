@@ -18,7 +18,7 @@ from kvpass.ir.devices import device_name
 from kvpass.ir.graph import nested_ops, ops_in, producer, users
 from kvpass.ir.symbols import symbol_name
 
-# Allocating and freeing wait on the host as it is.
+# Allocating and freeing are left out: they already wait on the host.
 _SUBMISSIONS = ("execute", "execute.indirect", "copy", "fill", "update", "barrier")
 _AWAIT = "hal.fence.await"
 

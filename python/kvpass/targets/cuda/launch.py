@@ -40,7 +40,7 @@ class Launch:
     warps: int
     grid: tuple[Extent, Extent, Extent]
     shared_bytes: int
-    constants: Constants  # all that are built in, but `warps`
+    constants: Constants  # substituted into the kernel's PTX, as `warps` also is
 
     @property
     def threads(self) -> int:

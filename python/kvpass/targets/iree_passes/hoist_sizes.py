@@ -35,7 +35,8 @@ class HoistSizes:
             return
         append_symbols(module, render(__package__, "hoisted_sizes.mlir.j2", types=[v.type for v in sizes]))
         builder = Builder(ops_in(ops_in(module)[-1])[-1])
-        block_of(module).append(function)  # IREE records its commands where it stands, so after the sizes
+        # IREE records a function's commands at load, in module order, so it must follow the sizes.
+        block_of(module).append(function)
         copies: dict[ir.Value, ir.Value] = {}
         for op in ancestors(sizes):
             copy = op.clone(builder.point).operation

@@ -45,7 +45,8 @@ class PreallocateScratch:
                     {"size": size.attributes["value"].value, "affinity": op.attributes["affinity"]}
                 )
         append_symbols(module, render(__package__, "scratch.mlir.j2", buffers=buffers))
-        block_of(module).append(function)  # IREE records its commands where it stands, so after the buffers
+        # IREE records a function's commands at load, in module order, so it must follow the buffers.
+        block_of(module).append(function)
         declarations = {symbol_name(op): op for op in ops_in(module)}
         for number, op in enumerate(allocations):
             for release in users(op.results[0]):

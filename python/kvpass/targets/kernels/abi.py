@@ -22,7 +22,7 @@ LARGEST_BUFFER = 2**31  # on a GPU, whose kernels count in 32 bits
 # A projection takes its depth a chunk at a time: at most so many rows of a panel, in so many groups.
 CHUNK_ROWS = 256
 CHUNK_GROUPS = 16
-LINE_ROWS = 8  # a group or a chunk has a multiple of them
+LINE_ROWS = 8  # the rows of a group or a chunk are a multiple of this
 INT8_GROUP = 32  # the inputs that share a scale in int8; a weight's groups must be multiples of it
 PLACE_BYTES = 8  # of a packed row's number and expert
 
@@ -52,7 +52,7 @@ class Dot(IntEnum):
     F32 = 0
     I16 = 1
     I8 = 2
-    I8_SCALED = 3  # for int8 weights on x86 without VNNI, whose sums of bytes' products have 16 bits
+    I8_SCALED = 3  # for int8 weights on x86 without VNNI, which sums byte products in 16 bits
     BF16 = 4
 
 

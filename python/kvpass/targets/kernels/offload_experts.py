@@ -71,7 +71,7 @@ def offload_experts(op: ir.Operation, calls: KernelCalls) -> bool:
     if is_head_projection(op):
         builder, (_, heads, _, width) = Builder(op), shape_of(op.result)
         weight = builder.permute(op.operands[1], [0, 2, 1])
-        if calls.packer.would_widen(weight):  # generated code unpacks it either way round
+        if calls.packer.would_widen(weight):  # left to generated code, which reads it transposed or not
             erase_if_dead(producer(weight))
             return False
         inputs = {"input": builder.permute(op.operands[0], [0, 2, 1, 3])}

@@ -99,7 +99,7 @@ class _Token:
         """What the cache holds in one column of a key or value."""
         element, value = self.constants.cache_type, head(column.at_most(width - 1))
         if not self.is_int8:
-            # On the bits, as a GPU's compiler may take it that floats are finite.
+            # Overflow becomes NaN. Compared as integers, as a GPU's compiler may assume finite floats.
             limit = int(np.float32(OVERFLOWS[Element(element).name.lower()]).view(np.int32))
             bits = value.bits_as("i32")
             value = ((bits & 0x7FFFFFFF) < limit).select(bits, 0x7FC00000).bits_as("f32")

@@ -33,7 +33,7 @@ def narrow(value: Scalar, element: Element, converts_f16: bool) -> Scalar:
     magnitude = bits & 0x7FFFFFFF
     if element == Element.F16:
         normal = ((magnitude - _REBIAS + 0xFFF + (magnitude >> 13 & 1)) >> 13).at_most(0x7C00)
-        # Beside 0.5, a float's last place is worth the smallest f16, so the addition does the rounding.
+        # The ulp of 0.5 in f32 is the smallest subnormal f16, so adding 0.5 does the rounding.
         subnormal = (magnitude.bits_as("f32") + 0.5).bits_as("i32") & 0x7FF
         rounded = (magnitude < (127 - 14) << 23).select(subnormal, normal) | bits >> 16 & 0x8000
     else:
