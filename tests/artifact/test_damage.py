@@ -142,6 +142,7 @@ def test_any_value_in_a_manifest(talker, talker_logits, tmp_path, name, examples
     @given(st.sampled_from(places_in(json.loads(text))), JSON_VALUES)
     @example(("options", "weights"), "\ud800")
     @example(("source", "identity"), "\ud800")
+    @example(("text", "response_template"), {"": ""})
     def check(place, value):
         (tmp_path / "manifest.json").write_text(json.dumps(with_value(json.loads(text), place, value)))
         assert_refused_or_right(tmp_path, expected)

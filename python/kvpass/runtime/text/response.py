@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from kvpass.errors import KVPassError
+from kvpass.errors import KVPassError, one_line
 from kvpass.runtime.text.calls import MarkedCalls
 from kvpass.runtime.text.control_tokens import any_of
 from kvpass.runtime.text.grammar import Frame
@@ -40,6 +40,12 @@ class ResponseReader:
         self._plain_tail = ""
         prefix = "".join(map(self._decode_escaped, prompt[-_PROMPT_END:]))
         template = tokenizer.settings.response_template or _CONTENT_ALONE
+        try:
+            ResponseParser(template, prefix="")
+        except (ValueError, TypeError) as error:
+            raise KVPassError(
+                f"the manifest's response_template is damaged: {one_line(error)}; export the model again"
+            ) from error
         self._fields: dict[str, Any] = template["fields"]
         for_calls = {"call": calls.as_text} if calls else {}
         self._parser = ResponseParser(template | {"fields": self._fields | for_calls}, prefix=prefix)
