@@ -50,12 +50,24 @@ def copied(monkeypatch):
     return targets
 
 
+def with_repeated_layers(config):
+    """A tiny hybrid has one layer of each kind, which leaves no layer to copy."""
+    if "text_config" in config:
+        return config | {"text_config": with_repeated_layers(config["text_config"])}
+    if "attn_layer_period" in config:
+        return config | {"num_hidden_layers": 2 * config["attn_layer_period"]}
+    if {"linear_attention", "conv", "mamba"} & set(kinds := config.get("layer_types", ())):
+        return config | {"layer_types": 2 * kinds, "num_hidden_layers": 2 * len(kinds)}
+    return config
+
+
 @pytest.mark.parametrize(
     "family", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.full) for name in FAMILIES]
 )
 def test_a_familys_graph_is_unchanged(tiny, family, copied, monkeypatch):
     model_type, config = FAMILIES[family]
-    model = build_skeleton(find_checkpoint(tiny(model_type, **config)), stops_at_rope_switch=True)
+    checkpoint = find_checkpoint(tiny(model_type, **with_repeated_layers(config)))
+    model = build_skeleton(checkpoint, stops_at_rope_switch=True)
     quick, _ = trace.trace(model, 20, 20)
     assert len(copied) > len(quick.graph.nodes) / 10
     monkeypatch.setattr(trace, "RepeatedCalls", nullcontext)

@@ -142,7 +142,13 @@ def test_sigterm_lets_answers_finish_and_no_prompt_is_logged(chatting):
 
 
 def test_a_second_ctrl_c_ends_the_answers_quietly(chatting):
-    with as_command(chatting) as (process, server), send(server, LONG | {"n": 128, "stream": True}):
+    def as_in_a_terminal():  # a background job inherits the signal ignored
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with (
+        as_command(chatting, preexec_fn=as_in_a_terminal) as (process, server),
+        send(server, LONG | {"n": 128, "stream": True}),
+    ):
         server.wait_for(answers_running=16)
         process.send_signal(signal.SIGINT)
         assert process.stderr.readline().startswith("finishing 128 answers")
